@@ -1,0 +1,163 @@
+package policy
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+)
+
+// Flow is a new connection as POSTROUTING sees it, so after any DNAT.
+type Flow struct {
+	Source, Destination netip.Addr
+	Protocol            Protocol
+	Port                uint16
+	Mark                uint32
+	DNATed              bool
+	OutInterface        string
+}
+
+// Verdict is what happens to a flow's source address.
+type Verdict string
+
+const (
+	// Keep binds the flow to the container's own address.
+	Keep Verdict = "keep"
+	// Masquerade gives it the address of the outgoing interface.
+	Masquerade Verdict = "masquerade"
+	// FixedSource gives it the address of an snat entry.
+	FixedSource Verdict = "snat"
+	// Yield leaves it to the node's other rules.
+	Yield Verdict = "yield"
+)
+
+// Decision is a verdict and what led to it.
+type Decision struct {
+	Verdict Verdict
+	// Setting is the deciding key, or a few words for a fixed rule.
+	Setting string
+	// Layer and Range are set when a list or an snat entry decided.
+	Layer  Layer
+	Range  netip.Prefix
+	Origin Origin
+	// To is the source address, for FixedSource.
+	To netip.Addr
+	// Ports limits the new source port; nil for no limit.
+	Ports []PortRange
+	// Late is set for the plain masquerade, which other rules may overrule.
+	Late bool
+}
+
+// Decide returns the fate of a flow from container c.
+func (p *Policy) Decide(c Container, f Flow) Decision {
+	if d, fixed := p.decideFixed(c, f); fixed {
+		return d
+	}
+	d, listed := p.decideByLists(c, f.Destination)
+	if !listed {
+		d = Decision{Verdict: Yield, Setting: "masquerade", Origin: p.MasqueradeOrigin}
+		if p.Masquerade {
+			d.Verdict, d.Late = Masquerade, true
+		}
+	}
+	if d.Verdict == Masquerade {
+		return p.shape(d, f)
+	}
+	return d
+}
+
+// decideFixed holds the rules that no list can overrule.
+func (p *Policy) decideFixed(c Container, f Flow) (Decision, bool) {
+	registered := slices.ContainsFunc(c.Addresses, func(own netip.Prefix) bool { return own.Addr() == f.Source })
+	inSubnet := slices.ContainsFunc(c.Addresses, func(own netip.Prefix) bool {
+		return !own.IsSingleIP() && own.Contains(f.Destination)
+	})
+	switch {
+	case !registered:
+		return Decision{Verdict: Yield, Setting: "not the container's address"}, true
+	case f.Source.Is6() && !p.EnableIPv6:
+		return Decision{Verdict: Yield, Setting: "enableIPv6"}, true
+	case f.Mark&p.YieldMark != 0:
+		return Decision{Verdict: Yield, Setting: "yieldMark"}, true
+	case f.Destination == f.Source, f.DNATed && inSubnet:
+		return Decision{Verdict: Yield, Setting: "hairpin"}, true
+	case inSubnet:
+		return Decision{Verdict: Keep, Setting: "own subnet"}, true
+	case anyContains(GroupDestinations(), f.Destination):
+		return Decision{Verdict: Keep, Setting: "multicast or broadcast"}, true
+	}
+	return Decision{}, false
+}
+
+func (p *Policy) decideByLists(c Container, dst netip.Addr) (Decision, bool) {
+	for _, l := range []struct {
+		name  Layer
+		lists Lists
+	}{{RequestLayer, p.Request}, {WorkloadLayer, p.Workload}, {NetworkLayer, p.Network}} {
+		keep, masq := longestMatch(l.lists.Keep, dst), longestMatch(l.lists.Masquerade, dst)
+		switch {
+		case masq.Prefix.Bits() > keep.Prefix.Bits():
+			return Decision{Verdict: Masquerade, Setting: "masqueradeCIDRs", Layer: l.name, Range: masq.Prefix, Origin: masq.Origin}, true
+		case keep.Prefix.IsValid():
+			return Decision{Verdict: Keep, Setting: "nonMasqueradeCIDRs", Layer: l.name, Range: keep.Prefix, Origin: keep.Origin}, true
+		}
+	}
+	for _, prefix := range p.BuiltIn(c) {
+		if prefix.Contains(dst) {
+			return Decision{Verdict: Keep, Setting: builtInSetting(prefix), Layer: BuiltInLayer, Range: prefix}, true
+		}
+	}
+	return Decision{}, false
+}
+
+func builtInSetting(prefix netip.Prefix) string {
+	switch prefix {
+	case linkLocal4:
+		return "masqLinkLocal"
+	case linkLocal6:
+		return "masqLinkLocalIPv6"
+	}
+	return "cluster range"
+}
+
+// longestMatch returns the zero Range, whose Bits is -1, when none holds dst.
+func longestMatch(ranges []Range, dst netip.Addr) Range {
+	var best Range
+	for _, r := range ranges {
+		if r.Prefix.Bits() > best.Prefix.Bits() && r.Prefix.Contains(dst) {
+			best = r
+		}
+	}
+	return best
+}
+
+// shape applies the settings that say how a flow is masqueraded.
+func (p *Policy) shape(d Decision, f Flow) Decision {
+	leavesBy := func(pattern string) bool {
+		prefix, wild := strings.CutSuffix(pattern, "*")
+		return pattern == f.OutInterface || wild && strings.HasPrefix(f.OutInterface, prefix)
+	}
+	if len(p.Interfaces) > 0 && !slices.ContainsFunc(p.Interfaces, leavesBy) {
+		return Decision{Verdict: Keep, Setting: "masqueradeInterfaces"}
+	}
+	if i := slices.IndexFunc(p.SNAT, f.matches); i >= 0 {
+		entry := p.SNAT[i]
+		d = Decision{Verdict: FixedSource, Setting: "snat", Layer: entry.Layer, Origin: entry.Origin, To: entry.To}
+	}
+	if len(p.ToPorts) > 0 && (f.Protocol == TCP || f.Protocol == UDP || f.Protocol == SCTP) {
+		d.Ports = p.ToPorts
+	}
+	d.Late = d.Late && d.Ports == nil && !p.RandomFully.Explicit()
+	return d
+}
+
+func (f Flow) matches(s SNAT) bool {
+	holdsPort := func(r PortRange) bool { return r.First <= f.Port && f.Port <= r.Last }
+	return s.To.Is4() == f.Source.Is4() &&
+		(len(s.Destinations) == 0 || anyContains(s.Destinations, f.Destination)) &&
+		(s.Protocol == 0 || s.Protocol == f.Protocol) &&
+		(len(s.Ports) == 0 || slices.ContainsFunc(s.Ports, holdsPort))
+}
+
+func anyContains(prefixes []netip.Prefix, addr netip.Addr) bool {
+	return slices.ContainsFunc(prefixes, func(p netip.Prefix) bool { return p.Contains(addr) })
+}

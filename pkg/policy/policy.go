@@ -1,0 +1,103 @@
+// Package policy decides which source address a container's new connection
+// shows. It is pure: no files, no kernel. The back ends are tested against it.
+package policy
+
+import "net/netip"
+
+// Policy is everything that decides the flows of one container.
+type Policy struct {
+	Request, Workload, Network Lists
+
+	// Masquerade is the verdict for flows that match no list; false yields.
+	Masquerade bool
+	// MasqueradeOrigin is where Masquerade was set; zero for the default.
+	MasqueradeOrigin  Origin
+	MasqLinkLocal     bool
+	MasqLinkLocalIPv6 bool
+	EnableIPv6        bool
+	RandomFully       Random
+	ToPorts           []PortRange
+	// SNAT is searched in order: the request's, the workload's, the network's.
+	SNAT []SNAT
+	// Interfaces holds masqueradeInterfaces: names, or prefixes ending in "*".
+	Interfaces  []string
+	DropInvalid bool
+	YieldMark   uint32
+}
+
+// Default returns the policy of a network with no settings.
+func Default() Policy {
+	const kubeProxyMark, portmapMark = 0x4000, 0x2000
+	return Policy{Masquerade: true, EnableIPv6: true, YieldMark: kubeProxyMark | portmapMark}
+}
+
+// Lists is one layer's nonMasqueradeCIDRs and masqueradeCIDRs.
+type Lists struct {
+	Keep, Masquerade []Range
+}
+
+// Range is a masked prefix and the place where it was written.
+type Range struct {
+	Prefix netip.Prefix
+	Origin Origin
+}
+
+// Origin is a place in the configuration. Line is 0 where it is not known.
+type Origin struct {
+	File string `json:"file,omitempty"`
+	Line int    `json:"line,omitempty"`
+}
+
+// Layer names a source of lists. A higher layer overrules a lower one.
+type Layer string
+
+// The layers, highest first.
+const (
+	RequestLayer  Layer = "request"
+	WorkloadLayer Layer = "workload"
+	NetworkLayer  Layer = "network"
+	BuiltInLayer  Layer = "built-in"
+)
+
+// Random is the randomFully setting.
+type Random uint8
+
+const (
+	// RandomIfSupported is the default.
+	RandomIfSupported Random = iota
+	// RandomOn is an explicit true.
+	RandomOn
+	// RandomOff is an explicit false.
+	RandomOff
+	// RandomOffByDefault is the wrapper's default, which nobody asked for.
+	RandomOffByDefault
+)
+
+// Explicit reports whether the user set randomFully.
+func (r Random) Explicit() bool { return r == RandomOn || r == RandomOff }
+
+// Protocol is an IP protocol number. In an SNAT entry, 0 matches any.
+type Protocol uint8
+
+// The protocols that have ports.
+const (
+	TCP  Protocol = 6
+	UDP  Protocol = 17
+	SCTP Protocol = 132
+)
+
+// PortRange holds the ports from First to Last, both included.
+type PortRange struct {
+	First uint16 `json:"first"`
+	Last  uint16 `json:"last"`
+}
+
+// SNAT gives matching flows a fixed source address. Empty fields match all.
+type SNAT struct {
+	To           netip.Addr     `json:"to"`
+	Destinations []netip.Prefix `json:"destinations,omitempty"`
+	Protocol     Protocol       `json:"protocol,omitempty"`
+	Ports        []PortRange    `json:"ports,omitempty"`
+	Layer        Layer          `json:"layer,omitempty"`
+	Origin       Origin         `json:"origin,omitzero"`
+}
