@@ -1,0 +1,45 @@
+package integration_test
+
+import (
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+
+	"ip-masq/integration/lab"
+)
+
+// The control for all other specs: what listeners see with no ip-masq.
+var _ = Describe("The lab", func() {
+	DescribeTable("translates nothing until a rule says so", func(main lab.Config) {
+		node := newNode(lab.NFT)
+		web := must(node.RunContainer("web", lab.NewNetwork("pods", main)))
+		expectSources := func(sources map[string]string) {
+			for to, source := range sources {
+				Expect(web.SeenBy(to)).To(Equal(source))
+				Expect(web.SeenAs(lab.Flow{Protocol: lab.UDP, To: to})).To(Equal(source))
+			}
+		}
+		expectSources(map[string]string{elsewhereV4: podV4, elsewhereV6: podV6, "172.31.0.9:22": podV4, "2001:db8:ffff::9": podV6})
+
+		Expect(node.Sh("iptables -t nat -A POSTROUTING -j MASQUERADE; ip6tables -t nat -A POSTROUTING -j MASQUERADE")).To(Succeed())
+		expectSources(map[string]string{
+			elsewhereV4: lab.NodeV4, elsewhereV6: lab.NodeV6, "192.0.2.77": lab.NodeV4, "2001:db8:1::8": lab.NodeV6,
+			"172.31.0.9:22": lab.SecondV4, "2001:db8:ffff::9": lab.SecondV6,
+		})
+	},
+		Entry("after bridge", lab.Bridge("cni0", subnetV4, subnetV6)),
+		Entry("after ptp", lab.PTP(subnetV4, subnetV6)),
+	)
+
+	It("keeps the disk over a reboot, and nothing else", func() {
+		node := newNode(lab.Legacy)
+		bootID := must(node.ReadFile("/proc/sys/kernel/random/boot_id"))
+		Expect(node.Sh("touch /run/note /var/lib/cni/note /etc/cni/note; iptables -N CNI-IPM-NOTE")).To(Succeed())
+		Expect(node.Leftovers()).To(HaveLen(1))
+		Expect("/var/lib/cni/note").NotTo(BeAnExistingFile())
+
+		Expect(node.Reboot()).To(Succeed())
+		Expect(node.ReadFile("/proc/sys/kernel/random/boot_id")).NotTo(Equal(bootID))
+		Expect(node.Sh("test ! -e /run/note -a -e /var/lib/cni/note -a -e /etc/cni/note")).To(Succeed())
+		Expect(node.Leftovers()).To(BeEmpty())
+	})
+})
