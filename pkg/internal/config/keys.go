@@ -1,0 +1,323 @@
+package config
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"ip-masq/pkg/policy"
+)
+
+// ParserRevision is part of each stored revision's name. Raise it whenever the
+// same input comes to be read differently, so that stored results are not reused.
+const ParserRevision = 1
+
+const (
+	keyKeep        = "nonMasqueradeCIDRs"
+	keyMasquerade  = "masqueradeCIDRs"
+	keySNATTo      = "snatTo"
+	keyConfigPaths = "configPaths"
+
+	// wholeDocument stands for the top level where a message needs a key.
+	wholeDocument = "the document"
+)
+
+// A test keeps these equal to the JSON Schema and the reference page.
+var (
+	topKeys = []string{
+		keyKeep, keyMasquerade, "masquerade", "masqLinkLocal", "masqLinkLocalIPv6", "enableIPv6",
+		"randomFully", "toPorts", "snat", "masqueradeInterfaces", "dropInvalid", "workloads",
+		"allowRequests", keyConfigPaths, "backend", "comments", "yieldMark", "sweep",
+		"resyncInterval", "cidrLimit", "dataDir", "logFile", "logLevel",
+	}
+	snatKeys     = []string{"to", "destinations", "protocol", "ports"}
+	workloadKeys = []string{"match", keyKeep, keyMasquerade, "snat", "randomFully"}
+)
+
+func (r *reader) readSettings(document *yaml.Node) error {
+	return r.eachKey(field{key: wholeDocument, node: document}, topKeys, func(name string, f field) error {
+		switch name {
+		case "masqLinkLocal", "masqLinkLocalIPv6", "resyncInterval", "cidrLimit":
+			if r.source.AgentFile == "" {
+				r.source.AgentFile = r.file
+			}
+		case "dataDir", keyConfigPaths:
+			if !r.inConflist {
+				return invalid(r.at(f.keyNode), name+" cannot be set in a policy file", "move it to the conflist")
+			}
+		}
+		return r.readSetting(name, f)
+	})
+}
+
+func (r *reader) readSetting(name string, f field) error {
+	s := &r.source
+	switch name {
+	case keyKeep:
+		s.NamesExemptions = true
+		return r.readRanges(f, &s.Lists.Keep)
+	case keyMasquerade:
+		return r.readRanges(f, &s.Lists.Masquerade)
+	case "masquerade":
+		if !f.null() {
+			s.MasqueradeOrigin = r.at(f.keyNode)
+		}
+		return readValue(r, f, &s.Masquerade, parseBool)
+	case "masqLinkLocal":
+		return r.readSwitch(f, &s.MasqLinkLocal)
+	case "masqLinkLocalIPv6":
+		return r.readSwitch(f, &s.MasqLinkLocalIPv6)
+	case "enableIPv6":
+		return readValue(r, f, &s.EnableIPv6, parseBool)
+	case "randomFully":
+		return readValue(r, f, &s.RandomFully, parseBool)
+	case "toPorts":
+		return r.readToPorts(f)
+	case "snat":
+		return r.readSNAT(f, policy.NetworkLayer, &s.SNAT)
+	case "masqueradeInterfaces":
+		return r.eachWord(f, func(_ field, word string) error {
+			name, err := parseInterface(word)
+			s.Interfaces = append(s.Interfaces, name)
+			return err
+		})
+	case "dropInvalid":
+		return readValue(r, f, &s.DropInvalid, parseBool)
+	case "workloads":
+		return r.eachItem(f, r.readWorkload)
+	case "allowRequests":
+		return r.readAllowance(f)
+	case keyConfigPaths:
+		return r.readConfigPaths(f)
+	case "backend":
+		return readValue(r, f, &s.Backend, parseBackend)
+	case "comments":
+		return readValue(r, f, &s.Comments, parseComments)
+	case "yieldMark":
+		return readValue(r, f, &s.YieldMark, parseMark)
+	case "sweep":
+		return readValue(r, f, &s.Sweep, parseBool)
+	case "resyncInterval":
+		return readValue(r, f, &s.ResyncInterval, parseInterval)
+	case "dataDir":
+		return r.readPath(f, &s.DataDir)
+	case "logFile":
+		return r.readPath(f, &s.LogFile)
+	case "logLevel":
+		return readValue(r, f, &s.LogLevel, parseLogLevel)
+	}
+	return nil // cidrLimit, which only ip-masq-agent needs
+}
+
+// readSwitch reads a setting that is true if any source says so.
+func (r *reader) readSwitch(f field, option *Option[bool]) error {
+	var said Option[bool]
+	err := readValue(r, f, &said, parseBool)
+	*option = either(*option, said)
+	return err
+}
+
+// readPath takes "" for the default, as templates write an unset value.
+func (r *reader) readPath(f field, option *Option[string]) error {
+	if f.node.Kind == yaml.ScalarNode && f.text() == "" {
+		return nil
+	}
+	return readValue(r, f, option, parsePath)
+}
+
+func (r *reader) readConfigPaths(f field) error {
+	paths := &r.source.ConfigPaths
+	paths.Set = !f.null()
+	return r.eachItem(f, func(item field) error {
+		var path Option[string]
+		err := readValue(r, item, &path, parsePath)
+		paths.Value = append(paths.Value, path.Value)
+		return err
+	})
+}
+
+func (r *reader) readRanges(f field, ranges *[]policy.Range) error {
+	*ranges = slices.Grow(*ranges, min(len(f.node.Content), maxRanges))
+	return r.eachWord(f, func(item field, word string) error {
+		prefixes, hadHostBits, err := parseRange(word)
+		if err != nil {
+			return err
+		}
+		if hadHostBits {
+			r.warn(r.at(item.node), fmt.Sprintf("%s %q has host bits set, and is read as %s", item.key, word, prefixes[0]))
+		}
+		for _, prefix := range prefixes {
+			*ranges = append(*ranges, policy.Range{Prefix: prefix, Origin: r.at(item.node)})
+		}
+		r.source.Ranges += len(prefixes) - 1 // eachWord counts one
+		return nil
+	})
+}
+
+func (r *reader) readPrefixes(f field, prefixes *[]netip.Prefix) error {
+	var ranges []policy.Range
+	err := r.readRanges(f, &ranges)
+	for _, item := range ranges {
+		*prefixes = append(*prefixes, item.Prefix)
+	}
+	return err
+}
+
+func (r *reader) readPorts(f field) ([]policy.PortRange, error) {
+	var ranges []policy.PortRange
+	err := r.eachWord(f, func(_ field, word string) error {
+		ports, err := parsePortRange(word)
+		ranges = append(ranges, ports)
+		return err
+	})
+	return joinPortRanges(ranges), err
+}
+
+func (r *reader) readToPorts(f field) error {
+	ranges, err := r.readPorts(f)
+	switch {
+	case err != nil:
+		return err
+	case len(ranges) > maxToPorts:
+		return invalid(r.at(f.node), fmt.Sprintf("toPorts has more than %d separate ranges", maxToPorts), "use fewer, wider ranges")
+	case !f.null():
+		r.source.ToPorts = some(ranges)
+	}
+	return nil
+}
+
+func (r *reader) readAllowance(f field) error {
+	allowed := &r.source.AllowRequests
+	return r.eachKey(f, settingKeys[:], func(name string, f field) error {
+		switch name {
+		case keyKeep:
+			return r.readPrefixes(f, &allowed.Keep)
+		case keyMasquerade:
+			return r.readPrefixes(f, &allowed.Masquerade)
+		}
+		return r.readPrefixes(f, &allowed.SNATTo)
+	})
+}
+
+func (r *reader) readSNAT(list field, layer policy.Layer, entries *[]policy.SNAT) error {
+	return r.eachItem(list, func(item field) error {
+		entry, err := r.readSNATEntry(item)
+		entry.Layer, entry.Origin = layer, r.at(item.node)
+		*entries = append(*entries, entry)
+		return err
+	})
+}
+
+func (r *reader) readSNATEntry(item field) (policy.SNAT, error) {
+	var (
+		entry    policy.SNAT
+		to       Option[netip.Addr]
+		protocol Option[policy.Protocol]
+	)
+	err := r.eachKey(item, snatKeys, func(name string, f field) (err error) {
+		count := r.source.Ranges
+		switch name {
+		case "to":
+			return readValue(r, f, &to, parseSourceAddress)
+		case "protocol":
+			return readValue(r, f, &protocol, ParseProtocol)
+		case "destinations":
+			err = r.readPrefixes(f, &entry.Destinations)
+		case "ports":
+			entry.Ports, err = r.readPorts(f)
+		}
+		if r.source.Ranges == count {
+			r.warn(r.at(f.keyNode), f.key+" is empty, so the entry matches all "+name)
+		}
+		return err
+	})
+	entry.To, entry.Protocol = to.Value, protocol.Value
+	switch at := r.at(item.node); {
+	case err != nil:
+		return entry, err
+	case !to.Set:
+		return entry, invalid(at, item.key+` has no "to"`, "give the source address, as in to: 192.0.2.9")
+	case len(entry.Ports) > 0 && !protocol.Set:
+		return entry, invalid(at, item.key+" has ports but no protocol", "add protocol: tcp, udp or sctp")
+	}
+	return entry, r.keepOwnFamily(item, &entry)
+}
+
+// keepOwnFamily drops the destinations that entry can never match.
+func (r *reader) keepOwnFamily(item field, entry *policy.SNAT) error {
+	written := len(entry.Destinations)
+	entry.Destinations = slices.DeleteFunc(entry.Destinations, func(p netip.Prefix) bool { return p.Addr().Is4() != entry.To.Is4() })
+	switch kept := len(entry.Destinations); {
+	case kept == written:
+	case kept == 0:
+		return invalid(r.at(item.node), fmt.Sprintf("%s has no destination in the address family of %s", item.key, entry.To),
+			"write one entry for each family: IPv4 is never translated to IPv6, nor the reverse")
+	default:
+		r.warn(r.at(item.node), fmt.Sprintf("%s: destinations outside the address family of %s are ignored", item.key, entry.To))
+	}
+	return nil
+}
+
+func (r *reader) readWorkload(item field) error {
+	w := Workload{Origin: r.at(item.node)}
+	hasMatch := false
+	err := r.eachKey(item, workloadKeys, func(name string, f field) (err error) {
+		switch name {
+		case "match":
+			hasMatch = !f.null()
+			w.Match, err = r.readMatch(f)
+			return err
+		case keyKeep:
+			return r.readRanges(f, &w.Lists.Keep)
+		case keyMasquerade:
+			return r.readRanges(f, &w.Lists.Masquerade)
+		case "snat":
+			return r.readSNAT(f, policy.WorkloadLayer, &w.SNAT)
+		}
+		return readValue(r, f, &w.RandomFully, parseBool)
+	})
+	if err != nil {
+		return err
+	}
+	if !hasMatch {
+		return invalid(w.Origin, item.key+" has no match", "add one, as in match: {K8S_POD_NAMESPACE: billing}; {} matches every container")
+	}
+	r.source.Workloads = append(r.source.Workloads, w)
+	return checkDisjoint(w.Lists)
+}
+
+func (r *reader) readMatch(match field) ([]Condition, error) {
+	members, err := r.members(match, 0)
+	if err != nil {
+		return nil, err
+	}
+	var conditions []Condition
+	seen := map[string]*yaml.Node{}
+	for _, m := range members {
+		// Only the policy's spelling is forgiven. In CNI_ARGS case must count,
+		// or a job could pass off its own nomad_job_id as Nomad's.
+		if hasPrefixFold(m.key, "K8S_") || hasPrefixFold(m.key, "NOMAD_") {
+			m.key = strings.ToUpper(m.key)
+		}
+		condition := Condition{Key: m.key, Glob: m.text()}
+		m.key = match.key + "." + quote(m.key)
+		if first := seen[condition.Key]; first != nil {
+			return nil, r.repeatedKey(condition.Key, first, m.keyNode)
+		}
+		if m.null() || m.node.Kind != yaml.ScalarNode {
+			return nil, r.wrongShape(m, `one name, or a glob such as "billing-*"`)
+		}
+		if strings.Contains(condition.Glob, "${") || strings.Contains(condition.Glob, "{{") {
+			return nil, badValue(r.at(m.node), m.key, condition.Glob, "nothing is expanded here: fill in the template")
+		}
+		if _, err := matchGlob(condition.Glob, ""); err != nil {
+			return nil, badValue(r.at(m.node), m.key, condition.Glob, `use a glob with *, ? and [a-z]; write \[ for a bracket`)
+		}
+		seen[condition.Key] = m.keyNode
+		conditions = append(conditions, condition)
+	}
+	return conditions, nil
+}

@@ -1,0 +1,87 @@
+package config
+
+import (
+	"go.yaml.in/yaml/v3"
+)
+
+// ParseEntry reads a Call's Entry.
+func ParseEntry(entry []byte) (*Source, error) {
+	r := reader{position: position{file: ConflistOrigin, pinned: true}, inConflist: true}
+	if r.source.Bytes = len(entry); len(entry) > MaxBytes {
+		return nil, tooLarge(r.line(0))
+	}
+	documents, err := r.documents(entry)
+	if err != nil {
+		return nil, err
+	}
+	return r.readEntry(documents...)
+}
+
+func (r *reader) readEntry(documents ...*yaml.Node) (*Source, error) {
+	for _, document := range documents {
+		if err := r.readSettings(document); err != nil {
+			return nil, err
+		}
+	}
+	return r.finish()
+}
+
+// ParseFiles reads policy files, each laid over those before it.
+func ParseFiles(files []File) (*Source, error) {
+	var r reader
+	for _, file := range files {
+		r.position = position{file: file.Name}
+		if file.Missing {
+			r.warn(r.line(0), "named in configPaths, but does not exist")
+		} else if err := r.readFile(file.Data); err != nil {
+			return nil, err
+		}
+	}
+	return r.finish()
+}
+
+func (r *reader) finish() (*Source, error) {
+	if err := checkDisjoint(r.source.Lists); err != nil {
+		return nil, err
+	}
+	return &r.source, nil
+}
+
+// text charges a file to the limit and decodes it.
+func (r *reader) text(data []byte) ([]byte, error) {
+	if r.source.Bytes += len(data); r.source.Bytes > MaxBytes {
+		return nil, tooLarge(r.line(0))
+	}
+	text, err := decodeText(data)
+	if err != nil {
+		return nil, invalid(r.line(0), "not text: "+err.Error(), "save it as UTF-8")
+	}
+	return text, nil
+}
+
+func (r *reader) readFile(data []byte) error {
+	text, err := r.text(data)
+	if err != nil {
+		return err
+	}
+	documents, err := r.documents(text)
+	if err != nil {
+		return err
+	}
+	held := blank
+	for _, document := range documents {
+		inDocument, err := r.readDocument(document, 0)
+		if err != nil {
+			return err
+		}
+		held = max(held, inDocument)
+	}
+	switch held {
+	case foreign:
+		return invalid(r.line(0), "no ConfigMap here has a policy", `put it in a ConfigMap's data, under the key "config" or one that starts with "ip-masq"`)
+	case blank, blankPolicy:
+		r.warn(r.line(0), "the file is empty; write {} for a policy with no settings")
+	}
+	r.source.Files = append(r.source.Files, FileSummary{Name: r.file, Empty: held != settings})
+	return nil
+}

@@ -1,0 +1,209 @@
+package config
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/tidwall/gjson"
+	"go4.org/netipx"
+
+	"ip-masq/pkg/policy"
+)
+
+const (
+	annotationsCapability = "io.kubernetes.cri.pod-annotations"
+	annotationPrefix      = "ip-masq/"
+	argPrefix             = "IP_MASQ_"
+
+	// RequestOrigin is the file name of what a container asked for itself.
+	RequestOrigin = "request"
+)
+
+// Container is what the runtime said about one container. Records store it.
+type Container struct {
+	// Args holds CNI_ARGS, less the requests.
+	Args    map[string]string `json:"args,omitempty"`
+	Request Request           `json:"request,omitzero"`
+}
+
+// Request is what a container's owner, who may be untrusted, asks for.
+type Request struct {
+	Keep       []netip.Prefix `json:"nonMasqueradeCIDRs,omitempty"`
+	Masquerade []netip.Prefix `json:"masqueradeCIDRs,omitempty"`
+	// SNATTo holds at most one address of each family.
+	SNATTo []netip.Addr `json:"snatTo,omitempty"`
+}
+
+// requestKeys names one channel's keys for Keep, Masquerade and SNATTo.
+type requestKeys [3]string
+
+var (
+	annotationKeys = requestKeys{"ip-masq/non-masquerade-cidrs", "ip-masq/masquerade-cidrs", "ip-masq/snat-to"}
+	argKeys        = requestKeys{"IP_MASQ_NON_MASQUERADE_CIDRS", "IP_MASQ_MASQUERADE_CIDRS", "IP_MASQ_SNAT_TO"}
+	settingKeys    = requestKeys{keyKeep, keyMasquerade, keySNATTo}
+)
+
+// Container joins the requests in CNI_ARGS, pod annotations and args.cni.
+// Whether they are allowed is for Settings.Policy to say.
+func (c Call) Container(cniArgs string) (Container, error) {
+	var container Container
+	if err := container.takeArgs(cniArgs); err != nil {
+		return Container{}, err
+	}
+	for key, value := range c.annotations.ForEach {
+		if hasPrefixFold(key.Str, annotationPrefix) {
+			if err := container.Request.takeJSON(annotationKeys, key.Str, value); err != nil {
+				return Container{}, err
+			}
+		}
+	}
+	for key, value := range c.args.ForEach {
+		// Other plugins' arguments stand here too, with no prefix to tell them by.
+		if _, ours := nearMiss(key.Str, settingKeys[:]); ours {
+			if err := container.Request.takeJSON(settingKeys, key.Str, value); err != nil {
+				return Container{}, err
+			}
+		}
+	}
+	if err := checkDisjoint(container.Request.lists()); err != nil {
+		return Container{}, err
+	}
+	return container, nil
+}
+
+// takeArgs lets the last of a repeated name win, as libcni does.
+func (c *Container) takeArgs(cniArgs string) error {
+	for pair := range strings.SplitSeq(strings.ToValidUTF8(cniArgs, "\uFFFD"), ";") {
+		key, value, paired := strings.Cut(pair, "=")
+		switch trimmed := strings.TrimSpace(key); {
+		case hasPrefixFold(trimmed, argPrefix):
+			if err := c.Request.take(argKeys, trimmed, value); err != nil {
+				return err
+			}
+		case paired && key != "IgnoreUnknown":
+			if c.Args == nil {
+				c.Args = map[string]string{}
+			}
+			c.Args[key] = value
+		}
+	}
+	return nil
+}
+
+func (r *Request) takeJSON(keys requestKeys, key string, value gjson.Result) error {
+	if value.IsObject() {
+		return badValue(requestOrigin(), quote(key), value.Raw, "use a list, or items with commas between them")
+	}
+	for _, item := range value.ForEach { // a lone value counts as a list of one
+		if err := r.take(keys, key, item.String()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *Request) take(keys requestKeys, key, list string) error {
+	which := slices.IndexFunc(keys[:], func(known string) bool { return strings.EqualFold(known, key) })
+	if which < 0 {
+		return invalid(requestOrigin(), "unknown key "+quote(key), "use one of "+strings.Join(keys[:], ", "))
+	}
+	if len(list) > MaxBytes {
+		return tooLarge(requestOrigin())
+	}
+	for item := range commaSeparated(list) {
+		var err error
+		switch settingKeys[which] {
+		case keyKeep:
+			r.Keep, err = appendRange(r.Keep, item)
+		case keyMasquerade:
+			r.Masquerade, err = appendRange(r.Masquerade, item)
+		default:
+			err = r.addSource(item)
+		}
+		if err != nil {
+			return badValue(requestOrigin(), keys[which], item, err.Error())
+		}
+		if len(r.Keep)+len(r.Masquerade) > maxRequestRanges {
+			return invalid(requestOrigin(), fmt.Sprintf("%s: more than %d ranges", keys[which], maxRequestRanges), "ask for fewer, wider ranges")
+		}
+	}
+	return nil
+}
+
+func appendRange(prefixes []netip.Prefix, item string) ([]netip.Prefix, error) {
+	more, _, err := parseRange(item)
+	return append(prefixes, more...), err
+}
+
+func (r *Request) addSource(item string) error {
+	addr, err := parseSourceAddress(item)
+	if err != nil || slices.Contains(r.SNATTo, addr) {
+		return err
+	}
+	if i := slices.IndexFunc(r.SNATTo, func(other netip.Addr) bool { return other.Is4() == addr.Is4() }); i >= 0 {
+		return fmt.Errorf("ask for one address of each family; %s is asked for already", r.SNATTo[i])
+	}
+	r.SNATTo = append(r.SNATTo, addr)
+	return nil
+}
+
+func (r Request) lists() policy.Lists {
+	ranges := func(prefixes []netip.Prefix) (out []policy.Range) {
+		for _, prefix := range prefixes {
+			out = append(out, policy.Range{Prefix: prefix, Origin: requestOrigin()})
+		}
+		return out
+	}
+	return policy.Lists{Keep: ranges(r.Keep), Masquerade: ranges(r.Masquerade)}
+}
+
+func (r Request) snat() (entries []policy.SNAT) {
+	for _, addr := range r.SNATTo {
+		entries = append(entries, policy.SNAT{To: addr, Layer: policy.RequestLayer, Origin: requestOrigin()})
+	}
+	return entries
+}
+
+func (a Allowance) check(r Request) error {
+	if err := checkWithin(keyKeep, r.Keep, a.Keep); err != nil {
+		return err
+	}
+	if err := checkWithin(keyMasquerade, r.Masquerade, a.Masquerade); err != nil {
+		return err
+	}
+	var sources []netip.Prefix
+	for _, addr := range r.SNATTo {
+		sources = append(sources, netip.PrefixFrom(addr, addr.BitLen()))
+	}
+	return checkWithin(keySNATTo, sources, a.SNATTo)
+}
+
+func checkWithin(key string, asked, allowed []netip.Prefix) error {
+	if len(asked) == 0 {
+		return nil
+	}
+	var builder netipx.IPSetBuilder
+	for _, prefix := range allowed {
+		builder.AddPrefix(prefix)
+	}
+	set, _ := builder.IPSet() // an invalid prefix is left out, and so allows nothing
+	for _, prefix := range asked {
+		if !set.ContainsPrefix(prefix) {
+			text := prefix.String()
+			if prefix.IsSingleIP() && key == keySNATTo {
+				text = prefix.Addr().String()
+			}
+			return invalid(requestOrigin(), fmt.Sprintf("%s %q is outside allowRequests.%s", key, text, key),
+				"ask for less, or have the node's operator widen allowRequests")
+		}
+	}
+	return nil
+}
+
+func requestOrigin() policy.Origin { return policy.Origin{File: RequestOrigin} }
+
+func hasPrefixFold(text, prefix string) bool {
+	return len(text) >= len(prefix) && strings.EqualFold(text[:len(prefix)], prefix)
+}

@@ -1,0 +1,155 @@
+// Package config reads what users write: the conflist entry, policy files and
+// containers' requests. Past it, every value is typed and valid.
+package config
+
+import (
+	"log/slog"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"ip-masq/pkg/policy"
+)
+
+const (
+	// DefaultDataDir holds the node's records unless dataDir says otherwise.
+	DefaultDataDir = "/var/lib/cni/ip-masq"
+	// DefaultConfigPath holds the policy files unless configPaths says otherwise.
+	DefaultConfigPath = "/etc/cni/ip-masq.d"
+
+	auto = "auto"
+)
+
+// Settings is one network's configuration: the defaults, then the conflist
+// entry, then the policy files.
+type Settings struct {
+	// Backend and Comments hold the documented words; "auto" by default.
+	Backend, Comments string
+	Sweep             bool
+	ResyncInterval    time.Duration
+	LogFile           string
+	LogLevel          slog.Level
+	ConfigPaths       []string
+	// Files lists the policy files in force.
+	Files []FileSummary
+
+	// Base is the policy of a container with no workload and no request.
+	Base          policy.Policy
+	Workloads     []Workload
+	AllowRequests Allowance
+}
+
+// Merge lays files over entry. With wrapped, the defaults are those that make
+// the bridge wrapper behave like bridge's own ipMasq.
+func Merge(entry, files *Source, wrapped bool) (*Settings, []Warning) {
+	s := &Settings{
+		Backend:        last(entry.Backend, files.Backend).Or(auto),
+		Comments:       last(entry.Comments, files.Comments).Or(auto),
+		Sweep:          last(entry.Sweep, files.Sweep).Or(true),
+		ResyncInterval: last(entry.ResyncInterval, files.ResyncInterval).Or(time.Minute),
+		LogFile:        last(entry.LogFile, files.LogFile).Value,
+		LogLevel:       last(entry.LogLevel, files.LogLevel).Or(slog.LevelInfo),
+		ConfigPaths:    entry.ConfigPaths.Or([]string{DefaultConfigPath}),
+		Files:          files.Files,
+		Base:           basePolicy(entry, files, wrapped),
+		Workloads:      join(entry.Workloads, files.Workloads),
+		AllowRequests: Allowance{
+			Keep:       join(entry.AllowRequests.Keep, files.AllowRequests.Keep),
+			Masquerade: join(entry.AllowRequests.Masquerade, files.AllowRequests.Masquerade),
+			SNATTo:     join(entry.AllowRequests.SNATTo, files.AllowRequests.SNATTo),
+		},
+	}
+	warnings := join(entry.Warnings, files.Warnings)
+	if files.AgentFile != "" && !entry.NamesExemptions && !files.NamesExemptions {
+		warnings = append(warnings, Warning{
+			Origin:  policy.Origin{File: files.AgentFile},
+			Message: "no nonMasqueradeCIDRs: ip-masq-agent would have assumed rfc1918, and ip-masq assumes none; write nonMasqueradeCIDRs: [rfc1918] or []",
+		})
+	}
+	return s, warnings
+}
+
+func basePolicy(entry, files *Source, wrapped bool) policy.Policy {
+	p := policy.Default()
+	p.Network = joinLists(entry.Lists, files.Lists)
+	p.Masquerade = last(entry.Masquerade, files.Masquerade).Or(p.Masquerade)
+	p.MasqueradeOrigin = entry.MasqueradeOrigin
+	if files.Masquerade.Set {
+		p.MasqueradeOrigin = files.MasqueradeOrigin
+	}
+	p.MasqLinkLocal = either(entry.MasqLinkLocal, files.MasqLinkLocal).Or(wrapped)
+	p.MasqLinkLocalIPv6 = either(entry.MasqLinkLocalIPv6, files.MasqLinkLocalIPv6).Value
+	p.EnableIPv6 = last(entry.EnableIPv6, files.EnableIPv6).Or(p.EnableIPv6)
+	if wrapped {
+		p.RandomFully = policy.RandomOffByDefault
+	}
+	p.RandomFully = random(last(entry.RandomFully, files.RandomFully), p.RandomFully)
+	p.ToPorts = last(entry.ToPorts, files.ToPorts).Value
+	p.SNAT = join(entry.SNAT, files.SNAT)
+	if interfaces := join(entry.Interfaces, files.Interfaces); !slices.Contains(interfaces, "*") {
+		p.Interfaces = interfaces
+	}
+	p.DropInvalid = last(entry.DropInvalid, files.DropInvalid).Value
+	p.YieldMark = last(entry.YieldMark, files.YieldMark).Or(p.YieldMark)
+	return p
+}
+
+func last[T any](earlier, later Option[T]) Option[T] {
+	if later.Set {
+		return later
+	}
+	return earlier
+}
+
+func either(a, b Option[bool]) Option[bool] {
+	return Option[bool]{Value: a.Value || b.Value, Set: a.Set || b.Set}
+}
+
+func random(setting Option[bool], fallback policy.Random) policy.Random {
+	switch {
+	case !setting.Set:
+		return fallback
+	case setting.Value:
+		return policy.RandomOn
+	}
+	return policy.RandomOff
+}
+
+// Policy returns c's policy, or an error if c asks for more than allowRequests
+// allows. The result shares its slices with s, so neither may be changed.
+func (s *Settings) Policy(c Container) (policy.Policy, error) {
+	if err := s.AllowRequests.check(c.Request); err != nil {
+		return policy.Policy{}, err
+	}
+	p := s.Base
+	if w := s.Workload(c); w != nil {
+		p.Workload = w.Lists
+		p.SNAT = join(w.SNAT, p.SNAT)
+		p.RandomFully = random(w.RandomFully, p.RandomFully)
+	}
+	p.Request = c.Request.lists()
+	p.SNAT = join(c.Request.snat(), p.SNAT)
+	return p, nil
+}
+
+// Workload returns the first entry of workloads that matches c, or nil.
+func (s *Settings) Workload(c Container) *Workload {
+	fails := func(condition Condition) bool {
+		value, present := c.Args[condition.Key]
+		matched, _ := matchGlob(condition.Glob, value) // the glob was checked when it was read
+		return !present || !matched
+	}
+	for i := range s.Workloads {
+		if !slices.ContainsFunc(s.Workloads[i].Match, fails) {
+			return &s.Workloads[i]
+		}
+	}
+	return nil
+}
+
+// matchGlob hides slashes from path.Match, whose * would stop at one. The IDs
+// of Nomad's periodic and dispatched jobs hold a slash.
+func matchGlob(glob, value string) (bool, error) {
+	return path.Match(strings.ReplaceAll(glob, "/", "\x00"), strings.ReplaceAll(value, "/", "\x00"))
+}

@@ -1,0 +1,136 @@
+package config
+
+import (
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"slices"
+	"time"
+
+	"ip-masq/pkg/policy"
+)
+
+// Source is what a conflist entry, or a set of policy files, says. Unlike
+// Settings it holds no defaults, so sources can be laid over each other.
+type Source struct {
+	// Files lists the policy files that were read, in order.
+	Files    []FileSummary
+	Warnings []Warning
+
+	Lists         policy.Lists
+	SNAT          []policy.SNAT
+	Interfaces    []string
+	Workloads     []Workload
+	AllowRequests Allowance
+
+	Masquerade        Option[bool]
+	MasqueradeOrigin  policy.Origin
+	MasqLinkLocal     Option[bool]
+	MasqLinkLocalIPv6 Option[bool]
+	EnableIPv6        Option[bool]
+	RandomFully       Option[bool]
+	DropInvalid       Option[bool]
+	Sweep             Option[bool]
+	ToPorts           Option[[]policy.PortRange]
+	YieldMark         Option[uint32]
+	Backend           Option[string]
+	Comments          Option[string]
+	ResyncInterval    Option[time.Duration]
+	DataDir           Option[string]
+	LogFile           Option[string]
+	LogLevel          Option[slog.Level]
+	ConfigPaths       Option[[]string]
+
+	// NamesExemptions is set by the key nonMasqueradeCIDRs, even with no items.
+	NamesExemptions bool
+	// AgentFile is the first file with a key that ip-masq-agent has too.
+	AgentFile string
+	// Bytes and Ranges count toward the limits.
+	Bytes, Ranges int
+}
+
+// FileSummary names a policy file and says whether it held nothing at all.
+type FileSummary struct {
+	Name  string
+	Empty bool
+}
+
+// Option is a value that a source may leave unsaid.
+type Option[T any] struct {
+	Value T
+	Set   bool
+}
+
+func some[T any](value T) Option[T] { return Option[T]{Value: value, Set: true} }
+
+// Or returns the value if it is set, else fallback.
+func (o Option[T]) Or(fallback T) T {
+	if o.Set {
+		return o.Value
+	}
+	return fallback
+}
+
+// Workload is the policy of the containers whose CNI_ARGS match.
+type Workload struct {
+	Match       []Condition
+	Lists       policy.Lists
+	SNAT        []policy.SNAT
+	RandomFully Option[bool]
+	Origin      policy.Origin
+}
+
+// Condition holds when CNI_ARGS has Key, with a value that fits Glob.
+type Condition struct{ Key, Glob string }
+
+// Allowance is allowRequests: the ranges within which a container may ask.
+type Allowance struct {
+	Keep, Masquerade, SNATTo []netip.Prefix
+}
+
+// CheckTogether reports what is wrong only in the sum of an entry and its files.
+func CheckTogether(entry, files *Source) error {
+	var at policy.Origin
+	if len(files.Files) > 0 {
+		at.File = files.Files[len(files.Files)-1].Name
+	}
+	switch {
+	case entry.Bytes+files.Bytes > MaxBytes:
+		return tooLarge(at)
+	case entry.Ranges+files.Ranges > maxRanges:
+		return tooManyRanges(at)
+	}
+	return checkDisjoint(joinLists(entry.Lists, files.Lists))
+}
+
+func checkDisjoint(lists policy.Lists) error {
+	if len(lists.Keep) == 0 || len(lists.Masquerade) == 0 {
+		return nil
+	}
+	masqueraded := make(map[netip.Prefix]policy.Origin, len(lists.Masquerade))
+	for _, r := range lists.Masquerade {
+		masqueraded[r.Prefix] = r.Origin
+	}
+	for _, r := range lists.Keep {
+		if other, both := masqueraded[r.Prefix]; both {
+			message := fmt.Sprintf("%s is in both %s and %s (%s)", r.Prefix, keyKeep, keyMasquerade, Place(other))
+			return invalid(r.Origin, message, "remove it from one list, or make one of the two narrower")
+		}
+	}
+	return nil
+}
+
+func joinLists(a, b policy.Lists) policy.Lists {
+	return policy.Lists{Keep: join(a.Keep, b.Keep), Masquerade: join(a.Masquerade, b.Masquerade)}
+}
+
+// join copies only when it has to, as the lists may be long.
+func join[T any](a, b []T) []T {
+	switch {
+	case len(a) == 0:
+		return slices.Clip(b)
+	case len(b) == 0:
+		return slices.Clip(a)
+	}
+	return slices.Concat(a, b)
+}

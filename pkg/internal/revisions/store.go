@@ -1,0 +1,161 @@
+package revisions
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+const (
+	revisionSuffix = ".policy"
+	// A network's file holds the ID of its last good revision, a space, and
+	// its name.
+	networkSuffix = ".network"
+	// One name serves, since writers hold the node's lock.
+	temporaryName = ".new"
+)
+
+// Store is the folder of revisions: "policies" in the dataDir. Save and Prune
+// need the node's lock; the rest does not.
+type Store struct{ Dir string }
+
+func (s Store) revisionPath(id string) string { return filepath.Join(s.Dir, id+revisionSuffix) }
+
+func (s Store) networkPath(network string) string {
+	sum := sha256.Sum256([]byte(network))
+	return filepath.Join(s.Dir, hex.EncodeToString(sum[:idBytes])+networkSuffix)
+}
+
+func validID(id string) bool {
+	return len(id) == 2*idBytes && strings.Trim(id, "0123456789abcdef") == ""
+}
+
+// Load returns a stored revision. Its error wraps fs.ErrNotExist or ErrTorn
+// where that is the cause.
+func (s Store) Load(id string) (*Revision, error) {
+	if !validID(id) {
+		return nil, fmt.Errorf("stored policy %.40q: %w", id, fs.ErrNotExist)
+	}
+	data, err := os.ReadFile(s.revisionPath(id))
+	if err != nil {
+		return nil, fmt.Errorf("reading a stored policy: %w", err)
+	}
+	r, err := decode(id, data)
+	if err != nil {
+		return nil, fmt.Errorf("stored policy %s: %w", s.revisionPath(id), err)
+	}
+	return r, nil
+}
+
+// LastGood returns the revision last saved for network. Its error wraps
+// fs.ErrNotExist if there is none.
+func (s Store) LastGood(network string) (*Revision, error) {
+	mark, err := readMark(s.networkPath(network))
+	if err != nil {
+		return nil, fmt.Errorf("last good policy of network %q: %w", network, err)
+	}
+	return s.Load(mark.id)
+}
+
+// Save stores r, unless it is there already, as network's last good revision.
+func (s Store) Save(network string, r *Revision) error {
+	// It may have been pruned since Resolve read it without the lock.
+	if info, err := os.Stat(s.revisionPath(r.ID)); err != nil || r.storedSize == 0 || info.Size() != r.storedSize {
+		data := r.encode()
+		if err := s.write(s.revisionPath(r.ID), data); err != nil {
+			return err
+		}
+		r.storedSize = int64(len(data))
+	}
+	path := s.networkPath(network)
+	if current, _ := readMark(path); current == (mark{id: r.ID, network: network}) {
+		return nil
+	}
+	return s.write(path, []byte(r.ID+" "+network+"\n"))
+}
+
+func (s Store) write(path string, data []byte) error {
+	temporary := filepath.Join(s.Dir, temporaryName)
+	err := os.MkdirAll(s.Dir, 0o700)
+	if err == nil {
+		err = os.WriteFile(temporary, data, 0o600)
+	}
+	if err == nil {
+		err = os.Rename(temporary, path)
+	}
+	if err != nil {
+		_ = os.Remove(temporary) // on a full disk, give the space back
+		return fmt.Errorf("storing the policy: %w", err)
+	}
+	return nil
+}
+
+// Networks returns, in order, the networks that have a last good revision.
+func (s Store) Networks() ([]string, error) {
+	marks, _, err := s.list()
+	var networks []string
+	for _, m := range marks {
+		networks = append(networks, m.network)
+	}
+	slices.Sort(networks)
+	return networks, err
+}
+
+// Prune removes the revisions that are neither in use nor a network's last good.
+func (s Store) Prune(inUse map[string]bool) error {
+	marks, ids, err := s.list()
+	if err != nil {
+		return err
+	}
+	for _, id := range ids {
+		if inUse[id] || slices.ContainsFunc(marks, func(m mark) bool { return m.id == id }) {
+			continue
+		}
+		if err := os.Remove(s.revisionPath(id)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("removing an unused policy: %w", err)
+		}
+	}
+	return nil
+}
+
+// mark says which revision is a network's last good one.
+type mark struct{ id, network string }
+
+func readMark(path string) (mark, error) {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return mark{}, err
+	}
+	line, whole := strings.CutSuffix(string(data), "\n")
+	id, network, _ := strings.Cut(line, " ")
+	if !whole || !validID(id) {
+		return mark{}, fmt.Errorf("%s: %w", path, ErrTorn)
+	}
+	return mark{id: id, network: network}, nil
+}
+
+func (s Store) list() (marks []mark, ids []string, err error) {
+	entries, err := os.ReadDir(s.Dir)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, nil, fmt.Errorf("listing stored policies: %w", err)
+	}
+	for _, entry := range entries {
+		if id, ok := strings.CutSuffix(entry.Name(), revisionSuffix); ok {
+			ids = append(ids, id)
+		} else if strings.HasSuffix(entry.Name(), networkSuffix) {
+			switch m, err := readMark(filepath.Join(s.Dir, entry.Name())); {
+			case err == nil:
+				marks = append(marks, m)
+			case !errors.Is(err, ErrTorn) && !errors.Is(err, fs.ErrNotExist):
+				return nil, nil, fmt.Errorf("listing stored policies: %w", err)
+			}
+		}
+	}
+	return marks, ids, nil
+}
