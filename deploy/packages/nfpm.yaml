@@ -1,0 +1,26 @@
+# scripts/package sets the variables.
+name: ip-masq
+version: ${VERSION}
+arch: ${ARCH}
+section: net
+license: Apache-2.0
+maintainer: The ip-masq authors
+description: |-
+  CNI plugin that masquerades container traffic, with exemptions
+  Decides for each container and destination whether the far end sees the
+  container's address or the node's. Run "ip-masq install" to add it to a network.
+suggests:
+  - iptables
+rpm:
+  # The default is the builder's host name.
+  buildhost: localhost
+contents:
+  - {src: "${STAGE}/ip-masq", dst: /usr/bin/ip-masq, expand: true}
+  - {src: "${STAGE}/man/*", dst: /usr/share/man/man8/, expand: true}
+  - {src: "${STAGE}/completion.bash", dst: /usr/share/bash-completion/completions/ip-masq, expand: true}
+  - {src: "${STAGE}/completion.fish", dst: /usr/share/fish/vendor_completions.d/ip-masq.fish, expand: true}
+  - {src: "${STAGE}/completion.zsh", dst: /usr/share/zsh/vendor-completions/_ip-masq, expand: true, packager: deb}
+  - {src: "${STAGE}/completion.zsh", dst: /usr/share/zsh/site-functions/_ip-masq, expand: true, packager: rpm}
+  - {src: deploy/systemd/ip-masq.service, dst: /usr/lib/systemd/system/ip-masq.service, file_info: {mode: 0644}}
+  - {src: LICENSE, dst: /usr/share/doc/ip-masq/copyright, file_info: {mode: 0644}}
+  - {dst: /etc/cni/ip-masq.d, type: dir, file_info: {mode: 0755}}
