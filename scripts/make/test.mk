@@ -1,0 +1,41 @@
+# Ginkgo flags for the integration suite, such as --focus=GC or --label-filter=nftables.
+TEST_FLAGS ?=
+# Specs spend much of their time waiting for the kernel, so more run than there are cores.
+TEST_PROCS ?= $(shell echo $$((3 * $$(nproc) > 16 ? 16 : 3 * $$(nproc))))
+SOAK_FLAGS ?=
+
+# Everything is built first and as the user, so sudo needs no Go on its PATH.
+TEST_GO = CGO_ENABLED=0 go
+TEST_SUDO = $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI,IP_MASQ_LAB_SHIM)
+
+.PHONY: demo test test-unit test-integration test-packages soak soak-short
+
+demo: build plugins
+	$(TEST_GO) build -trimpath -o bin/demo ./integration/demo
+	@if unshare --user --map-root-user --net --mount true 2>/dev/null; then \
+		unshare --user --map-root-user bin/demo; \
+	else \
+		echo "User namespaces are not allowed here, so the demo runs as root."; \
+		$(TEST_SUDO) bin/demo; \
+	fi
+
+test: test-unit test-integration
+
+test-unit: test-packages
+	$(TEST_GO) test -trimpath $$(go list ./... | grep -vx ip-masq/integration)
+
+test-integration: build plugins test-packages
+	$(TEST_GO) build -trimpath -o .cache/bin/ginkgo github.com/onsi/ginkgo/v2/ginkgo
+	$(TEST_GO) test -trimpath -c -o integration/integration.test ./integration
+	$(TEST_SUDO) .cache/bin/ginkgo --procs=$(TEST_PROCS) --randomize-all --fail-on-empty --silence-skips --timeout=25m \
+		$(TEST_FLAGS) integration/integration.test
+
+test-packages:
+	scripts/need-packages ip:iproute2 iptables:iptables nft:nftables conntrack:conntrack flock:util-linux
+
+soak: build plugins test-packages
+	$(TEST_GO) build -trimpath -o bin/soak ./integration/soak
+	$(TEST_SUDO) bin/soak $(SOAK_FLAGS)
+
+soak-short: SOAK_FLAGS = -operations 400 -kills 40
+soak-short: soak
