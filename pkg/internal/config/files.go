@@ -54,8 +54,13 @@ func ReadFile(name string) (File, error) {
 		return File{}, unreadable(err)
 	}
 	defer opened.Close()
+	return ReadStream(name, opened)
+}
+
+// ReadStream is ReadFile for what is open already.
+func ReadStream(name string, stream io.Reader) (File, error) {
 	var c collector
-	if err := c.read(name, opened, 0); err != nil {
+	if err := c.read(name, stream, 0); err != nil {
 		return File{}, unreadable(err)
 	}
 	return c.files[0], nil

@@ -25,8 +25,9 @@ const (
 	maxDepth    = 32
 	maxWarnings = 100
 	// Reading a value costs its length plus nodeCost, each time that an alias
-	// leads to it.
+	// leads to it. Starting a parser, or looking for a misspelling, costs slowCost.
 	nodeCost = 32
+	slowCost = 2048
 	maxCost  = 3 * MaxBytes
 )
 
@@ -46,7 +47,7 @@ func tooDeep(at policy.Origin) *Error {
 // text. The YAML library has no limit of its own, and spends about 200 bytes
 // on an entry that takes two to write.
 func countElements(text []byte) int {
-	count, inComment := 0, 0
+	count, inComment := bytes.Count(text, []byte("! ")), 0
 	blank := func(i int) bool { return i < 0 || i >= len(text) || text[i] <= ' ' || text[i] > '~' }
 	commented := false
 	for i, c := range text {

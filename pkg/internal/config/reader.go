@@ -46,17 +46,24 @@ func (r *reader) warn(at policy.Origin, message string) {
 	}
 }
 
-// visit follows an alias and charges for the value, which stops alias bombs.
+// charge is what stops alias bombs.
+func (r *reader) charge(node *yaml.Node, cost int) error {
+	if r.cost += cost; r.cost > maxCost {
+		return invalid(r.at(node), "too much to read, with each alias expanded", "use fewer aliases, and remove what is not policy")
+	}
+	return nil
+}
+
+// visit follows an alias and charges for the value.
 func (r *reader) visit(node *yaml.Node) (*yaml.Node, error) {
-	at := r.at(node)
 	if node.Kind == yaml.AliasNode {
 		node = node.Alias
 	}
-	if r.cost += nodeCost + len(node.Value); r.cost > maxCost {
-		return nil, invalid(at, "the configuration is too large once its aliases are expanded", "use fewer aliases")
+	if err := r.charge(node, nodeCost+len(node.Value)); err != nil {
+		return nil, err
 	}
 	if node.Style&yaml.TaggedStyle != 0 && !slices.Contains([]string{"!!str", "!!int", "!!bool", "!!seq", "!!map", nullTag}, node.Tag) {
-		return nil, invalid(at, "unknown YAML tag "+quote(node.Tag), "remove it: nothing is included, decoded or negated here")
+		return nil, invalid(r.at(node), "unknown YAML tag "+quote(node.Tag), "remove it: nothing is included or negated here; an exception goes in the other list")
 	}
 	return node, nil
 }
@@ -178,6 +185,9 @@ func (r *reader) unknownKey(object, m field, known []string) error {
 		message += " in " + object.key
 	} else if m.key == "$schema" || r.inConflist && belongsToCNI(m.key) {
 		return nil
+	}
+	if err := r.charge(m.keyNode, slowCost); err != nil {
+		return err
 	}
 	if meant, near := nearMiss(m.key, known); near {
 		return invalid(at, message, "did you mean "+meant+"?")

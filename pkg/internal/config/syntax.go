@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -26,7 +27,8 @@ func decodeText(data []byte) ([]byte, error) {
 
 // documents parses JSON or YAML into trees of one shape.
 func (r *reader) documents(text []byte) ([]*yaml.Node, error) {
-	if r.elements += countElements(text); r.elements > maxElements {
+	elements := countElements(text)
+	if r.elements += elements; r.elements > maxElements {
 		return nil, invalid(r.line(0), fmt.Sprintf("more than %d keys and list items", maxElements),
 			fmt.Sprintf("a policy holds at most %d ranges; remove what is not policy", maxRanges))
 	}
@@ -45,7 +47,8 @@ func (r *reader) documents(text []byte) ([]*yaml.Node, error) {
 	if line := mixedIndentation(text); line > 0 {
 		return nil, invalid(r.line(line), "indented with a tab, where other lines have spaces", "indent with spaces alone")
 	}
-	if repaired := repairYAML(text); !bytes.Equal(repaired, text) {
+	if repaired := repairYAML(text); !bytes.Equal(repaired, text) && r.elements+elements <= maxElements {
+		r.elements += elements
 		if documents, err = parseYAML(repaired); err == nil {
 			return documents, nil
 		}
@@ -58,11 +61,35 @@ func parseYAML(text []byte) ([]*yaml.Node, error) {
 	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
 		var document yaml.Node
 		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
+			restoreBareTags(text, documents)
 			return documents, nil
 		} else if err != nil {
 			return nil, err
 		}
 		documents = append(documents, document.Content...)
+	}
+}
+
+// restoreBareTags marks the values written as "! value". The library drops that
+// tag without a trace, but people who know iptables mean "not" by it.
+func restoreBareTags(text []byte, documents []*yaml.Node) {
+	if !bytes.Contains(text, []byte("! ")) {
+		return
+	}
+	type spot struct{ line, column int }
+	marks, at := map[spot]bool{}, spot{line: 1}
+	for i, r := range string(text) {
+		if at.column++; r == '\n' {
+			at = spot{line: at.line + 1}
+		} else if bytes.HasPrefix(text[i:], []byte("! ")) {
+			marks[at] = true
+		}
+	}
+	for pending := slices.Clone(documents); len(pending) > 0; {
+		node := pending[0]
+		if pending = append(pending[1:], node.Content...); marks[spot{node.Line, node.Column}] {
+			node.Tag, node.Style = "!", node.Style|yaml.TaggedStyle
+		}
 	}
 }
 

@@ -167,6 +167,9 @@ func (r *reader) readWrapped(f field) (content, error) {
 	case f.node.Kind != yaml.ScalarNode:
 		return settings, r.readSettings(f.node)
 	}
+	if err := r.charge(f.node, slowCost); err != nil {
+		return blank, err
+	}
 	outer := r.position
 	defer func() { r.position = outer }()
 	r.position = position{file: outer.file, offset: outer.at(f.node).Line, pinned: f.node.Style&yaml.LiteralStyle == 0}
