@@ -79,7 +79,7 @@ func FuzzPolicy(f *testing.F) {
 }
 
 func FuzzPortRanges(f *testing.F) {
-	for _, seed := range []string{"22", "1024-29999,32768-65535", " 1 - 2 , 3", "5-9,1-6,65535", "0", "9-1", "65536", "-", "1-2-3", ",,"} {
+	for _, seed := range []string{"22", "1024-29999,32768-65535", " 1 - 2 , 3", "5-9,1-6,65535", "0", "9-1", "65536", "-", "1-2-3", "1.0-2.0", ",,"} {
 		f.Add(seed)
 	}
 	read := func(text string) ([]policy.PortRange, error) {
@@ -97,7 +97,7 @@ func FuzzPortRanges(f *testing.F) {
 			return
 		}
 		var written, kept [1 << 16]bool
-		for item := range strings.SplitSeq(strings.Join(strings.Fields(text), ""), ",") {
+		for item := range strings.SplitSeq(strings.ReplaceAll(strings.Join(strings.Fields(text), ""), ".0", ""), ",") {
 			var first, last int
 			switch n, _ := fmt.Sscanf(item, "%d-%d", &first, &last); n {
 			case 0:

@@ -61,6 +61,7 @@ func bombs() map[string]struct{ text, want string } {
 		"one long word":         {"masqueradeCIDRs: " + fill("a"), "invalid masqueradeCIDRs"},
 		"many comments":         {fill("#\n") + "x", `the document is "x"`},
 		"many tabs":             {"x: [" + fill("\t"), "not valid YAML"},
+		"tabs to repair":        {"x: [" + strings.Repeat("\t", MaxBytes/4-10), "not valid YAML"},
 		"nested aliases":        {tower("[10.0.0.1]", "[%s]") + "masqueradeCIDRs: *x29", "masqueradeCIDRs[0] is a list"},
 		"nested merges":         {tower("{a: b}", "{<<: [%s]}") + "<<: *x29", aliases},
 		"nested manifests":      {tower("{kind: Pod, data: x}", "{apiVersion: v1, kind: List, items: [%s]}") + "apiVersion: v1\nkind: List\nitems: *x29", aliases},

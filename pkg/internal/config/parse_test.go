@@ -176,6 +176,7 @@ func formsOfOnePolicy() map[string]string {
 		"ConfigMap":           configMap + "  other: x\n  config: |\n" + indent(plain, "    ") + "---\napiVersion: apps/v1\nkind: DaemonSet\n",
 		"ConfigMap, two keys": configMap + "  ip-masq-b: 'nonMasqueradeCIDRs: ::/0'\n  ip-masq-a: |-\n" + indent(with("  - ::/0\n", ""), "    "),
 		"ConfigMap as JSON":   fmt.Sprintf(`{"apiVersion": "v1", "kind": "ConfigMap", "data": {"config": %q}}`, asJSON),
+		"ConfigMap, no kind":  "apiVersion: v1\ndata:\n  config: |\n" + indent(plain, "    "),
 		"List":                "apiVersion: v1\nkind: List\nitems:\n-\n" + indent(configMap+"  config: |\n"+indent(plain, "    "), "  "),
 		"Helm":                "ipam: {mode: kubernetes}\nipMasqAgent:\n  enabled: true\n  config:\n" + indent(plain, "    "),
 		"Helm subchart":       "cilium:\n  ipMasqAgent:\n    config:\n" + indent(plain, "      "),
@@ -260,6 +261,8 @@ func badPolicies() []struct{ text, want string } {
 		{"nonMasqueradeCIDRs:10.1.0.0/16", `the document is "nonMasqueradeCIDRs:10.1.0.0/16"`},
 		{"{masquerade:false}", "put a space after masquerade:"},
 		{"- 10.1.0.0/16", "the document is a list"},
+		{"```yaml\nsweep: true\n```", "a:1: not valid YAML or JSON: found character that cannot start any token; remove the lines with Markdown's"},
+		{"// ours\n{\"sweep\": true}", "start comments with #"},
 		{"s\x00w\x00", "NUL bytes"},
 		{"nonMasqeradeCIDR: []", `a:1: unknown key "nonMasqeradeCIDR"; did you mean nonMasqueradeCIDRs?`},
 		{"sweep: true\nSweep: false", `a:2: the key "sweep" is given twice (first at a:1)`},
@@ -330,6 +333,7 @@ func TestSourcesAreMerged(t *testing.T) {
 	g.Expect(got.Base.MasqueradeOrigin).To(Equal(policy.Origin{File: "b", Line: 1}))
 	g.Expect(got.Base.ToPorts).To(Equal([]policy.PortRange{{First: 20, Last: 29}}))
 	g.Expect(got.Backend).To(Equal("iptables"))
+	g.Expect(mustLoad(t, `{"yieldMark": 16384.0}`).Base.YieldMark).To(BeEquivalentTo(0x4000))
 	g.Expect(mustLoad(t, `{"masqueradeInterfaces": ["eth0", "*"]}`).Base.Interfaces).To(BeNil())
 
 	_, _, err := load(`{"masqueradeCIDRs": ["10.1.0.0/16"]}`, "nonMasqueradeCIDRs: [10.1.0.0/16]")

@@ -47,9 +47,9 @@ func (r *reader) documents(text []byte) ([]*yaml.Node, error) {
 	if line := mixedIndentation(text); line > 0 {
 		return nil, invalid(r.line(line), "indented with a tab, where other lines have spaces", "indent with spaces alone")
 	}
-	if repaired := repairYAML(text); !bytes.Equal(repaired, text) && r.elements+elements <= maxElements {
-		r.elements += elements
-		if documents, err = parseYAML(repaired); err == nil {
+	// The second try counts toward the limits as the first did.
+	if r.elements += elements; r.elements <= maxElements && len(text) <= MaxBytes/4 {
+		if documents, err = parseYAML(repairYAML(text)); err == nil {
 			return documents, nil
 		}
 	}
@@ -124,13 +124,22 @@ func (r *reader) syntaxError(text []byte, err error) error {
 		return invalid(r.line(0), "not text: it holds NUL bytes", "save it as UTF-8, or as UTF-16 with a byte-order mark")
 	}
 	// The library gives the line only as part of its message.
-	line, cause := 0, strings.TrimPrefix(err.Error(), "yaml: ")
+	line, cause := 1, strings.TrimPrefix(err.Error(), "yaml: ")
 	if rest, hasLine := strings.CutPrefix(cause, "line "); hasLine {
 		number, after, _ := strings.Cut(rest, ": ")
 		line, _ = strconv.Atoi(number)
 		cause = after
 	}
-	return invalid(r.line(line), fmt.Sprintf("not valid YAML or JSON: %.200s", cause), "check the indentation, quotes and brackets from there on, and that the file is whole")
+	remedy := "check the indentation, quotes and brackets from there on, and that the file is whole"
+	switch {
+	case bytes.Contains(text, []byte("```")):
+		remedy = "remove the lines with Markdown's ```"
+	case bytes.Contains(text, []byte("// ")):
+		remedy = "start comments with #, not //"
+	case bytes.Contains(text, []byte("{{")):
+		remedy = "fill in the {{ template }}: nothing is expanded here"
+	}
+	return invalid(r.line(line), fmt.Sprintf("not valid YAML or JSON: %.200s", cause), remedy)
 }
 
 // jsonTree turns valid JSON into YAML's nodes. It visits values in the order of

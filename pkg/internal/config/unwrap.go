@@ -26,8 +26,8 @@ func (r *reader) readDocument(document *yaml.Node, depth int) (content, error) {
 	if err != nil || whole.null() {
 		return blank, err
 	}
-	if kind, ok := find(members, "kind"); ok && slices.ContainsFunc(members, isManifestKey) {
-		return r.readManifest(kind.text(), members, depth)
+	if isManifest(members) {
+		return r.readManifest(members, depth)
 	}
 	wrapped, ok, err := r.findHelmConfig(members, 0)
 	if err != nil {
@@ -44,7 +44,16 @@ func (r *reader) readDocument(document *yaml.Node, depth int) (content, error) {
 	return r.readWrapped(wrapped)
 }
 
-func isManifestKey(f field) bool { return f.named("apiVersion") || f.named("data") }
+// isManifest wants two of a Kubernetes object's keys: excerpts often lack one.
+func isManifest(members []field) bool {
+	signs := 0
+	for _, name := range []string{"apiVersion", "kind", "metadata", "data"} {
+		if _, ok := find(members, name); ok {
+			signs++
+		}
+	}
+	return signs >= 2
+}
 
 func (f field) named(name string) bool { return strings.EqualFold(f.key, name) }
 
@@ -69,8 +78,11 @@ func (r *reader) findOnce(members []field, is func(field) bool) (found field, ok
 	return found, ok, nil
 }
 
-func (r *reader) readManifest(kind string, members []field, depth int) (content, error) {
-	held := foreign
+func (r *reader) readManifest(members []field, depth int) (content, error) {
+	held, kind := foreign, "ConfigMap"
+	if f, ok := find(members, "kind"); ok {
+		kind = f.text()
+	}
 	body, ok, err := r.findOnce(members, func(f field) bool { return f.named("data") || f.named("items") })
 	switch {
 	case !ok:

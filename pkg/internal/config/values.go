@@ -69,13 +69,16 @@ func parseSourceAddress(text string) (netip.Addr, error) {
 	return addr, nil
 }
 
+// wholeNumber drops the ".0" of tools that know only floating point.
+func wholeNumber(text string) string { return strings.TrimSuffix(strings.TrimSpace(text), ".0") }
+
 func parsePortRange(text string) (policy.PortRange, error) {
 	from, to, isRange := strings.Cut(text, "-")
 	if !isRange {
 		to = from
 	}
-	first, firstErr := strconv.ParseUint(strings.TrimSpace(from), 10, 16)
-	last, lastErr := strconv.ParseUint(strings.TrimSpace(to), 10, 16)
+	first, firstErr := strconv.ParseUint(wholeNumber(from), 10, 16)
+	last, lastErr := strconv.ParseUint(wholeNumber(to), 10, 16)
 	if firstErr != nil || lastErr != nil || first == 0 || first > last {
 		return policy.PortRange{}, errors.New("use a port from 1 to 65535, or a rising range such as 8000-8100")
 	}
@@ -136,7 +139,7 @@ func parseInterface(text string) (string, error) {
 }
 
 func parseMark(text string) (uint32, error) {
-	digits, base := text, 10
+	digits, base := wholeNumber(text), 10
 	if hex, isHex := strings.CutPrefix(strings.ToLower(text), "0x"); isHex {
 		digits, base = hex, 16
 	}
