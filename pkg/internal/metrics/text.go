@@ -1,0 +1,46 @@
+// Package metrics reports a node's figures in Prometheus' text format.
+package metrics
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// family is one metric: its samples, by their rendered labels.
+type family struct {
+	name, kind, help string
+	samples          map[string]uint64
+}
+
+func newFamily(name, kind, help string) *family {
+	return &family{name: name, kind: kind, help: help, samples: map[string]uint64{}}
+}
+
+// add raises the sample with these labels, given as name, value, name, value.
+func (f *family) add(amount uint64, labels ...string) {
+	escape := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
+	var pairs []string
+	for pair := range slices.Chunk(labels, 2) {
+		pairs = append(pairs, pair[0]+`="`+escape.Replace(strings.ToValidUTF8(pair[1], "\uFFFD"))+`"`)
+	}
+	rendered := ""
+	if len(pairs) > 0 {
+		rendered = "{" + strings.Join(pairs, ",") + "}"
+	}
+	f.samples[rendered] += amount
+}
+
+func render(families ...*family) string {
+	var text strings.Builder
+	for _, f := range families {
+		fmt.Fprintf(&text, "# HELP %s %s\n# TYPE %s %s\n", f.name, f.help, f.name, f.kind)
+		var lines []string
+		for labels, value := range f.samples {
+			lines = append(lines, fmt.Sprintf("%s%s %d\n", f.name, labels, value))
+		}
+		slices.Sort(lines)
+		text.WriteString(strings.Join(lines, ""))
+	}
+	return text.String()
+}
