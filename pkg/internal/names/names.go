@@ -1,0 +1,78 @@
+// Package names turns an attachment's names into text that is safe in a
+// chain name, a comment and a path.
+package names
+
+import (
+	"crypto/sha256"
+	"encoding/base32"
+	"fmt"
+	"net/url"
+	"strings"
+)
+
+// Attachment is one interface of one container on one network.
+type Attachment struct {
+	Network     string `json:"network"`
+	ContainerID string `json:"containerID"`
+	IfName      string `json:"ifName"`
+}
+
+// Key stands for an attachment in the kernel and on disk: a hash of its
+// network, then a hash of all three names. The recipe is a stored format.
+type Key string
+
+const (
+	networkHashLen = 6
+	// KeyLen fills the 28 characters of an iptables chain name.
+	KeyLen = 20
+)
+
+// Key returns a's key.
+func (a Attachment) Key() Key {
+	all := a.Network + "\x00" + a.ContainerID + "\x00" + a.IfName
+	return Key(NetworkHash(a.Network) + Hash([]byte(all), KeyLen-networkHashLen))
+}
+
+// In reports whether the key belongs to the network.
+func (k Key) In(network string) bool { return strings.HasPrefix(string(k), NetworkHash(network)) }
+
+// ParseKey accepts only what Key can return.
+func ParseKey(s string) (Key, bool) {
+	return Key(s), len(s) == KeyLen && strings.Trim(s, "abcdefghijklmnopqrstuvwxyz234567") == ""
+}
+
+// NetworkHash starts the name of every kernel object of a network.
+func NetworkHash(network string) string { return Hash([]byte(network), networkHashLen) }
+
+// Hash returns a digest of n lower-case letters and digits.
+func Hash(data []byte, n int) string {
+	sum := sha256.Sum256(data)
+	return strings.ToLower(base32.StdEncoding.EncodeToString(sum[:])[:n])
+}
+
+// Label returns the names for a comment, cut to limit bytes. They are
+// percent-encoded, because iptables and nft each unquote in their own way.
+func (a Attachment) Label(limit int) string {
+	label := fmt.Sprintf("%s net=%s if=%s", url.QueryEscape(a.ContainerID), url.QueryEscape(a.Network), url.QueryEscape(a.IfName))
+	return label[:min(len(label), limit)]
+}
+
+// ParseLabel returns the names in a label, or the zero Attachment unless they
+// hash to key. So a label that was cut short never names the wrong container.
+func ParseLabel(label string, key Key) Attachment {
+	id, rest, _ := strings.Cut(label, " net=")
+	network, ifName, _ := strings.Cut(rest, " if=")
+	unescape := func(s string) string {
+		plain, _ := url.QueryUnescape(s)
+		return plain
+	}
+	a := Attachment{Network: unescape(network), ContainerID: unescape(id), IfName: unescape(ifName)}
+	if a.Key() != key {
+		return Attachment{}
+	}
+	return a
+}
+
+func (a Attachment) String() string {
+	return fmt.Sprintf("container %q (network %q, interface %q)", a.ContainerID, a.Network, a.IfName)
+}

@@ -1,0 +1,157 @@
+package plan
+
+import (
+	"net/netip"
+	"slices"
+
+	"ip-masq/pkg/policy"
+)
+
+// Target describes the rule set that a program is compiled for.
+type Target struct {
+	Network string
+	Family  Family
+	// Random says whether the kernel can choose source ports fully at random.
+	Random bool
+	// SplitHooks is set where a commit can fall between a packet's visits to
+	// the early and the late hook. The late one then decides afresh, so that
+	// the packet gets the old verdict or the new, never a blend.
+	SplitHooks bool
+	// Variant sets apart chains that a back end renders in different ways.
+	Variant string
+}
+
+type compiler struct {
+	Target
+	policy  *policy.Policy
+	subnets []netip.Prefix
+	builtIn []netip.Prefix
+	layers  []layerSets
+}
+
+// Compile returns the program for a container's addresses of one family.
+func Compile(p *policy.Policy, container policy.Container, target Target, sets *Sets) Program {
+	c := compiler{Target: target, policy: p}
+	c.Random = target.Random && (p.RandomFully == policy.RandomIfSupported || p.RandomFully == policy.RandomOn)
+	for _, own := range container.Addresses {
+		if !own.IsSingleIP() {
+			c.subnets = append(c.subnets, own.Masked())
+		}
+	}
+	c.subnets, c.builtIn = c.ofFamily(c.subnets), c.ofFamily(p.BuiltIn(container))
+	for _, lists := range []policy.Lists{p.Request, p.Workload, p.Network} {
+		c.layers = append(c.layers, sets.layer(c.Network, c.Family, lists))
+	}
+
+	yield, decide := c.yieldRules(), c.decideRules()
+	late := yield
+	if c.SplitHooks {
+		late = slices.Concat(yield, decide)
+	}
+	if p.Masquerade {
+		late = append(slices.Clip(late), Rule{Action: Masquerade, Random: c.Random})
+	}
+	program := Program{Early: c.chain("early", slices.Concat(yield, decide)), Late: c.chain("late", late)}
+	if p.DropInvalid {
+		program[Invalid] = c.invalidChain()
+	}
+	return program
+}
+
+func (c *compiler) chain(role string, rules []Rule) *Chain {
+	if len(rules) == 0 {
+		// In the kernel, an empty chain is the mark of a flush.
+		rules = []Rule{{Action: Return}}
+	}
+	content := append([]byte(role+"\x00"+c.Variant+"\x00"), byte(c.Family))
+	for i := range rules {
+		content = rules[i].appendTo(content)
+	}
+	return &Chain{Role: role, Hash: contentHash(c.Network, content), Family: c.Family, Rules: rules}
+}
+
+func (c *compiler) ofFamily(prefixes []netip.Prefix) []netip.Prefix {
+	own := slices.DeleteFunc(slices.Clone(prefixes), func(p netip.Prefix) bool { return FamilyOf(p.Addr()) != c.Family })
+	slices.SortFunc(own, netip.Prefix.Compare)
+	return slices.Compact(own)
+}
+
+func forEach(prefixes []netip.Prefix, template Rule) []Rule {
+	rules := make([]Rule, len(prefixes))
+	for i, prefix := range prefixes {
+		rules[i] = template
+		rules[i].To = prefix
+	}
+	return rules
+}
+
+func (c *compiler) markRules() []Rule {
+	if c.policy.YieldMark == 0 {
+		return nil
+	}
+	return []Rule{{AnyMark: c.policy.YieldMark, Action: Return}}
+}
+
+func (c *compiler) yieldRules() []Rule {
+	return append(c.markRules(), forEach(c.subnets, Rule{DNATed: true, Action: Return})...)
+}
+
+func (c *compiler) alwaysKept() []netip.Prefix {
+	return slices.Concat(c.subnets, c.ofFamily(policy.GroupDestinations()))
+}
+
+// decideRules settle every flow but those that take the plain masquerade.
+func (c *compiler) decideRules() []Rule {
+	rules := forEach(c.alwaysKept(), Rule{Action: Keep})
+	for _, layer := range c.layers {
+		listed := Rule{Action: Jump}
+		if layer.masq != nil {
+			listed.Chain = c.shapeChain(true)
+		}
+		for _, rule := range layer.rules(Rule{Action: Keep}, listed) {
+			rules = append(rules, c.inOwnChain(rule))
+		}
+	}
+	rules = append(rules, forEach(c.builtIn, Rule{Action: Keep})...)
+	if c.policy.Masquerade {
+		if shape := c.shapeChain(c.policy.RandomFully.Explicit()); shape != nil {
+			rules = append(rules, Rule{Action: Jump, Chain: shape})
+		}
+	}
+	return rules
+}
+
+// inOwnChain lets iptables, which spells a set out as rules, store it once.
+func (c *compiler) inOwnChain(rule Rule) Rule {
+	return Rule{Action: Jump, Chain: c.chain("ranges", []Rule{rule})}
+}
+
+func (l layerSets) rules(keep, masq Rule) []Rule {
+	keep.ToSet, masq.ToSet = l.keep, l.masq
+	rules := []Rule{masq, keep}
+	if l.keepFirst {
+		slices.Reverse(rules)
+	}
+	return slices.DeleteFunc(rules, func(r Rule) bool { return r.ToSet == nil })
+}
+
+// invalidChain drops what would be masqueraded. A filter chain has no verdict
+// that ends only our part, so each layer goes on to the next with a goto.
+func (c *compiler) invalidChain() *Chain {
+	drops := []Rule{{Action: Drop}}
+	if len(c.policy.Interfaces) > 0 {
+		drops = c.perInterface(drops[0])
+	}
+	drop := Rule{Action: Goto, Chain: c.chain("drop", drops)}
+
+	rest := forEach(c.builtIn, Rule{Action: Return})
+	if c.policy.Masquerade {
+		rest = append(rest, drop)
+	}
+	for _, layer := range slices.Backward(c.layers) {
+		if rules := layer.rules(Rule{Action: Return}, drop); len(rules) > 0 {
+			rest = []Rule{{Action: Goto, Chain: c.chain("invalid_ranges", append(rules, rest...))}}
+		}
+	}
+	return c.chain("invalid", slices.Concat(c.markRules(), forEach(c.alwaysKept(), Rule{Action: Return}), rest))
+}
