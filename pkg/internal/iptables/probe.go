@@ -1,0 +1,63 @@
+package iptables
+
+import (
+	"errors"
+	"fmt"
+
+	"ip-masq/pkg/internal/kernel"
+	"ip-masq/pkg/internal/plan"
+	"ip-masq/pkg/internal/xtables"
+)
+
+const probeChain = Prefix + "-PROBE"
+
+// ErrNoNAT means that the tool cannot masquerade at all.
+var ErrNoNAT = errors.New("NAT is not available")
+
+// Probe finds out what the kernel and the tool lack. Only a rule that is
+// really committed gives the right answer, so it uses a chain that nothing
+// jumps to. If we are killed, the next change removes that chain as unused.
+func Probe(tool *xtables.Tool) (kernel.Lacks, error) {
+	try := func(rules ...xtables.Rule) error {
+		var script xtables.Script
+		script.Reset(probeChain)
+		for _, rule := range rules {
+			script.Do("-A", probeChain, rule)
+		}
+		_, err := tool.Restore(script.For("nat"))
+		return err
+	}
+	refused := func(err error) bool {
+		_, is := errors.AsType[*xtables.RunError](err)
+		return is
+	}
+	basic := xtables.Rule(renderMatches(plan.Rule{AnyMark: 1, DNATed: true}) + "-j MASQUERADE")
+	comment := xtables.Rule("-m comment --comment probe -j RETURN")
+	netmap := xtables.Rule(renderAction(plan.Rule{Action: plan.Keep}, tool.Family, kernel.Lacks{}))
+	random := xtables.Rule(renderAction(plan.Rule{Action: plan.Masquerade, Random: true}, tool.Family, kernel.Lacks{}))
+
+	var lacks kernel.Lacks
+	err := try(basic, comment, netmap, random)
+	if refused(err) {
+		if err = try(basic); refused(err) {
+			return lacks, fmt.Errorf("IPv%d %w: %w", tool.Family, ErrNoNAT, err)
+		}
+		for _, feature := range []struct {
+			rule   xtables.Rule
+			lacked *bool
+		}{{comment, &lacks.Comments}, {netmap, &lacks.NETMAP}, {random, &lacks.Random}} {
+			if err == nil {
+				if err = try(feature.rule); refused(err) {
+					*feature.lacked, err = true, nil
+				}
+			}
+		}
+	}
+	if err != nil {
+		return lacks, err
+	}
+	var cleanup xtables.Script
+	cleanup.Delete(probeChain)
+	_, err = tool.Restore(cleanup.For("nat"))
+	return lacks, err
+}

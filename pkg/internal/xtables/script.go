@@ -1,0 +1,37 @@
+package xtables
+
+import (
+	"bytes"
+	"fmt"
+)
+
+// Script is the part of a restore that changes one table. Chains are declared
+// first and deleted last, in whatever order the methods were called.
+type Script struct {
+	declared, commands, deleted bytes.Buffer
+}
+
+// Reset creates a chain, or empties it if it exists.
+func (s *Script) Reset(chain string) { fmt.Fprintf(&s.declared, ":%s - [0:0]\n", chain) }
+
+// Do adds a command such as -A, -I or -D.
+func (s *Script) Do(command, chain string, rule Rule) {
+	fmt.Fprintf(&s.commands, "%s %s %s\n", command, chain, rule)
+}
+
+// Delete removes a chain with its rules. Nothing else may jump to it by then.
+func (s *Script) Delete(chain string) {
+	s.Reset(chain)
+	fmt.Fprintf(&s.deleted, "-X %s\n", chain)
+}
+
+// Empty reports whether the script does nothing.
+func (s *Script) Empty() bool { return s.declared.Len()+s.commands.Len() == 0 }
+
+// For returns the script as a section for the table; nothing if it is empty.
+func (s *Script) For(table string) []byte {
+	if s.Empty() {
+		return nil
+	}
+	return fmt.Appendf(nil, "*%s\n%s%s%sCOMMIT\n", table, s.declared.Bytes(), s.commands.Bytes(), s.deleted.Bytes())
+}
