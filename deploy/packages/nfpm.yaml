@@ -23,4 +23,5 @@ contents:
   - {src: "${STAGE}/completion.zsh", dst: /usr/share/zsh/site-functions/_ip-masq, expand: true, packager: rpm}
   - {src: deploy/systemd/ip-masq.service, dst: /usr/lib/systemd/system/ip-masq.service, file_info: {mode: 0644}}
   - {src: LICENSE, dst: /usr/share/doc/ip-masq/copyright, file_info: {mode: 0644}}
+  - {src: docs/policy.schema.json, dst: /usr/share/ip-masq/policy.schema.json, file_info: {mode: 0644}}
   - {dst: /etc/cni/ip-masq.d, type: dir, file_info: {mode: 0755}}
