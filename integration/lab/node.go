@@ -17,7 +17,8 @@ const (
 )
 
 // ShimVariable names the environment variable whose value, a folder, comes
-// first on the PATH of every node.
+// first on the PATH of every node. A program in it named on-boot is started
+// with each node, and runs until the node halts.
 const ShimVariable = "IP_MASQ_LAB_SHIM"
 
 // Node is a container host with its own network and mount namespaces. Its
@@ -94,6 +95,11 @@ func (n *Node) boot() (err error) {
 	n.Host.outside = n.Outside
 	if err := connect(n.Host, n.Outside); err != nil {
 		return fmt.Errorf("connecting the node to the outside: %w", err)
+	}
+	if hook, err := lookPath("on-boot", filepath.SplitList(os.Getenv(ShimVariable))); err == nil {
+		if _, err := n.Start(Command{Args: []string{hook}}); err != nil {
+			return err
+		}
 	}
 	return n.Outside.Listen(Port)
 }
