@@ -1,0 +1,52 @@
+// Soak runs seeded random operations on a throwaway node from many workers, and
+// checks them against a model while long-lived containers keep connecting. The
+// seed fixes each worker's choices, but not how the workers interleave.
+package main
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"slices"
+	"time"
+
+	"ip-masq/integration/lab"
+)
+
+type options struct {
+	operations, kills int64
+	workers           int
+	seed              uint64
+}
+
+// Each worker takes three addresses of one /24.
+const maxWorkers = 60
+
+func main() {
+	var o options
+	flag.Int64Var(&o.operations, "operations", 10000, "operations on each back end, at least")
+	flag.Int64Var(&o.kills, "kills", 1000, "calls among them that kill -9 ends early, at least")
+	flag.IntVar(&o.workers, "workers", 16, "workers that run at once")
+	flag.Uint64Var(&o.seed, "seed", 1, "seed of the random choices")
+	only := flag.String("backend", "", "nftables, iptables-nft or iptables-legacy (default: each in turn)")
+	noComments := flag.Bool("no-comments", false, "run iptables in its comment-free mode")
+	flag.Parse()
+
+	backends := slices.DeleteFunc(slices.Clone(lab.Backends), func(b lab.Backend) bool { return *only != "" && b.Name != *only })
+	if len(backends) == 0 || flag.NArg() > 0 || o.operations < 1 || o.kills < 0 || o.workers < 1 || o.workers > maxWorkers {
+		fmt.Fprintf(os.Stderr, "soak: use a listed back end, 1 to %d workers and at least one operation\n", maxWorkers)
+		flag.Usage()
+		os.Exit(2)
+	}
+	for _, backend := range backends {
+		backend.NoComments = *noComments
+		started := time.Now()
+		counts, err := soak(backend, o)
+		fmt.Printf("%s, seed %d, %d workers, %s\n%s", backend.Name, o.seed, o.workers, time.Since(started).Round(time.Second), counts)
+		if err != nil {
+			fmt.Fprintln(os.Stderr, "soak: FAILED:", err)
+			os.Exit(1)
+		}
+		fmt.Println("  no wrong source outside a flush; no rule or record left")
+	}
+}
