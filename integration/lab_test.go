@@ -12,16 +12,10 @@ var _ = Describe("The lab", func() {
 	DescribeTable("translates nothing until a rule says so", func(main lab.Config) {
 		node := newNode(lab.NFT)
 		web := must(node.RunContainer("web", lab.NewNetwork("pods", main)))
-		expectSources := func(sources map[string]string) {
-			for to, source := range sources {
-				Expect(web.SeenBy(to)).To(Equal(source))
-				Expect(web.SeenAs(lab.Flow{Protocol: lab.UDP, To: to})).To(Equal(source))
-			}
-		}
-		expectSources(map[string]string{elsewhereV4: podV4, elsewhereV6: podV6, "172.31.0.9:22": podV4, "2001:db8:ffff::9": podV6})
+		expectSources(web, map[string]string{elsewhereV4: podV4, elsewhereV6: podV6, "172.31.0.9:22": podV4, "2001:db8:ffff::9": podV6})
 
 		Expect(node.Sh("iptables -t nat -A POSTROUTING -j MASQUERADE; ip6tables -t nat -A POSTROUTING -j MASQUERADE")).To(Succeed())
-		expectSources(map[string]string{
+		expectSources(web, map[string]string{
 			elsewhereV4: lab.NodeV4, elsewhereV6: lab.NodeV6, "192.0.2.77": lab.NodeV4, "2001:db8:1::8": lab.NodeV6,
 			"172.31.0.9:22": lab.SecondV4, "2001:db8:ffff::9": lab.SecondV6,
 		})

@@ -32,7 +32,7 @@ var _ = onEachBackend("Random policies", func(backend lab.Backend) {
 		if withRival {
 			Expect(node.Sh(`
 				iptables -t nat -A POSTROUTING -j SNAT --to-source ` + rivalV4 + `
-				ip6tables -t nat -A POSTROUTING -o e+ -j SNAT --to-source ` + rivalV6)).To(Succeed())
+				ip6tables -t nat -A POSTROUTING -j SNAT --to-source ` + rivalV6)).To(Succeed())
 		}
 		rapid.Check(GinkgoTB(), func(t *rapid.T) {
 			g := NewWithT(t)

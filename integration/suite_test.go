@@ -1,7 +1,7 @@
 // Package integration_test proves the product from outside: it runs bin/ip-masq
 // in throwaway nodes and believes only what a listener saw.
 //
-// Labels select specs: the back end's name, "no-comments", and what a spec
+// Labels select specs: the back end's name, "no-comments", "slow", and what a spec
 // needs of iptables ("random-fully", "real-iptables").
 package integration_test
 
@@ -31,6 +31,8 @@ var (
 	// needsRealIptables marks specs that cannot run under a shim, because they
 	// switch variants or put their own programs on the PATH.
 	needsRealIptables = Label("real-iptables")
+	// slow marks specs that take seconds: big inputs, or a time-out to wait for.
+	slow = Label("slow")
 )
 
 // The usual network, and the addresses of its first container.
@@ -101,4 +103,13 @@ func must[T any](value T, err error) T {
 	GinkgoHelper()
 	Expect(err).NotTo(HaveOccurred())
 	return value
+}
+
+// skipOutsideCI skips a spec that this machine cannot run. In CI it fails it.
+func skipOutsideCI(reason string) {
+	GinkgoHelper()
+	if os.Getenv("CI") == "true" {
+		Fail(reason)
+	}
+	Skip(reason)
 }

@@ -1,0 +1,153 @@
+package integration_test
+
+import (
+	"net"
+	"net/netip"
+	"time"
+
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+
+	"ip-masq/integration/lab"
+)
+
+var _ = inEachMode("The decision", func(backend lab.Backend) {
+	DescribeTable("keeps the source for exempt ranges and masquerades the rest", func(main lab.Config) {
+		node := newNode(backend)
+		network := lab.NewNetwork("pods", main, backend.Plugin(exempting))
+		web, db := must(node.RunContainer("web", network)), must(node.RunContainer("db", network))
+		Expect(db.Listen(lab.Port)).To(Succeed())
+
+		expectSources(web, map[string]string{
+			"10.239.255.255": lab.NodeV4, "10.240.0.0": podV4, "10.240.255.255": podV4, "10.241.0.0": lab.NodeV4,
+			"fd00:23f:ffff:ffff:ffff:ffff:ffff:ffff": lab.NodeV6, "fd00:240::1": podV6, "fd00:241::1": lab.NodeV6,
+			// Private ranges are not exempt unless asked for; link-local is.
+			"192.168.0.9": lab.NodeV4, "169.254.10.1": podV4,
+			// Masquerade takes the address of the outgoing interface.
+			"172.31.0.9": lab.SecondV4, "2001:db8:ffff::9": lab.SecondV6,
+			db.V4(): podV4, db.V6(): podV6,
+		})
+		Expect(keepsSourcePorts(web, exemptV4, 600)).To(BeTrue())
+		Expect(keepsSourcePorts(web, exemptV6, 40000)).To(BeTrue())
+
+		Expect(web.Del(network)).To(Succeed())
+		expectExempting(db)
+		Expect(db.Del(network)).To(Succeed())
+		Expect(node.Leftovers()).To(BeEmpty())
+	},
+		Entry("after bridge", lab.Bridge("cni0", subnetV4, subnetV6)),
+		Entry("after ptp", lab.PTP(subnetV4, subnetV6)),
+	)
+
+	It("touches neither the node's own traffic nor addresses that it was not given", func() {
+		node := newNode(backend)
+		network := pods(backend, `{}`)
+		must(node.RunContainer("web", network))
+		expectUntranslated(startWithout(node, "stranger", network))
+		Expect(node.SeenAs(lab.Flow{To: elsewhereV4, From: gatewayV4})).To(Equal(gatewayV4))
+		Expect(node.SeenAs(lab.Flow{To: elsewhereV6, From: gatewayV6})).To(Equal(gatewayV6))
+	})
+})
+
+var _ = onEachBackend("The decision", func(backend lab.Backend) {
+	DescribeTable("follows the lists", func(settings string, sources map[string]string) {
+		expectSources(must(newNode(backend).RunContainer("web", pods(backend, settings))), sources)
+	},
+		Entry("with an exception inside an exception",
+			`{"nonMasqueradeCIDRs": ["10.0.0.0/8", "10.100.10.128/25", "fd00::/8"], "masqueradeCIDRs": ["10.100.10.0/24", "fd00:100::9"]}`,
+			map[string]string{
+				"10.100.9.255": podV4, "10.100.10.0": lab.NodeV4, "10.100.10.127": lab.NodeV4, "10.100.10.128": podV4, "10.100.11.0": podV4,
+				"fd00:100::8": podV6, "fd00:100::9": lab.NodeV6, "fd00:100::a": podV6,
+			}),
+		Entry("as an allow-list",
+			`{"nonMasqueradeCIDRs": ["0.0.0.0/0", "::/0"], "masqueradeCIDRs": ["203.0.113.0/24", "2001:db8:113::/48"]}`,
+			map[string]string{elsewhereV4: lab.NodeV4, elsewhereV6: lab.NodeV6, "198.18.0.9": podV4, "2001:db8:114::9": podV6}),
+		Entry("with rfc1918", `{"nonMasqueradeCIDRs": ["rfc1918"]}`, map[string]string{
+			"10.1.2.3": podV4, "172.16.0.1": podV4, "172.31.255.255": podV4, "192.168.255.255": podV4,
+			"100.64.0.9": lab.NodeV4, elsewhereV4: lab.NodeV4, "fd00:9::9": lab.NodeV6,
+		}),
+		Entry("with reserved, which ends at the last address", `{"nonMasqueradeCIDRs": ["reserved"]}`, map[string]string{
+			"100.64.0.9": podV4, "192.0.0.9": podV4, "192.0.2.77": podV4, "192.88.99.9": podV4, "198.19.255.255": podV4,
+			"198.51.100.77": podV4, "203.0.113.9": podV4, "240.0.0.1": podV4, "255.255.255.254": podV4, "10.1.2.3": lab.NodeV4,
+		}),
+		Entry("with masqLinkLocal", `{"masqLinkLocal": true}`, map[string]string{"169.254.10.1": lab.NodeV4}),
+		Entry("above the built-in layer, however short", `{"masqueradeCIDRs": ["0.0.0.0/0"]}`, map[string]string{"169.254.10.1": lab.NodeV4}),
+		Entry("with enableIPv6 off", `{"enableIPv6": false}`, map[string]string{elsewhereV4: lab.NodeV4, elsewhereV6: podV6}),
+	)
+
+	It("leaves unlisted flows to other rules with masquerade off", func() {
+		node := newNode(backend)
+		web := must(node.RunContainer("web", pods(backend,
+			`{"masquerade": false, "nonMasqueradeCIDRs": ["10.240.0.0/16"], "masqueradeCIDRs": ["10.128.0.0/16"]}`)))
+		expectSources(web, map[string]string{elsewhereV4: podV4, elsewhereV6: podV6, "10.128.0.9": lab.NodeV4})
+
+		Expect(node.Sh("iptables -t nat -A POSTROUTING -j SNAT --to-source " + lab.SpareV4)).To(Succeed())
+		expectSources(web, map[string]string{elsewhereV4: lab.SpareV4, exemptV4: podV4, "10.128.0.9": lab.NodeV4})
+	})
+
+	It("keeps the cluster range that a route announces, but not half of a default route", func() {
+		network := pods(backend, `{"masqueradeCIDRs": ["10.244.9.0/24"]}`)
+		network.Plugins[0]["ipam"] = lab.HostLocal(subnetV4, subnetV6).With(`{"routes": [
+			{"dst": "10.244.0.0/16"}, {"dst": "0.0.0.0/1"}, {"dst": "128.0.0.0/1"}, {"dst": "10.96.0.0/12"},
+			{"dst": "fd00:244::/32"}, {"dst": "::/0"}]}`)
+		expectSources(must(newNode(backend).RunContainer("web", network)), map[string]string{
+			"10.244.2.9": podV4, "10.244.9.9": lab.NodeV4, "10.96.0.9": lab.NodeV4, "10.1.2.3": lab.NodeV4,
+			"fd00:244:2::9": podV6, elsewhereV6: lab.NodeV6,
+		})
+	})
+
+	It("judges the destination after DNAT", func() {
+		node := newNode(backend)
+		web := must(node.RunContainer("web", pods(backend, exempting)))
+		Expect(node.Sh(`
+			iptables -t nat -A PREROUTING -d 10.96.0.10 -j DNAT --to-destination ` + exemptV4 + `
+			iptables -t nat -A PREROUTING -d 10.240.0.10 -j DNAT --to-destination ` + elsewhereV4)).To(Succeed())
+		expectSources(web, map[string]string{"10.96.0.10": podV4, "10.240.0.10": lab.NodeV4})
+	})
+
+	DescribeTable("keeps the source of unicast, multicast and broadcast on one bridge", func(bridgeNetfilter string) {
+		node := newNode(backend)
+		network := pods(backend, `{"masqueradeCIDRs": ["0.0.0.0/0", "::/0"]}`)
+		web, db := must(node.RunContainer("web", network)), must(node.RunContainer("db", network))
+		for _, key := range []string{"bridge/bridge-nf-call-iptables", "bridge/bridge-nf-call-ip6tables"} {
+			if err := node.Sysctl(key, bridgeNetfilter); err != nil && bridgeNetfilter == "1" {
+				skipOutsideCI("needs the br_netfilter module")
+			}
+		}
+		inBothFamilies(node, "$iptables -t nat -A POSTROUTING -j MASQUERADE", nil)
+
+		for _, to := range []string{db.V4(), "224.0.0.1", "10.244.1.255", "255.255.255.255"} {
+			Expect(datagramSource(web, db, podV4, to)).To(Equal(podV4), to)
+		}
+		for _, to := range []string{db.V6(), "ff02::1"} {
+			Expect(datagramSource(web, db, podV6, to)).To(Equal(podV6), to)
+		}
+	},
+		Entry("with br_netfilter on", "1"),
+		Entry("with br_netfilter off", "0"),
+	)
+})
+
+// datagramSource returns the source that receiver sees on one datagram. Unlike
+// a Probe it needs no answer, so the destination may be a group.
+func datagramSource(sender, receiver *lab.Container, from, to string) string {
+	GinkgoHelper()
+	destination := netip.AddrPortFrom(netip.MustParseAddr(to), 5353)
+	var in, out *net.UDPConn
+	Expect(receiver.Do(func() (err error) {
+		in, err = net.ListenUDP("udp", &net.UDPAddr{Port: int(destination.Port())})
+		return err
+	})).To(Succeed())
+	defer in.Close()
+	Expect(sender.Do(func() (err error) {
+		out, err = net.ListenUDP("udp", &net.UDPAddr{IP: net.ParseIP(from)})
+		return err
+	})).To(Succeed())
+	defer out.Close()
+
+	must(out.WriteToUDPAddrPort([]byte("?"), destination))
+	Expect(in.SetDeadline(time.Now().Add(10 * time.Second))).To(Succeed())
+	_, source, err := in.ReadFromUDPAddrPort(make([]byte, 1))
+	Expect(err).NotTo(HaveOccurred(), to)
+	return source.Addr().Unmap().String()
+}

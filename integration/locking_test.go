@@ -1,0 +1,164 @@
+package integration_test
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+
+	"ip-masq/integration/lab"
+)
+
+const nodeLock = lab.DataDir + "/lock"
+
+var _ = inEachMode("Simultaneous calls", func(backend lab.Backend) {
+	It("50 first ADDs all succeed and leave one jump to the node chain", slow, func() {
+		node, network := newNode(backend), pods(backend, exempting)
+		containers := make([]*lab.Container, 50)
+		for i := range containers {
+			containers[i] = startWithout(node, fmt.Sprint("web", i), network)
+		}
+		allAtOnce := func(verb string) {
+			concurrently(len(containers), func(i int) {
+				Expect(node.Plugin(containers[i].Call(verb, network)).Err()).To(Succeed())
+			})
+		}
+
+		allAtOnce("ADD")
+		for _, c := range containers {
+			expectExempting(c)
+		}
+		if backend == lab.Nftables {
+			Expect(strings.Count(must(node.Rules()), "type nat hook postrouting")).To(Equal(2))
+		} else {
+			for _, command := range []string{"iptables", "ip6tables"} {
+				Expect(node.Run(command, "-t", "nat", "-S", "POSTROUTING")).To(MatchRegexp(
+					`^-P POSTROUTING ACCEPT\n.* -j CNI-IPMASQ\n.* -j CNI-IPMASQ-LATE\n$`))
+			}
+		}
+		allAtOnce("DEL")
+		Expect(node.Leftovers()).To(BeEmpty())
+	})
+
+	It("a kill at any instant of ADD or DEL leaves nothing after the next DEL or GC", slow, func() {
+		node, network := newNode(backend), pods(backend, exempting)
+		web := startWithout(node, "web", network)
+		add, del := web.Call("ADD", network), web.Call("DEL", network)
+		killAfter := func(delay time.Duration, call lab.Call) {
+			process := must(node.Start(node.Command(call)))
+			time.Sleep(delay)
+			_ = process.Signal(syscall.SIGKILL) // it may have ended
+			process.Wait()
+		}
+		Expect(node.Plugin(add).Err()).To(Succeed()) // pays for the probes
+		deleting, adding := node.Plugin(del).Elapsed, node.Plugin(add).Elapsed
+		Expect(node.Plugin(del).Err()).To(Succeed())
+
+		const steps = 12
+		for step := range time.Duration(steps) {
+			cleanUp := []lab.Call{del, lab.GC(network)}[step%2]
+			killAfter(adding*step/steps, add)
+			Expect(node.Plugin(cleanUp).Err()).To(Succeed())
+			Expect(node.Leftovers()).To(BeEmpty(), "%s after a killed ADD", cleanUp.Verb)
+
+			Expect(node.Plugin(add).Err()).To(Succeed())
+			expectExempting(web)
+			killAfter(deleting*step/steps, del)
+			Expect(node.Plugin(cleanUp).Err()).To(Succeed())
+			Expect(node.Leftovers()).To(BeEmpty(), "%s after a killed DEL", cleanUp.Verb)
+		}
+	})
+})
+
+var _ = onEachBackend("The node lock", func(backend lab.Backend) {
+	var node *lab.Node
+	var web, db *lab.Container
+	network := pods(backend, exempting)
+	BeforeEach(func() {
+		node = newNode(backend)
+		web, db = must(node.RunContainer("web", network)), startWithout(node, "db", network)
+	})
+	expectADDWaitsFor := func(lock string) {
+		GinkgoHelper()
+		holder := holdLock(node, lock)
+		add := must(node.Start(node.Command(db.Call("ADD", network))))
+		Consistently(add.Exited, "300ms").Should(BeFalse())
+		expectUntranslated(db)
+		holder.Kill()
+		Expect(add.Wait().Err()).To(Succeed())
+		expectExempting(db)
+	}
+
+	It("is waited for", func() { expectADDWaitsFor(nodeLock) })
+
+	It("with a holder that hangs, fails ADD by its name, and leaves DEL's work to the sweep", slow, func() {
+		holder := holdLock(node, nodeLock)
+		del := must(node.Start(node.Command(web.Call("DEL", network))))
+		Expect(withinBound(node, db.Call("ADD", network))).To(failWith(11, strconv.Itoa(holder.Pid())))
+		Eventually(del.Exited, waitBound).Should(BeTrue())
+		Expect(del.Wait().Err()).To(Succeed())
+
+		holder.Kill()
+		Expect(web.Del(network.Without("ip-masq"))).To(Succeed())
+		Expect(node.Tool("gc").Err()).To(Succeed())
+		Expect(node.Leftovers()).To(BeEmpty())
+	})
+
+	if backend == lab.Legacy {
+		It("waits out another program's hold on the xtables lock", needsRealIptables, func() { expectADDWaitsFor("/run/xtables.lock") })
+
+		It("gives up on an xtables lock that is never released", needsRealIptables, slow, func() {
+			holder := holdLock(node, "/run/xtables.lock")
+			Expect(withinBound(node, db.Call("ADD", network))).To(failWith(11, "xtables"))
+			holder.Kill()
+			expectExempting(web)
+			Expect(node.Plugin(db.Call("ADD", network)).Err()).To(Succeed())
+			expectExempting(db)
+		})
+	}
+
+	if backend != lab.Nftables {
+		It("outlives any child that could still change the rules", needsRealIptables, func() {
+			undo := interpose(node, `
+				case "$*" in *--version*) exec $real "$@";; esac
+				exec 9>/run/child-alive; flock 9
+				input=$(cat); touch /run/child-started
+				until [ -e /run/child-may-go ]; do sleep 0.02; done
+				echo "$input" | $real "$@"`, "iptables-restore")
+			add := must(node.Start(node.Command(db.Call("ADD", network))))
+			Eventually(node.Glob).WithArguments("/run/child-started").ShouldNot(BeEmpty())
+			Expect(add.Signal(syscall.SIGKILL)).To(Succeed())
+			add.Wait()
+
+			// Either the child is dead by now, or DEL waits for it.
+			del := node.Command(db.Call("DEL", network))
+			del.Env = append(del.Env, "PATH="+strings.Join(node.Path[1:], ":"))
+			deleting := must(node.Start(del))
+			for deadline := time.Now().Add(time.Second); !deleting.Exited() && time.Now().Before(deadline); {
+				time.Sleep(10 * time.Millisecond)
+			}
+			Expect(node.Sh("touch /run/child-may-go; flock /run/child-alive true")).To(Succeed())
+			Expect(deleting.Wait().Err()).To(Succeed())
+			undo()
+
+			expectUntranslated(db)
+			Expect(web.Del(network)).To(Succeed())
+			Expect(node.Leftovers()).To(BeEmpty())
+		})
+	}
+})
+
+// waitBound is less than the two minutes after which kubelet gives up.
+const waitBound = 100 * time.Second
+
+// withinBound makes a call that meets a hang, and fails the spec if it hangs too.
+func withinBound(node *lab.Node, call lab.Call) lab.Result {
+	GinkgoHelper()
+	process := must(node.Start(node.Command(call)))
+	Eventually(process.Exited, waitBound).Should(BeTrue())
+	return process.Wait()
+}

@@ -1,0 +1,126 @@
+package integration_test
+
+import (
+	"fmt"
+	"strings"
+
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+
+	"ip-masq/integration/lab"
+)
+
+// manyRanges returns a policy file of 100,000 ranges: 25,000 blocks of 256
+// addresses from 10.0.0.0 on. In each, two adjacent /26 are exempt, and the
+// first holds a masqueraded /28, which holds an exempt /30.
+func manyRanges() string {
+	var keep, masquerade strings.Builder
+	for block := range 25000 {
+		prefix := fmt.Sprintf("10.%d.%d.", block>>8, block&255)
+		fmt.Fprintf(&keep, "- %[1]s0/26\n- %[1]s64/26\n- %[1]s20/30\n", prefix)
+		fmt.Fprintf(&masquerade, "- %s16/28\n", prefix)
+	}
+	return "nonMasqueradeCIDRs:\n" + keep.String() + "masqueradeCIDRs:\n" + masquerade.String()
+}
+
+var _ = onEachBackend("At scale", func(backend lab.Backend) {
+	It("100,000 ranges load and decide at both ends of the list, and one more is refused", slow, needsRealIptables, func() {
+		node, network := newNode(backend), pods(backend, `{}`)
+		Expect(node.WriteFile(policyFile, manyRanges())).To(Succeed())
+		web := startWithout(node, "web", network)
+		Expect(node.Plugin(web.Call("ADD", pods(backend, `{"nonMasqueradeCIDRs": ["10.240.0.0/16"]}`)))).To(failWith(7, "ranges"))
+		Expect(node.Plugin(web.Call("ADD", network)).Err()).To(Succeed())
+
+		for _, block := range []string{"10.0.0.", "10.48.200.", "10.97.167."} {
+			expectSources(web, map[string]string{
+				block + "15": podV4, block + "16": lab.NodeV4, block + "20": podV4, block + "23": podV4, block + "24": lab.NodeV4,
+				block + "32": podV4, block + "63": podV4, block + "64": podV4, block + "127": podV4, block + "128": lab.NodeV4,
+			})
+		}
+		Expect(web.SeenBy("10.97.168.1")).To(Equal(lab.NodeV4))
+		Expect(node.Plugin(web.Call("CHECK", network)).Err()).To(Succeed())
+		Expect(web.Del(network)).To(Succeed())
+		Expect(node.Leftovers()).To(BeEmpty())
+	})
+
+	It("a second container adds no more rules with 500 ranges than with one", func() {
+		growth := func(ranges int) int {
+			var list []string
+			for i := range ranges {
+				list = append(list, fmt.Sprintf("10.%d.%d.0/25", i>>8, i&255))
+			}
+			node, network := newNode(backend), pods(backend, lab.Config{"nonMasqueradeCIDRs": list}.JSON())
+			must(node.RunContainer("web", network))
+			before := strings.Count(must(node.Rules()), "\n")
+			must(node.RunContainer("db", network))
+			return strings.Count(must(node.Rules()), "\n") - before
+		}
+		Expect(growth(500)).To(Equal(growth(1)))
+	})
+
+	It("a sweep makes as many calls among 20,000 foreign rules as among none", slow, needsRealIptables, func() {
+		callsToSweep := func(dead, foreign int) int {
+			node := newNode(backend)
+			network := lab.NewNetwork("pods", lab.Bridge("cni0", "10.244.0.0/16"), backend.Plugin(exempting))
+			must(node.RunContainer("first", network))
+			Expect(node.Exec(lab.Command{Args: []string{"iptables-restore", "--noflush"}, Stdin: crowdedTable(dead, foreign)}).Err()).To(Succeed())
+			calls := countCalls(node, func() { expectExempting(sweepingADD(node, network)) })
+
+			rules := must(node.Run("iptables-save", "-t", "nat"))
+			Expect(strings.Count(rules, `id: \"dead`)).To(BeZero())
+			Expect(strings.Count(rules, "-A KUBE-SVC")).To(Equal(foreign))
+			return calls
+		}
+		Expect(callsToSweep(200, 20000)).To(Equal(callsToSweep(1, 0)))
+	})
+
+	It("a usual ADD starts no process on nftables, and one restore a family on iptables", needsRealIptables, func() {
+		node, network := newNode(backend), pods(backend, exempting)
+		must(node.RunContainer("first", network))
+		countCalls(node, func() { must(node.RunContainer("second", network)) })
+		calls := must(node.ReadFile(callLog))
+		if backend == lab.Nftables {
+			Expect(calls).To(BeEmpty())
+		} else {
+			Expect(strings.Count(calls, "-restore")).To(Equal(2), calls)
+		}
+	})
+})
+
+// crowdedTable returns restore input with bridge's rules for some dead
+// containers, and rules like kube-proxy's.
+func crowdedTable(dead, foreign int) string {
+	var chains, rules strings.Builder
+	for i := range dead {
+		id := fmt.Sprint("dead", i)
+		chain, comment := bridgeChain("pods", id), fmt.Sprintf(`-m comment --comment "name: \"pods\" id: \"%s\""`, id)
+		fmt.Fprintf(&chains, ":%s - [0:0]\n", chain)
+		fmt.Fprintf(&rules, "-A POSTROUTING -s 10.244.9.%d %s -j %s\n", i+1, comment, chain)
+		fmt.Fprintf(&rules, "-A %[1]s -d 10.244.0.0/16 %[2]s -j ACCEPT\n-A %[1]s ! -d 224.0.0.0/4 %[2]s -j MASQUERADE\n", chain, comment)
+	}
+	for i := range foreign {
+		if i%10 == 0 {
+			fmt.Fprintf(&chains, ":KUBE-SVC-%d - [0:0]\n", i/10)
+		}
+		fmt.Fprintf(&rules, "-A KUBE-SVC-%d -d 10.96.%d.%d -j RETURN\n", i/10, i>>8, i&255)
+	}
+	return "*nat\n" + chains.String() + rules.String() + "COMMIT\n"
+}
+
+const callLog = "/run/calls"
+
+// countCalls returns how often f ran nft or any iptables command in the node,
+// and leaves their names in callLog.
+func countCalls(node *lab.Node, f func()) int {
+	GinkgoHelper()
+	commands := []string{"nft"}
+	for _, family := range []string{"iptables", "ip6tables"} {
+		for _, variant := range []string{"", "-nft", "-legacy"} {
+			commands = append(commands, family+variant, family+variant+"-save", family+variant+"-restore")
+		}
+	}
+	Expect(node.WriteFile(callLog, "")).To(Succeed())
+	defer interpose(node, `echo "${0##*/} $*" >>`+callLog+`; exec $real "$@"`, commands...)()
+	f()
+	return strings.Count(must(node.ReadFile(callLog)), "\n")
+}
