@@ -2,17 +2,11 @@ package harness
 
 import (
 	"context"
-	"fmt"
 	"os/exec"
 	"path/filepath"
 	"strings"
 	"time"
-
-	. "github.com/onsi/ginkgo/v2"
-	. "github.com/onsi/gomega"
 )
-
-const commandTimeout = 2 * time.Minute
 
 // Command prepares a command that runs on the host, as root. Its PATH has
 // /opt/cni/bin and the programs from conda-forge after the usual folders.
@@ -25,46 +19,14 @@ func (h *Host) Command(ctx context.Context, argv ...string) *exec.Cmd {
 	return inCgroups(ctx, leaves, append(enter, argv...)...)
 }
 
-// Try runs a command and returns its trimmed stdout. An error quotes all that
-// the command printed.
-func (h *Host) Try(argv ...string) (string, error) {
-	return h.TryInput("", argv...)
-}
-
-// TryInput is Try with text on stdin.
-func (h *Host) TryInput(input string, argv ...string) (string, error) {
+func (h *Host) execute(input string, argv []string) (stdout, stderr string, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), commandTimeout)
 	defer cancel()
-	var stdout, stderr strings.Builder
+	var out, complaints strings.Builder
 	cmd := h.Command(ctx, argv...)
-	cmd.Stdin, cmd.Stdout, cmd.Stderr = strings.NewReader(input), &stdout, &stderr
-	err := cmd.Run()
-	if err != nil {
-		err = fmt.Errorf("%s: %q: %w\n%s%s", h.Name, argv, err, &stdout, &stderr)
-	}
-	return strings.TrimSpace(stdout.String()), err
-}
-
-// Run is Try for a command that must succeed.
-func (h *Host) Run(argv ...string) string {
-	GinkgoHelper()
-	out, err := h.Try(argv...)
-	Expect(err).NotTo(HaveOccurred())
-	return out
-}
-
-// Sh runs a script under `sh -eu`, with args as $1, $2, ….
-func (h *Host) Sh(script string, args ...string) string {
-	GinkgoHelper()
-	return h.Run(append([]string{"sh", "-euc", script, "sh"}, args...)...)
-}
-
-// WriteFile replaces a file on the host by rename, making its folder.
-func (h *Host) WriteFile(path, content string) {
-	GinkgoHelper()
-	const script = `mkdir -p "$1" && cat >"$1/.$2.new" && mv "$1/.$2.new" "$1/$2"`
-	_, err := h.TryInput(content, "sh", "-c", script, "sh", filepath.Dir(path), filepath.Base(path))
-	Expect(err).NotTo(HaveOccurred())
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = strings.NewReader(input), &out, &complaints
+	err = cmd.Run()
+	return out.String(), complaints.String(), err
 }
 
 // inCgroups prepares a command that joins the given groups before it runs.

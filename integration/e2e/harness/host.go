@@ -28,9 +28,7 @@ var bootScript string
 // Host is a throwaway machine. It sees the real machine's files, but what it
 // writes in /etc, /opt, /run, /usr and /var is its own.
 type Host struct {
-	Name  string
-	Addr  string // 192.0.2.10 for an outside's first host, then .11, …
-	Addr6 string
+	Machine
 
 	outside *Outside
 	number  int
@@ -52,13 +50,16 @@ func (o *Outside) NewHost(name string) *Host {
 	number := 10 + o.hosts
 	o.hosts++
 	h := &Host{
-		Name:    name,
-		Addr:    fmt.Sprintf("192.0.2.%d", number),
-		Addr6:   fmt.Sprintf("2001:db8::%d", number),
 		outside: o,
 		number:  number,
 		disk:    disk,
 		cgroups: makeCgroups(filepath.Base(disk)),
+	}
+	h.Machine = Machine{
+		Name:    name,
+		Addr:    fmt.Sprintf("192.0.2.%d", number),
+		Addr6:   fmt.Sprintf("2001:db8::%d", number),
+		execute: h.execute,
 	}
 	DeferCleanup(func() {
 		h.powerOff()

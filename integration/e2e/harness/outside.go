@@ -82,13 +82,14 @@ func (o *Outside) AddAddress(addr string) {
 
 // Route sends a container range to a host. Without it, a container that keeps
 // its address gets no answer.
-func (o *Outside) Route(cidr string, via *Host) {
+func (o *Outside) Route(cidr string, via NextHop) {
 	GinkgoHelper()
-	nextHop := via.Addr
-	if netip.MustParsePrefix(cidr).Addr().Is6() {
-		nextHop = via.Addr6
-	}
-	o.Run("ip", "route", "replace", cidr, "via", nextHop)
+	o.Run("ip", "route", "replace", cidr, "via", via.addressFor(netip.MustParsePrefix(cidr)))
+}
+
+// NextHop is a [Host] or a [Guest].
+type NextHop interface {
+	addressFor(netip.Prefix) string
 }
 
 // Run runs one of the machine's programs in the outside's network namespace.
