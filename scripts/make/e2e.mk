@@ -1,27 +1,36 @@
 # A Ginkgo label filter, such as 'podman || nomad'. Empty runs every spec.
 E2E_LABELS ?=
+# More flags for Ginkgo, such as --focus=reboot.
 E2E_FLAGS ?=
+# Nomad and Kubernetes mostly wait for their own timers, so specs run side by side.
+E2E_PROCS ?= 3
 E2E_SUDO = $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI)
 CONDA_PROGRAMS = nomad=1.11.3 kubernetes-node=1.34.3 kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd
 
 .PHONY: e2e e2e-packages e2e-run
 
-e2e: build plugins e2e-packages .cache/conda/bin/nomad
+e2e: build plugins e2e-packages .cache/conda/bin/nomad .cache/kernel/vmlinuz
 	$(MAKE) e2e-run
 
 # The specs alone, with what is already built and installed.
 e2e-run:
+	$(GO_BUILD) -o bin/old-iptables ./integration/e2e/oldiptables/shim
+	CGO_ENABLED=0 go test -trimpath -c -o bin/integration.test ./integration
 	CGO_ENABLED=0 go test -trimpath -tags e2e -c -o bin/e2e.test ./integration/e2e
-	cd integration/e2e && $(E2E_SUDO) env PATH="$$PATH:/usr/sbin:/sbin" ../../bin/e2e.test -test.timeout 30m \
-		-ginkgo.v -ginkgo.silence-skips -ginkgo.fail-on-empty -ginkgo.label-filter '$(E2E_LABELS)' $(E2E_FLAGS)
+	CGO_ENABLED=0 go build -trimpath -o .cache/bin/ginkgo github.com/onsi/ginkgo/v2/ginkgo
+	$(E2E_SUDO) env PATH="$$PATH:/usr/sbin:/sbin" .cache/bin/ginkgo --procs=$(E2E_PROCS) --timeout=30m -v --silence-skips \
+		--fail-on-empty --label-filter='$(E2E_LABELS)' $(E2E_FLAGS) bin/e2e.test
 
 e2e-packages:
 	scripts/need-packages ip:iproute2 iptables:iptables nft:nftables conntrack:conntrack socat:socat \
 		busybox:busybox-static catatonit:catatonit containerd:containerd runc:runc podman:podman conmon:conmon \
-		qemu-system-x86_64:qemu-system-x86 cpio:cpio depmod:kmod
+		slirp4netns:slirp4netns newuidmap:uidmap qemu-system-x86_64:qemu-system-x86 cpio:cpio depmod:kmod
 
 .cache/conda/bin/nomad:
 	@command -v micromamba >/dev/null || { \
 		echo "make e2e gets Nomad and Kubernetes from conda-forge: put micromamba on PATH and try again." >&2; \
 		echo "make test does not need it." >&2; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/.cache/conda --override-channels --channel conda-forge $(CONDA_PROGRAMS)
+
+.cache/kernel/vmlinuz: | e2e-packages
+	scripts/get-guest-kernel .cache/kernel
