@@ -80,12 +80,7 @@ func stampFor(place kernel.Place, dispatch [plan.Hooks]map[netip.Addr]xtables.Ru
 // dispatchKept returns the dispatch rules that the change leaves alone. The
 // node chain says who owns an address; the other two follow it.
 func (v *view) dispatchKept(c kernel.Change) (kept [plan.Hooks]map[netip.Addr]xtables.Rule) {
-	replaced, taken := c.Keys(), map[netip.Addr]bool{}
-	for _, e := range c.Put {
-		for _, a := range e.Addresses {
-			taken[a.Addr] = true
-		}
-	}
+	replaced, taken := c.Keys(), c.Addresses()
 	for h := range plan.Hooks {
 		kept[h] = map[netip.Addr]xtables.Rule{}
 	}

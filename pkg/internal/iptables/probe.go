@@ -36,20 +36,23 @@ func Probe(tool *xtables.Tool) (kernel.Lacks, error) {
 	netmap := xtables.Rule(renderAction(plan.Rule{Action: plan.Keep}, tool.Family, kernel.Lacks{}))
 	random := xtables.Rule(renderAction(plan.Rule{Action: plan.Masquerade, Random: true}, tool.Family, kernel.Lacks{}))
 
-	var lacks kernel.Lacks
-	err := try(basic, comment, netmap, random)
+	type feature struct {
+		rule   xtables.Rule
+		lacked *bool
+	}
+	lacks := kernel.Lacks{Random: !tool.KnowsRandomFully()}
+	features, all := []feature{{comment, &lacks.Comments}, {netmap, &lacks.NETMAP}}, []xtables.Rule{basic, comment, netmap}
+	if !lacks.Random {
+		features, all = append(features, feature{random, &lacks.Random}), append(all, random)
+	}
+	err := try(all...)
 	if refused(err) {
 		if err = try(basic); refused(err) {
 			return lacks, fmt.Errorf("IPv%d %w: %w", tool.Family, ErrNoNAT, err)
 		}
-		for _, feature := range []struct {
-			rule   xtables.Rule
-			lacked *bool
-		}{{comment, &lacks.Comments}, {netmap, &lacks.NETMAP}, {random, &lacks.Random}} {
-			if err == nil {
-				if err = try(feature.rule); refused(err) {
-					*feature.lacked, err = true, nil
-				}
+		for i := 0; i < len(features) && err == nil; i++ {
+			if err = try(features[i].rule); refused(err) {
+				*features[i].lacked, err = true, nil
 			}
 		}
 	}

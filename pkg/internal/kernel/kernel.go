@@ -104,6 +104,17 @@ func (c Change) Keys() map[names.Key]bool {
 	return keys
 }
 
+// Addresses returns the addresses that the change gives rules to.
+func (c Change) Addresses() map[netip.Addr]bool {
+	addrs := make(map[netip.Addr]bool, len(c.Put))
+	for _, e := range c.Put {
+		for _, a := range e.Addresses {
+			addrs[a.Addr] = true
+		}
+	}
+	return addrs
+}
+
 // Stamp is enough to tell whether the latest change is still in the kernel.
 //
 // A delete costs 10 ms in nf_tables, so the usual ADD cannot replace a serial

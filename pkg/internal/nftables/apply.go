@@ -3,7 +3,6 @@ package nftables
 import (
 	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -74,12 +73,7 @@ func (t *transaction) commit() error {
 // membersAfter returns the per-address elements that the change leaves. The
 // early map says who owns an address; the other sets follow it.
 func (v *view) membersAfter(c kernel.Change) map[string]map[string]element {
-	replaced, taken := c.Keys(), map[netip.Addr]bool{}
-	for _, e := range c.Put {
-		for _, a := range e.Addresses {
-			taken[a.Addr] = true
-		}
-	}
+	replaced, taken := c.Keys(), c.Addresses()
 	want := map[string]map[string]element{}
 	for _, f := range plan.Families() {
 		sets := perAddressSets(f)

@@ -27,6 +27,14 @@ type Program struct {
 	Lacks *kernel.Lacks `json:"lacks,omitempty"`
 }
 
+func (p Program) isSince162() bool {
+	version, _ := versionIn("v" + p.Version)
+	return slices.Compare(version, []int{1, 6, 2}) >= 0
+}
+
+// KnowsRandomFully reports whether MASQUERADE has the flag --random-fully.
+func (p Program) KnowsRandomFully() bool { return p.isSince162() }
+
 // Programs holds the programs met so far.
 type Programs []Program
 
@@ -106,8 +114,9 @@ func (known *Programs) at(path string, f plan.Family) (Program, error) {
 	}
 	p := Program{
 		Path: path, Identity: identity, Family: f, Backend: kernel.IPTablesLegacy,
-		Version: fmt.Sprintf("%d.%d.%d", version[0], version[1], version[2]), RestoreLocks: slices.Compare(version, []int{1, 6, 2}) >= 0,
+		Version: fmt.Sprintf("%d.%d.%d", version[0], version[1], version[2]),
 	}
+	p.RestoreLocks = p.isSince162()
 	if strings.Contains(banner, "nf_tables") {
 		p.Backend = kernel.IPTablesNFT
 	}

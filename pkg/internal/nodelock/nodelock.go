@@ -1,0 +1,153 @@
+// Package nodelock is the one lock under which a node's rules and records change.
+//
+// It blocks in flock, where gofrs/flock would poll: in a burst of starts each
+// waiter then wakes the moment that the lock is free.
+package nodelock
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// A queue that moves is waited out for longer than one holder that hangs.
+	holderWait = 20 * time.Second
+	totalWait  = 90 * time.Second
+	noteLen    = 256
+)
+
+// ErrBusy means that the wait ran out.
+var ErrBusy = errors.New("the node lock is busy")
+
+// Lock is held until Release, and for as long as a child has File open.
+type Lock struct {
+	File *os.File
+	// Waited is set if someone else had the lock first.
+	Waited bool
+}
+
+// Take locks dataDir, creating it, and leaves purpose for those who wait.
+func Take(dataDir, purpose string) (*Lock, error) {
+	path := filepath.Join(dataDir, "lock")
+	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
+	if errors.Is(err, os.ErrNotExist) {
+		if err = os.MkdirAll(dataDir, 0o700); err == nil {
+			file, err = os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
+		}
+	}
+	if errors.Is(err, unix.EROFS) {
+		// DEL can still take rules away.
+		if readOnly, openErr := os.Open(path); openErr == nil {
+			file, err = readOnly, nil
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("opening the node lock: %w", err)
+	}
+	lock, err := acquire(file, unix.LOCK_EX)
+	if err == nil {
+		// Best effort: it only improves another's error message.
+		_, _ = file.WriteAt(fmt.Appendf(nil, "%-*.*s", noteLen, noteLen, strconv.Itoa(os.Getpid())+" "+purpose), 0)
+	}
+	return lock, err
+}
+
+// Share keeps changes away while the caller reads. It writes nothing, so on a
+// node that has no lock yet it returns a Lock that holds none.
+func Share(dataDir string) (*Lock, error) {
+	file, err := os.Open(filepath.Join(dataDir, "lock"))
+	if errors.Is(err, os.ErrNotExist) {
+		return &Lock{}, nil
+	}
+	if err != nil {
+		return nil, fmt.Errorf("opening the node lock: %w", err)
+	}
+	return acquire(file, unix.LOCK_SH)
+}
+
+// Release closes the file rather than unlocking it, which would also take the
+// lock from a child that is still running.
+func (l *Lock) Release() { _ = l.File.Close() }
+
+func acquire(file *os.File, how int) (*Lock, error) {
+	fd := int(file.Fd())
+	err := unix.Flock(fd, how|unix.LOCK_NB)
+	if err == nil {
+		return &Lock{File: file}, nil
+	}
+
+	granted := make(chan error, 1)
+	go func() {
+		err := unix.Flock(fd, how)
+		for errors.Is(err, unix.EINTR) {
+			err = unix.Flock(fd, how)
+		}
+		granted <- err
+	}()
+	start, holder := time.Now(), readNote(file)
+	for since := start; time.Since(since) < holderWait && time.Since(start) < totalWait; {
+		select {
+		case err := <-granted:
+			if err != nil {
+				_ = file.Close()
+				return nil, fmt.Errorf("locking %s: %w", file.Name(), err)
+			}
+			return &Lock{File: file, Waited: true}, nil
+		case <-time.After(time.Second):
+			if now := readNote(file); now != holder {
+				holder, since = now, time.Now()
+			}
+		}
+	}
+	err = fmt.Errorf("%w: %s is held by %s after %s; try again, or end that process if it hangs",
+		ErrBusy, file.Name(), describeHolder(file, holder), time.Since(start).Round(time.Second))
+	go func() {
+		<-granted
+		_ = file.Close()
+	}()
+	return nil, err
+}
+
+func readNote(file *os.File) string {
+	note := make([]byte, noteLen)
+	n, _ := file.ReadAt(note, 0)
+	return strings.TrimSpace(string(note[:n]))
+}
+
+// describeHolder asks the kernel first, since a holder that is not ip-masq
+// leaves no note. The kernel hides holders in other PID namespaces.
+func describeHolder(file *os.File, note string) string {
+	notedPID, purpose, _ := strings.Cut(note, " ")
+	pid := holderPID(file)
+	if pid == "" || pid == notedPID {
+		if note == "" {
+			return "an unknown process"
+		}
+		return fmt.Sprintf("process %s (ip-masq %q)", notedPID, purpose)
+	}
+	command, _ := os.ReadFile("/proc/" + pid + "/comm")
+	return fmt.Sprintf("process %s (%q)", pid, strings.TrimSpace(string(command)))
+}
+
+func holderPID(file *os.File) string {
+	var stat unix.Stat_t
+	if unix.Fstat(int(file.Fd()), &stat) != nil {
+		return ""
+	}
+	locks, _ := os.ReadFile("/proc/locks")
+	for line := range strings.Lines(string(locks)) {
+		// "1: FLOCK ADVISORY WRITE 4711 fe:00:1234 0 EOF"; a waiter has "->" first.
+		f := strings.Fields(line)
+		if len(f) > 5 && f[1] == "FLOCK" && f[4] != "0" && strings.HasSuffix(f[5], fmt.Sprintf(":%d", stat.Ino)) {
+			return f[4]
+		}
+	}
+	return ""
+}
