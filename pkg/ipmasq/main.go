@@ -1,0 +1,25 @@
+// Package ipmasq is the whole program.
+package ipmasq
+
+import (
+	"os"
+	"path/filepath"
+
+	"ip-masq/pkg/internal/cli"
+	"ip-masq/pkg/internal/cni"
+	"ip-masq/pkg/internal/wrapper"
+)
+
+// Main runs as a wrapper, the plugin or the operator's tool, according to the
+// process's name and environment, and returns the exit status.
+func Main() int {
+	switch name := filepath.Base(os.Args[0]); {
+	case wrapper.Wraps(name):
+		return wrapper.Main(name)
+	case wrapper.IsStandIn(name):
+		return wrapper.StandIn(name)
+	case os.Getenv("CNI_COMMAND") != "":
+		return cni.Main()
+	}
+	return cli.Main(os.Args[1:])
+}
