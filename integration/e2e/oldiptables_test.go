@@ -42,6 +42,11 @@ var _ = Describe("old iptables", Label("old-iptables"), func() {
 			Expect(err).NotTo(HaveOccurred())
 			var restores, rivalWrites int
 			for _, call := range calls {
+				// Only `restore --version` tells RHEL's 1.4.21 from the original,
+				// and with no input it can neither hang nor change anything.
+				if call.Idle && release == "1.4.21" {
+					continue
+				}
 				Expect(call.Complaint).To(BeEmpty(), "%+v", call)
 				switch {
 				case call.Program == oldiptables.RivalName:

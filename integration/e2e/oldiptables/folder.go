@@ -32,6 +32,8 @@ type Call struct {
 	Args    []string `json:"args"`
 	// Held is what the call and its caller held when the real program started.
 	Held Locks `json:"held"`
+	// Idle marks a restore whose input was empty, which changes nothing.
+	Idle bool `json:"idle,omitempty"`
 	// Complaint is set if the call used something that the release lacks.
 	Complaint string `json:"complaint,omitempty"`
 }

@@ -70,6 +70,7 @@ func runAs(release Release, folder Folder, call Call) (int, error) {
 		if err != nil {
 			return 1, err
 		}
+		call.Idle = script == ""
 		if complaint := release.checkScript(call.Program, script); complaint != "" {
 			fmt.Fprintln(os.Stderr, complaint)
 			call.Complaint = complaint
