@@ -40,6 +40,7 @@ var _ = Describe("a kernel without xt_comment", Label("guest"), func() {
 			for pid in /run/*.pid; do [ ! -e "$pid" ] || { kill "$(cat "$pid")" || true; rm "$pid"; }; done
 			/usr/sbin/ip -all netns delete
 			for link in nomad cni0; do [ ! -e /sys/class/net/$link ] || /usr/sbin/ip link delete $link; done
+			nft flush ruleset 2>/dev/null || true
 			for table in nat filter; do iptables -t $table -F; iptables -t $table -X; done`)
 	}
 	chained := func(settings string) conflist {

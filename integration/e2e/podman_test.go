@@ -110,7 +110,7 @@ allowRequests: {nonMasqueradeCIDRs: [10.0.0.0/8]}`)
 		})
 	})
 
-	It("runs rootless, where every listener sees the node", func() {
+	It("runs rootless, where an exemption cuts its range off", func() {
 		host.Sh(`useradd --create-home --base-dir /var/home tenant
 			echo tenant:200000:65536 | tee /etc/subuid >/etc/subgid
 			install -d -o tenant /run/tenant
@@ -120,7 +120,9 @@ allowRequests: {nonMasqueradeCIDRs: [10.0.0.0/8]}`)
 		host.Sh(`mkdir -m 700 /run/whole /run/whole/proc /run/whole/sys
 			mount -t proc proc /run/whole/proc
 			mount -t sysfs -o ro sysfs /run/whole/sys`)
-		host.WriteFile("/var/home/tenant/.config/cni/net.d/masq.conflist", example.text())
+		const conflistFile = "/var/home/tenant/.config/cni/net.d/masq.conflist"
+		host.WriteFile(conflistFile, example.text())
+		host.WriteFile(defaultPolicyFile, exemptIntranet)
 		host.Run("chown", "-R", "tenant", "/var/home/tenant")
 		podman := func(args ...string) []string {
 			return append([]string{
@@ -133,12 +135,18 @@ allowRequests: {nonMasqueradeCIDRs: [10.0.0.0/8]}`)
 
 		web := workload{&host.Machine, podman("exec", "web")}
 		Expect(web.seenBy(harness.Internet)).To(Equal(host.Addr))
-		Expect(web.seenBy(harness.Intranet)).To(Equal(host.Addr))
+		_, err := web.seenBy(harness.Intranet)
+		Expect(err).To(MatchError(ContainSubstring("timed out")), "slirp4netns answers only its own subnet")
 		rootlessTables := podman("unshare", "--rootless-netns", "nft", "list", "tables")
 		Expect(host.Run(rootlessTables...)).To(ContainSubstring("cni_ip_masq"))
 		Expect(backendsInUse(&host.Machine)).To(BeEmpty())
 
 		host.Run(podman("rm", "--force", "--time=0", "web")...)
 		Expect(host.Run(rootlessTables...)).NotTo(ContainSubstring("cni_ip_masq"))
+
+		By("giving it no exemptions")
+		host.WriteFile(conflistFile, example.with("ip-masq", `{"nonMasqueradeCIDRs": [], "configPaths": []}`).text())
+		host.Run(podman("run", "--detach", "--pull=never", "--name=web", "--network=masq", harness.Image)...)
+		Expect(web.seenBy(harness.Intranet)).To(Equal(host.Addr))
 	})
 })

@@ -22,7 +22,7 @@ const (
 	Gateway   = "192.0.2.1" // on the hosts' segment
 	Gateway6  = "2001:db8::1"
 	Intranet  = "10.240.0.1" // for specs to exempt
-	Intranet6 = "2001:db8:240::1"
+	Intranet6 = "fd00:240::1"
 	Partner   = "10.128.0.1" // a second private range
 	Internet  = "203.0.113.1"
 	Internet6 = "2001:db8:113::1"
