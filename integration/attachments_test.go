@@ -14,7 +14,7 @@ func addressTakeover(node *lab.Node, old *lab.Container, id string, network lab.
 	GinkgoHelper()
 	Expect(old.Kill()).To(Succeed())
 	removeLeases(node, old)
-	heir := must(node.NewContainer(id)).Arg("IP", old.V4()+","+old.V6())
+	heir := must(node.NewContainer(id)).Pin(old.V4(), old.V6())
 	Expect(heir.Add(network)).To(Succeed())
 	Expect(node.Sh("ip neigh flush dev cni0")).To(Succeed())
 	return heir
@@ -28,12 +28,12 @@ var _ = inEachMode("An attachment", func(backend lab.Backend) {
 	flowsFrom := func(address string) string { return must(node.Run("conntrack", "--dump", "--orig-src", address)) }
 
 	It("has every address translated, and DEL of one interface spares the others", func() {
-		twoSubnets := lab.NewNetwork("pods", lab.Bridge("cni0", subnetV4, "10.244.2.0/24", subnetV6), backend.Plugin(exempting))
+		twoSubnets := lab.NewNetwork("pods", lab.PTP(subnetV4, "10.244.2.0/24", subnetV6), backend.Plugin(exempting))
 		withoutRoutes := func(network lab.Network) lab.Network {
 			network.Plugins[0]["ipam"].(lab.Config)["routes"] = nil
 			return network
 		}
-		sameAgain := withoutRoutes(lab.NewNetwork("pods", lab.Bridge("cni0", subnetV4), backend.Plugin(exempting)))
+		sameAgain := withoutRoutes(lab.NewNetwork("pods", lab.Bridge("cni0", "10.244.3.0/24"), backend.Plugin(exempting)))
 		other := withoutRoutes(otherPods(backend, `{"snat": [{"to": "192.0.2.9"}]}`))
 
 		eth0 := must(node.RunContainer("web", twoSubnets))
@@ -41,13 +41,13 @@ var _ = inEachMode("An attachment", func(backend lab.Backend) {
 		Expect(eth1.Add(sameAgain)).To(Succeed())
 		Expect(eth2.Add(other)).To(Succeed())
 		seenFrom := func(source string) (string, error) { return eth0.SeenAs(lab.Flow{To: elsewhereV4, From: source}) }
-		for _, source := range []string{podV4, "10.244.2.2", "10.244.1.3"} {
+		for _, source := range []string{podV4, "10.244.2.2", "10.244.3.2"} {
 			Expect(seenFrom(source)).To(Equal(lab.NodeV4), source)
 		}
 		Expect(seenFrom("10.245.1.2")).To(Equal("192.0.2.9"))
 
 		Expect(node.Plugin(eth1.Call("DEL", sameAgain)).Err()).To(Succeed())
-		Expect(seenFrom("10.244.1.3")).To(Equal("10.244.1.3"))
+		Expect(seenFrom("10.244.3.2")).To(Equal("10.244.3.2"))
 		Expect(seenFrom("10.244.2.2")).To(Equal(lab.NodeV4))
 		Expect(node.Plugin(eth0.Call("DEL", twoSubnets)).Err()).To(Succeed())
 		Expect(seenFrom("10.244.2.2")).To(Equal("10.244.2.2"))

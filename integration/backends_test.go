@@ -53,12 +53,12 @@ var _ = Describe("The choice of back end:", needsRealIptables, func() {
 		Expect(node.Leftovers()).To(BeEmpty())
 	})
 
-	It("a repeated ADD moves a container to the new back end", func() {
+	It("a repeated ADD does not move a running container", func() {
 		node := newNode(lab.NFT)
 		web := must(node.RunContainer("web", with("iptables-legacy")))
 		Expect(node.Plugin(web.Call("ADD", with("nftables"))).Err()).To(Succeed())
 		expectExempting(web)
-		Expect(holders(node)).To(ConsistOf("nftables"))
+		Expect(holders(node)).To(ConsistOf("iptables-legacy"))
 	})
 
 	DescribeTable("DEL leaves nothing after the node's iptables is switched", func(from lab.Backend, to lab.Variant) {
@@ -103,12 +103,12 @@ var _ = Describe("The choice of back end:", needsRealIptables, func() {
 
 	It("comments: auto goes without them where xt_comment is missing, and asks only once", func() {
 		node, network := newNode(lab.Legacy), with("iptables")
-		interpose(node, `
+		newInterposer(node)(`
 			case "$0 $*" in *--version*) ;; *-restore*) input=$(cat);; esac
 			case "$* $input" in *"-m comment"*)
 				echo refused >>/run/refusals; echo "iptables: No chain/target/match by that name." >&2; exit 1
 			esac
-			printf '%s\n' "$input" | $real "$@"`, "iptables", "ip6tables", "iptables-restore", "ip6tables-restore")
+			printf '%s\n' "$input" | $real "$@"; exit`, "iptables", "ip6tables", "iptables-restore", "ip6tables-restore")
 		web := must(node.RunContainer("web", network))
 		refusals := must(node.ReadFile("/run/refusals"))
 		db := must(node.RunContainer("db", network))

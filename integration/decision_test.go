@@ -133,14 +133,18 @@ var _ = onEachBackend("The decision", func(backend lab.Backend) {
 func datagramSource(sender, receiver *lab.Container, from, to string) string {
 	GinkgoHelper()
 	destination := netip.AddrPortFrom(netip.MustParseAddr(to), 5353)
+	network := "udp6"
+	if destination.Addr().Is4() {
+		network = "udp4"
+	}
 	var in, out *net.UDPConn
 	Expect(receiver.Do(func() (err error) {
-		in, err = net.ListenUDP("udp", &net.UDPAddr{Port: int(destination.Port())})
+		in, err = net.ListenUDP(network, &net.UDPAddr{Port: int(destination.Port())})
 		return err
 	})).To(Succeed())
 	defer in.Close()
 	Expect(sender.Do(func() (err error) {
-		out, err = net.ListenUDP("udp", &net.UDPAddr{IP: net.ParseIP(from)})
+		out, err = net.ListenUDP(network, &net.UDPAddr{IP: net.ParseIP(from)})
 		return err
 	})).To(Succeed())
 	defer out.Close()

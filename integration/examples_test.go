@@ -26,6 +26,7 @@ var _ = Describe("The example conflist", func() {
 			if delegate, ok := network.Plugins[0]["delegate"].(map[string]any); ok {
 				// flannel is not among the reference plugins; this is what it passes on.
 				network.Plugins[0] = lab.Bridge("cni0", subnetV4).With(lab.Config(delegate).JSON())
+				network.Plugins[0]["ipam"] = lab.HostLocal(subnetV4).With(`{"routes": [{"dst": "10.244.0.0/16"}]}`)
 			}
 			web := must(node.NewContainer("web")).Publish(lab.TCP, 8080)
 			Expect(web.Add(network)).To(Succeed())

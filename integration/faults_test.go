@@ -59,17 +59,17 @@ var _ = inEachMode("Faults", func(backend lab.Backend) {
 		})
 
 		It("an iptables that fails", needsRealIptables, func() {
-			expectSurvives(interpose(node, "echo out of memory >&2; exit 1", "iptables-restore", "ip6tables-restore"), "out of memory")
+			expectSurvives(probedInterposer(node, web, network)("echo out of memory >&2; exit 1", "iptables-restore", "ip6tables-restore"), "out of memory")
 		})
 
 		It("an iptables that fails for the second family", needsRealIptables, func() {
-			expectSurvives(interpose(node, "echo out of memory >&2; exit 1", "ip6tables-restore"), "out of memory")
+			expectSurvives(probedInterposer(node, web, network)("echo out of memory >&2; exit 1", "ip6tables-restore"), "out of memory")
 		})
 	}
 
 	if backend == lab.NFT {
 		It("an iptables that hangs", needsRealIptables, slow, func() {
-			undo := interpose(node, "exec sleep 600", "iptables-restore")
+			undo := probedInterposer(node, web, network)("exec sleep 600", "iptables-restore")
 			Expect(withinBound(node, db.Call("ADD", network))).To(failWith(0, "iptables"))
 			undo()
 			Expect(node.Plugin(db.Call("ADD", network)).Err()).To(Succeed())
@@ -130,7 +130,7 @@ var _ = inEachMode("Faults", func(backend lab.Backend) {
 var _ = onBackends([]lab.Backend{lab.NFT, lab.Legacy}, "A node with no IPv6 NAT", func(backend lab.Backend) {
 	It("serves IPv4 containers, and clearly refuses one that needs it", needsRealIptables, func() {
 		node := newNode(backend)
-		undo := interpose(node, `
+		undo := newInterposer(node)(`
 			case "$*" in *--version*) exec $real "$@";; esac
 			echo "ip6tables: can't initialize ip6tables table 'nat': Table does not exist (do you need to insmod?)" >&2; exit 3`,
 			"ip6tables", "ip6tables-save", "ip6tables-restore")

@@ -2,7 +2,6 @@ package integration_test
 
 import (
 	"fmt"
-	"path/filepath"
 	"strings"
 	"sync"
 
@@ -84,21 +83,37 @@ func inBothFamilies(node *lab.Node, script string, pairs map[string][2]string) {
 	}
 }
 
-// interpose puts a script in front of some commands on the node's PATH, for
-// faults that the kernel will not produce on demand. The script finds the real
-// command in $real. The returned function takes it away.
-func interpose(node *lab.Node, script string, commands ...string) (undo func()) {
-	GinkgoHelper()
-	dir := filepath.Join(node.Dir, "interposed")
-	for _, command := range commands {
-		original := strings.TrimSpace(must(node.Run("sh", "-c", "command -v "+command)))
-		Expect(node.WriteFile(filepath.Join(dir, command), "#!/bin/sh\nreal="+original+"\n"+script+"\n")).To(Succeed())
+// firewallCommands returns nft and every name of iptables.
+func firewallCommands() []string {
+	commands := []string{"nft"}
+	for _, family := range []string{"iptables", "ip6tables"} {
+		for _, variant := range []string{"", "-nft", "-legacy"} {
+			commands = append(commands, family+variant, family+variant+"-save", family+variant+"-restore")
+		}
 	}
-	node.Path = append([]string{dir}, node.Path...)
-	return func() {
-		GinkgoHelper()
-		node.Path = node.Path[1:]
-		Expect(node.Sh("rm -r " + dir)).To(Succeed())
+	return commands
+}
+
+// interposer makes some commands run a script first, for faults that the kernel
+// will not produce on demand. The script finds the real command in $real, which
+// runs next unless the script exits.
+type interposer func(script string, commands ...string) (undo func())
+
+// newInterposer puts stand-ins for the firewall commands on the node's PATH. The
+// product probes each new program once, so call it before the first ADD.
+func newInterposer(node *lab.Node) interposer {
+	GinkgoHelper()
+	Expect(node.Sh(`mkdir /run/stand-ins /run/scripts; cd /run/stand-ins
+		for name in ` + strings.Join(firewallCommands(), " ") + `; do
+			printf '#!/bin/sh\nreal=%s script=%s\n[ ! -e $script ] || . $script\nexec $real "$@"\n' $(command -v $name) /run/scripts/$name >$name
+		done
+		chmod +x *`)).To(Succeed())
+	node.Path = append([]string{"/run/stand-ins"}, node.Path...)
+	return func(script string, commands ...string) func() {
+		for _, command := range commands {
+			Expect(node.WriteFile("/run/scripts/"+command, script)).To(Succeed())
+		}
+		return func() { Expect(node.Sh("rm /run/scripts/*")).To(Succeed()) }
 	}
 }
 
@@ -157,4 +172,12 @@ func concurrently(n int, f func(i int)) {
 		})
 	}
 	group.Wait()
+}
+
+// probedInterposer is newInterposer for a node on which c runs already.
+func probedInterposer(node *lab.Node, c *lab.Container, network lab.Network) interposer {
+	GinkgoHelper()
+	interpose := newInterposer(node)
+	Expect(node.Plugin(c.Call("ADD", network)).Err()).To(Succeed())
+	return interpose
 }

@@ -123,27 +123,24 @@ var _ = onEachBackend("The node lock", func(backend lab.Backend) {
 
 	if backend != lab.Nftables {
 		It("outlives any child that could still change the rules", needsRealIptables, func() {
-			undo := interpose(node, `
-				case "$*" in *--version*) exec $real "$@";; esac
+			undo := probedInterposer(node, web, network)(`
 				exec 9>/run/child-alive; flock 9
 				input=$(cat); touch /run/child-started
 				until [ -e /run/child-may-go ]; do sleep 0.02; done
-				echo "$input" | $real "$@"`, "iptables-restore")
+				echo "$input" | $real "$@"; exit`, "iptables-restore")
 			add := must(node.Start(node.Command(db.Call("ADD", network))))
 			Eventually(node.Glob).WithArguments("/run/child-started").ShouldNot(BeEmpty())
 			Expect(add.Signal(syscall.SIGKILL)).To(Succeed())
 			add.Wait()
 
 			// Either the child is dead by now, or DEL waits for it.
-			del := node.Command(db.Call("DEL", network))
-			del.Env = append(del.Env, "PATH="+strings.Join(node.Path[1:], ":"))
-			deleting := must(node.Start(del))
+			undo()
+			deleting := must(node.Start(node.Command(db.Call("DEL", network))))
 			for deadline := time.Now().Add(time.Second); !deleting.Exited() && time.Now().Before(deadline); {
 				time.Sleep(10 * time.Millisecond)
 			}
 			Expect(node.Sh("touch /run/child-may-go; flock /run/child-alive true")).To(Succeed())
 			Expect(deleting.Wait().Err()).To(Succeed())
-			undo()
 
 			expectUntranslated(db)
 			Expect(web.Del(network)).To(Succeed())

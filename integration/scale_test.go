@@ -59,30 +59,31 @@ var _ = onEachBackend("At scale", func(backend lab.Backend) {
 	})
 
 	It("a sweep makes as many calls among 20,000 foreign rules as among none", slow, needsRealIptables, func() {
-		callsToSweep := func(dead, foreign int) int {
+		callsToSweep := func(dead, foreign int) []string {
 			node := newNode(backend)
+			callsOf := recordCalls(node)
 			network := lab.NewNetwork("pods", lab.Bridge("cni0", "10.244.0.0/16"), backend.Plugin(exempting))
 			must(node.RunContainer("first", network))
 			Expect(node.Exec(lab.Command{Args: []string{"iptables-restore", "--noflush"}, Stdin: crowdedTable(dead, foreign)}).Err()).To(Succeed())
-			calls := countCalls(node, func() { expectExempting(sweepingADD(node, network)) })
+			calls := callsOf(func() { expectExempting(sweepingADD(node, network)) })
 
 			rules := must(node.Run("iptables-save", "-t", "nat"))
 			Expect(strings.Count(rules, `id: \"dead`)).To(BeZero())
 			Expect(strings.Count(rules, "-A KUBE-SVC")).To(Equal(foreign))
 			return calls
 		}
-		Expect(callsToSweep(200, 20000)).To(Equal(callsToSweep(1, 0)))
+		Expect(callsToSweep(200, 20000)).To(ConsistOf(callsToSweep(1, 0)))
 	})
 
 	It("a usual ADD starts no process on nftables, and one restore a family on iptables", needsRealIptables, func() {
 		node, network := newNode(backend), pods(backend, exempting)
+		callsOf := recordCalls(node)
 		must(node.RunContainer("first", network))
-		countCalls(node, func() { must(node.RunContainer("second", network)) })
-		calls := must(node.ReadFile(callLog))
+		calls := callsOf(func() { must(node.RunContainer("second", network)) })
 		if backend == lab.Nftables {
 			Expect(calls).To(BeEmpty())
 		} else {
-			Expect(strings.Count(calls, "-restore")).To(Equal(2), calls)
+			Expect(calls).To(ConsistOf("iptables-restore", "ip6tables-restore"))
 		}
 	})
 })
@@ -107,20 +108,14 @@ func crowdedTable(dead, foreign int) string {
 	return "*nat\n" + chains.String() + rules.String() + "COMMIT\n"
 }
 
-const callLog = "/run/calls"
-
-// countCalls returns how often f ran nft or any iptables command in the node,
-// and leaves their names in callLog.
-func countCalls(node *lab.Node, f func()) int {
-	GinkgoHelper()
-	commands := []string{"nft"}
-	for _, family := range []string{"iptables", "ip6tables"} {
-		for _, variant := range []string{"", "-nft", "-legacy"} {
-			commands = append(commands, family+variant, family+variant+"-save", family+variant+"-restore")
-		}
+// recordCalls returns a function that lists the firewall commands which f runs.
+func recordCalls(node *lab.Node) func(f func()) []string {
+	interpose := newInterposer(node)
+	return func(f func()) []string {
+		GinkgoHelper()
+		Expect(node.WriteFile("/run/calls", "")).To(Succeed())
+		defer interpose(`echo "${0##*/}" >>/run/calls`, firewallCommands()...)()
+		f()
+		return strings.Fields(must(node.ReadFile("/run/calls")))
 	}
-	Expect(node.WriteFile(callLog, "")).To(Succeed())
-	defer interpose(node, `echo "${0##*/} $*" >>`+callLog+`; exec $real "$@"`, commands...)()
-	f()
-	return strings.Count(must(node.ReadFile(callLog)), "\n")
 }

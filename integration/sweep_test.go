@@ -166,7 +166,7 @@ var _ = onEachBackend("The sweep", func(backend lab.Backend) {
 		dead := serve(node, "dead", 443, older)
 		Expect(dead.Kill()).To(Succeed())
 		removeLeases(node, dead)
-		defer interpose(node, "echo broken >&2; exit 1", "ip6tables-save", "ip6tables-legacy-save", "ip6tables-nft-save")()
+		defer newInterposer(node)("echo broken >&2; exit 1", "ip6tables-save", "ip6tables-legacy-save", "ip6tables-nft-save")()
 		c := startWithout(node, "web", pods(backend, `{}`))
 		c.Result.IPs = c.Result.IPs[:1]
 		Expect(node.Plugin(withHostPort(c.Call("ADD", network))).Err()).To(Succeed())

@@ -76,7 +76,13 @@ func (c *Container) Interface(name string) *Container {
 	return &other
 }
 
-// Arg adds a pair to CNI_ARGS. host-local takes "IP" as a fixed address.
+// Pin asks a Bridge for these addresses.
+func (c *Container) Pin(addresses ...string) *Container {
+	c.Capabilities["ips"] = addresses
+	return c
+}
+
+// Arg adds a pair to CNI_ARGS.
 func (c *Container) Arg(key, value string) *Container {
 	c.Args = append(c.Args, [2]string{key, value})
 	return c

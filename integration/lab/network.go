@@ -26,7 +26,10 @@ func (c Config) With(object string) Config {
 // Bridge returns the bridge plugin as a gateway, with one address from each
 // subnet for every container. The first container gets .2 and ::2.
 func Bridge(device string, subnets ...string) Config {
-	return Config{"type": "bridge", "bridge": device, "isGateway": true, "hairpinMode": true, "ipam": HostLocal(subnets...)}
+	return Config{
+		"type": "bridge", "bridge": device, "isGateway": true, "hairpinMode": true,
+		"ipam": HostLocal(subnets...), "capabilities": Config{"ips": true},
+	}
 }
 
 // PTP is like Bridge, for the ptp plugin.

@@ -42,8 +42,8 @@ type linkEnd struct {
 	routes    []string
 }
 
-// The gateway is only a name for the peer's MAC address, so that no IPv6
-// destination is on-link and waits for neighbour discovery.
+// A gateway is only a name for the peer's MAC address. The links have no
+// subnets, so no destination waits for ARP or neighbour discovery.
 const gatewayV6 = "fe80::1"
 
 func connect(node, outside *Host) error {
@@ -54,7 +54,7 @@ func connect(node, outside *Host) error {
 		{"wan0", mac(2), mac(1), []string{OutsideV4, OutsideV6}, NodeV4, everywhere},
 	}, {
 		{SecondUplink, mac(3), mac(4), []string{SecondV4, SecondV6}, "198.51.100.254", []string{BehindSecondV4, BehindSecondV6}},
-		{"wan1", mac(4), mac(3), []string{"198.51.100.254"}, SecondV4, []string{SecondV6 + "/128"}},
+		{"wan1", mac(4), mac(3), []string{"198.51.100.254"}, SecondV4, []string{SecondV4 + "/32", SecondV6 + "/128"}},
 	}} {
 		near, far := ends[0], ends[1]
 		err := node.Do(func() error {
@@ -89,10 +89,7 @@ func (e linkEnd) configure() error {
 	errs := []error{netlink.LinkSetUp(link)}
 	for _, text := range e.addresses {
 		ip := netip.MustParseAddr(text)
-		address := &netlink.Addr{IPNet: netipx.PrefixIPNet(netip.PrefixFrom(ip, 24))}
-		if ip.Is6() {
-			address = &netlink.Addr{IPNet: netipx.AddrIPNet(ip), Flags: unix.IFA_F_NODAD}
-		}
+		address := &netlink.Addr{IPNet: netipx.AddrIPNet(ip)}
 		if text == SpareV6 {
 			const oneDay = 24 * 60 * 60
 			address.ValidLft = oneDay // with no preferred lifetime, it is deprecated
@@ -109,7 +106,9 @@ func (e linkEnd) configure() error {
 		if to.Addr().Is6() {
 			gateway = gatewayV6
 		}
-		errs = append(errs, netlink.RouteAdd(&netlink.Route{LinkIndex: index, Dst: netipx.PrefixIPNet(to), Gw: net.ParseIP(gateway)}))
+		errs = append(errs, netlink.RouteAdd(&netlink.Route{
+			LinkIndex: index, Dst: netipx.PrefixIPNet(to), Gw: net.ParseIP(gateway), Flags: int(netlink.FLAG_ONLINK),
+		}))
 	}
 	return errors.Join(errs...)
 }

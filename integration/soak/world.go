@@ -112,7 +112,7 @@ func (w *world) start(s *slot, address int) (err error) {
 		return err
 	}
 	s.address = address
-	return s.container.Arg("IP", fmt.Sprintf("10.244.1.%d,fd00:244:1::%[1]d", address)).Add(w.bridgeOnly())
+	return s.container.Pin(fmt.Sprint("10.244.1.", address), fmt.Sprint("fd00:244:1::", address)).Add(w.bridgeOnly())
 }
 
 // undisturbed runs f, and reports whether no flush was in progress meanwhile.
