@@ -21,6 +21,16 @@ func TestInstallRefusesFlagsThatContradictEachOther(t *testing.T) {
 	}
 }
 
+func TestInstallRefusesALonePluginThatNoRuntimeWouldLoad(t *testing.T) {
+	for _, name := range []string{"net.conflist", "net.CONF"} {
+		g, dir := NewWithT(t), t.TempDir()
+		g.Expect(os.WriteFile(dir+"/"+name, []byte(`{"cniVersion": "1.0.0", "name": "a", "type": "ptp"}`), 0o644)).To(Succeed())
+		got := runTool(t, "install", "--dry-run", "--conflist", dir+"/"+name, "--bin-dir", dir)
+		g.Expect(got.status).To(Equal(1))
+		g.Expect(got.stderr).To(ContainSubstring("ends in .conf"))
+	}
+}
+
 func TestTheWrapperNeverTakesARealPluginsPlace(t *testing.T) {
 	g, dir := NewWithT(t), t.TempDir()
 	g.Expect(os.WriteFile(dir+"/portmap", []byte("real"), 0o755)).To(Succeed())

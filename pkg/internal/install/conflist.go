@@ -8,6 +8,7 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"github.com/containernetworking/cni/pkg/utils"
 	"github.com/tidwall/gjson"
 
 	"ip-masq/pkg/internal/config"
@@ -46,6 +47,9 @@ func parseConflist(text string) (conflist, error) {
 	}
 	if c.name() == "" {
 		return conflist{}, errors.New(`the network has no "name"; give it one`)
+	}
+	if utils.ValidateNetworkName(c.name()) != nil {
+		return conflist{}, fmt.Errorf(`invalid name %q; use letters and digits, and "_", "." or "-" after the first`, c.name())
 	}
 	if i := slices.IndexFunc(c.plugins, func(p gjson.Result) bool { return typeOf(p) == "" }); i >= 0 {
 		return conflist{}, fmt.Errorf(`line %d: plugins[%d] has no "type"; name its program`, lineAt(text, c.plugins[i].Index), i)

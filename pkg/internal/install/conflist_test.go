@@ -164,6 +164,7 @@ func TestBadConflistsAreRefusedWithTheCause(t *testing.T) {
 		`{"name": "a", "cniVersion": "1.0.0", "plugins": []}`:     "no plugin here gives containers an address",
 		`{"name": "a", "cniVersion": "1.0.0", "type":"loopback"}`: "no plugin here gives containers an address",
 		`{"name": "a", "cniVersion": "0.2.0", "type": "ptp"}`:     `cniVersion "0.2.0"`,
+		`{"name": "../a", "type": "ptp"}`:                         `invalid name "../a"`,
 		`{"name": "a", "type": "flannel"}`:                        `cniVersion ""`,
 	} {
 		c, err := parseConflist(text)

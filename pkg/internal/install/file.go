@@ -47,6 +47,9 @@ func readConflist(path string) (conflistFile, error) {
 	return conflistFile{parsed, path, info}, nil
 }
 
+// loneExtensions returns how the name of a single plugin's file may end.
+func loneExtensions() []string { return []string{".conf", ".json"} }
+
 // listPath is where the file stands once it is a list.
 func listPath(path string) string {
 	return strings.TrimSuffix(path, filepath.Ext(path)) + ".conflist"

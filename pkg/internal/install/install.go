@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 )
 
 // ErrNotAdopted marks an Install that did all but adopt some containers.
@@ -103,8 +104,8 @@ func checkRoomForList(file conflistFile, dataDir string) error {
 	if !file.lone {
 		return nil
 	}
-	if path == file.path {
-		return fmt.Errorf(`%s: runtimes expect a "plugins" list in a .conflist; rename it to .conf`, path)
+	if !slices.Contains(loneExtensions(), filepath.Ext(file.path)) {
+		return fmt.Errorf(`%s has no "plugins" list, so runtimes read it only if its name ends in .conf; rename it`, file.path)
 	}
 	if !exists(path) || isListOf(path, file.path, dataDir) || isListOf(path, file.path+keptSuffix, dataDir) {
 		return nil

@@ -49,7 +49,7 @@ func (l Layout) conflists(moreDirs ...string) (paths []string) {
 	for _, dir := range dirs {
 		entries, _ := os.ReadDir(dir) // most of them do not exist
 		for _, entry := range entries {
-			if !entry.IsDir() && slices.Contains([]string{".conflist", ".conf", ".json"}, filepath.Ext(entry.Name())) {
+			if !entry.IsDir() && slices.Contains(append(loneExtensions(), ".conflist"), filepath.Ext(entry.Name())) {
 				paths = append(paths, filepath.Join(dir, entry.Name()))
 			}
 		}

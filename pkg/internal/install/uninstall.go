@@ -107,7 +107,7 @@ func (in Installer) removeEntry(file conflistFile, edited conflist, dataDir stri
 		return nil
 	}
 	text := fmt.Sprintf("Removing ip-masq from the network %q in %s", file.name(), file.path)
-	for _, extension := range []string{".conf", ".json"} {
+	for _, extension := range loneExtensions() {
 		lone := strings.TrimSuffix(file.path, filepath.Ext(file.path)) + extension
 		kept, err := os.ReadFile(lone + keptSuffix)
 		if err != nil {
