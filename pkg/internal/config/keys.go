@@ -97,7 +97,7 @@ func (r *reader) readSetting(name string, f field) error {
 	case "comments":
 		return readValue(r, f, &s.Comments, parseComments)
 	case "yieldMark":
-		return readValue(r, f, &s.YieldMark, parseMark)
+		return readValue(r, f, &s.YieldMark, ParseMark)
 	case "sweep":
 		return readValue(r, f, &s.Sweep, parseBool)
 	case "resyncInterval":

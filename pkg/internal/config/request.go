@@ -28,6 +28,28 @@ type Container struct {
 	Request Request           `json:"request,omitzero"`
 }
 
+// Identity is a container as people know it: its pod or its job.
+type Identity struct {
+	Namespace string `json:"namespace,omitempty"`
+	Name      string `json:"name,omitempty"`
+}
+
+// Identity prefers Nomad's names, since a job may set Kubernetes' keys itself.
+func (c Container) Identity() Identity {
+	if namespace, nomad := c.Args["NOMAD_NAMESPACE"]; nomad {
+		return Identity{Namespace: namespace, Name: c.Args["NOMAD_JOB_ID"]}
+	}
+	return Identity{Namespace: c.Args["K8S_POD_NAMESPACE"], Name: c.Args["K8S_POD_NAME"]}
+}
+
+// Qualified returns namespace/name, or as much of it as is known.
+func (i Identity) Qualified() string {
+	if i.Namespace == "" {
+		return i.Name
+	}
+	return i.Namespace + "/" + i.Name
+}
+
 // Request is what a container's owner, who may be untrusted, asks for.
 type Request struct {
 	Keep       []netip.Prefix `json:"nonMasqueradeCIDRs,omitempty"`
@@ -148,6 +170,9 @@ func (r *Request) addSource(item string) error {
 	r.SNATTo = append(r.SNATTo, addr)
 	return nil
 }
+
+// IsZero reports whether nothing is asked for.
+func (r Request) IsZero() bool { return len(r.Keep)+len(r.Masquerade)+len(r.SNATTo) == 0 }
 
 func (r Request) lists() policy.Lists {
 	ranges := func(prefixes []netip.Prefix) (out []policy.Range) {

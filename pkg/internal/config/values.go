@@ -138,7 +138,8 @@ func parseInterface(text string) (string, error) {
 	return name + wildcard, nil
 }
 
-func parseMark(text string) (uint32, error) {
+// ParseMark reads a packet mark or a mask for one.
+func ParseMark(text string) (uint32, error) {
 	digits, base := wholeNumber(text), 10
 	if hex, isHex := strings.CutPrefix(strings.ToLower(text), "0x"); isHex {
 		digits, base = hex, 16

@@ -7,22 +7,31 @@ import (
 	"strings"
 )
 
+const gauge, counter = "gauge", "counter"
+
 // family is one metric: its samples, by their rendered labels.
 type family struct {
 	name, kind, help string
 	samples          map[string]uint64
+	escape           *strings.Replacer
 }
 
 func newFamily(name, kind, help string) *family {
-	return &family{name: name, kind: kind, help: help, samples: map[string]uint64{}}
+	escape := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
+	return &family{name: name, kind: kind, help: help, samples: map[string]uint64{}, escape: escape}
+}
+
+func single(name, kind, help string, value uint64, labels ...string) *family {
+	f := newFamily(name, kind, help)
+	f.add(value, labels...)
+	return f
 }
 
 // add raises the sample with these labels, given as name, value, name, value.
 func (f *family) add(amount uint64, labels ...string) {
-	escape := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
 	var pairs []string
 	for pair := range slices.Chunk(labels, 2) {
-		pairs = append(pairs, pair[0]+`="`+escape.Replace(strings.ToValidUTF8(pair[1], "\uFFFD"))+`"`)
+		pairs = append(pairs, pair[0]+`="`+f.escape.Replace(strings.ToValidUTF8(pair[1], "\uFFFD"))+`"`)
 	}
 	rendered := ""
 	if len(pairs) > 0 {
