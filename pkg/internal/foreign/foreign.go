@@ -11,6 +11,7 @@ import (
 
 	"ip-masq/pkg/internal/kernel"
 	"ip-masq/pkg/internal/nftables"
+	"ip-masq/pkg/policy"
 )
 
 // The plugins whose rules are known.
@@ -30,7 +31,7 @@ type Rules struct {
 	// Guessed is set if only an address ties the rules to their network.
 	Guessed   bool
 	Addresses []netip.Addr
-	// HostPorts lists the ports that portmap's iptables rules take.
+	// HostPorts lists the ports that portmap's rules take.
 	HostPorts []HostPort
 
 	// idIsCut is set if ContainerID is only the start of the ID.
@@ -40,7 +41,7 @@ type Rules struct {
 
 // HostPort is a port of the node that leads to a container.
 type HostPort struct {
-	Protocol string
+	Protocol policy.Protocol
 	Port     uint16
 }
 

@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 
+	"ip-masq/pkg/internal/config"
 	"ip-masq/pkg/internal/kernel"
 	"ip-masq/pkg/internal/names"
 	"ip-masq/pkg/internal/plan"
@@ -72,7 +73,8 @@ func (r *Rules) readOwnRule(rule xtables.Rule) {
 	}
 	r.addAddress(to.Addr())
 	if port, err := strconv.ParseUint(rule.Value("--dport"), 10, 16); err == nil {
-		r.HostPorts = append(r.HostPorts, HostPort{rule.Value("-p"), uint16(port)})
+		protocol, _ := config.ParseProtocol(rule.Value("-p"))
+		r.HostPorts = append(r.HostPorts, HostPort{protocol, uint16(port)})
 	}
 }
 

@@ -42,7 +42,11 @@ func InNFTables(conn *nfnetlink.Conn) ([]Rules, error) {
 			if _, known := index[o]; !known {
 				index[o], all = len(all), append(all, r)
 			}
-			all[index[o]].nft = append(all[index[o]].nft, rule)
+			group := &all[index[o]]
+			group.nft = append(group.nft, rule)
+			if gist := rule.Gist(); gist.Port != 0 {
+				group.HostPorts = append(group.HostPorts, HostPort{gist.Protocol, gist.Port})
+			}
 		}
 	}
 	return all, nil

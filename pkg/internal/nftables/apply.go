@@ -118,6 +118,11 @@ func (t *transaction) ensureHooks(drops bool) {
 		}
 	}
 	for _, hook := range hooksOf(drops) {
+		if t.unhooked(hook) {
+			t.flushChain(hook.String())
+			t.deleteChain(hook.String())
+			delete(t.chains, hook.String())
+		}
 		t.ensureChain(hook.String(), hookRules(hook), func() { t.addHook(hook) })
 	}
 }

@@ -51,12 +51,29 @@ func (b *batch) addChain(name string) {
 	b.add(unix.NFT_MSG_NEWCHAIN, unix.NLM_F_CREATE, namedChain(name))
 }
 
-func (b *batch) addHook(hook plan.Hook) {
+// placeOf returns the type and priority of a hook's base chain.
+func placeOf(hook plan.Hook) (kind string, priority uint32) {
 	const srcnat = 100
-	kind, priority := "nat", [plan.Hooks]uint32{srcnat - 20, srcnat + 20, 0}[hook]
-	if hook == plan.Invalid {
-		kind = "filter"
+	switch hook {
+	case plan.Early:
+		return "nat", srcnat - 20
+	case plan.Late:
+		return "nat", srcnat + 20
+	default:
+		return "filter", 0
 	}
+}
+
+// isHooked reports whether a listed chain stands where the hook should.
+func isHooked(chain attrs, hook plan.Hook) bool {
+	kind, priority := placeOf(hook)
+	where := chain.Get(unix.NFTA_CHAIN_HOOK)
+	return chain.Get(unix.NFTA_CHAIN_TYPE).Text() == kind && where.Get(unix.NFTA_HOOK_HOOKNUM).Uint() == unix.NF_INET_POST_ROUTING &&
+		where.Get(unix.NFTA_HOOK_PRIORITY).Uint() == uint64(priority)
+}
+
+func (b *batch) addHook(hook plan.Hook) {
+	kind, priority := placeOf(hook)
 	where := attrs{}.PutUint32(unix.NFTA_HOOK_HOOKNUM, unix.NF_INET_POST_ROUTING).PutUint32(unix.NFTA_HOOK_PRIORITY, priority)
 	b.add(unix.NFT_MSG_NEWCHAIN, unix.NLM_F_CREATE, namedChain(hook.String()).Nest(unix.NFTA_CHAIN_HOOK, where).PutText(unix.NFTA_CHAIN_TYPE, kind))
 }

@@ -20,6 +20,7 @@ type attrs = nfnetlink.Attrs
 
 const (
 	verdictDrop    = 0
+	natPortsGiven  = 1 << 1
 	natRandomFully = 1 << 4
 )
 

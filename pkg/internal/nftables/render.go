@@ -155,6 +155,10 @@ func renderAction(e exprs, r plan.Rule, h header) exprs {
 		e, snat = withPorts(e, snat, r.SourcePorts, unix.NFT_REG_2, unix.NFTA_NAT_REG_PROTO_MIN, unix.NFTA_NAT_REG_PROTO_MAX)
 		return e.add("nat", snat)
 	case plan.Masquerade:
+		if r.SourcePorts != (policy.PortRange{}) {
+			// Unlike snat, masquerade ignores its ports without this flag.
+			flags |= natPortsGiven
+		}
 		masq := attrs{}.PutUint32(unix.NFTA_MASQ_FLAGS, flags)
 		e, masq = withPorts(e, masq, r.SourcePorts, unix.NFT_REG_1, unix.NFTA_MASQ_REG_PROTO_MIN, unix.NFTA_MASQ_REG_PROTO_MAX)
 		return e.add("masq", masq)

@@ -64,7 +64,13 @@ func (t Table) holds(s kernel.Stamp) bool {
 		t.Conn.Do(Ours().message(unix.NFT_MSG_GETSETELEM, 0, witness), nil) != nil {
 		return false
 	}
-	return !slices.ContainsFunc(hooksOf(s.Drops), func(hook plan.Hook) bool { return !t.hasRules(hook.String(), len(hookRules(hook))) })
+	return !slices.ContainsFunc(hooksOf(s.Drops), func(hook plan.Hook) bool {
+		hooked := false
+		err := t.Conn.Do(Ours().message(unix.NFT_MSG_GETCHAIN, 0, namedChain(hook.String())), func(m nfnetlink.Message) {
+			hooked = isHooked(m.Attrs, hook)
+		})
+		return err != nil || !hooked || !t.hasRules(hook.String(), len(hookRules(hook)))
+	})
 }
 
 func hooksOf(drops bool) []plan.Hook {

@@ -17,6 +17,7 @@ import (
 type view struct {
 	conn            *nfnetlink.Conn
 	exists, dormant bool
+	hooked          [plan.Hooks]bool
 	chains          map[string][]exprs
 	sets            map[string]bool
 	// members holds the elements of the dispatch maps and the self sets, by key.
@@ -47,7 +48,11 @@ func (t Table) Read() (kernel.View, error) {
 		return nil, err
 	}
 	for _, chain := range chains {
-		v.chains[chain.Get(unix.NFTA_CHAIN_NAME).Text()] = nil
+		name := chain.Get(unix.NFTA_CHAIN_NAME).Text()
+		v.chains[name] = nil
+		for hook := range plan.Hooks {
+			v.hooked[hook] = v.hooked[hook] || name == hook.String() && isHooked(chain, hook)
+		}
 	}
 	rules, err := Ours().Rules(t.Conn, "")
 	if err != nil {
@@ -162,8 +167,16 @@ func (v *view) hookFaults(drops bool) []string {
 			v.faults[hook.String()] = v.chainFaults(hook.String(), hookRules(hook))
 		}
 		faults = append(faults, v.faults[hook.String()]...)
+		if v.unhooked(hook) {
+			faults = append(faults, "chain "+hook.String()+" has lost its hook or priority")
+		}
 	}
 	return faults
+}
+
+func (v *view) unhooked(hook plan.Hook) bool {
+	_, found := v.chains[hook.String()]
+	return found && !v.hooked[hook]
 }
 
 func (v *view) chainFaults(name string, want []exprs) []string {

@@ -182,11 +182,11 @@ func (s Store) Claim(key names.Key, addrs []netip.Addr) error {
 	return nil
 }
 
-// Unclaim drops those of the addresses from the index that point at key.
+// Unclaim drops those of the addresses from the index that point at no other key.
 func (s Store) Unclaim(key names.Key, addrs []netip.Addr) error {
 	var errs []error
 	for _, addr := range addrs {
-		if s.Claimant(addr) == key {
+		if claimant := s.Claimant(addr); claimant == key || claimant == "" {
 			errs = append(errs, removeFile(s.indexPath(addr)))
 		}
 	}
@@ -205,7 +205,7 @@ func (s Store) Tidy() error {
 	claims, _ := os.ReadDir(s.indexDir())
 	for _, claim := range claims {
 		path := filepath.Join(s.indexDir(), claim.Name())
-		if _, err := os.Stat(path); errors.Is(err, os.ErrNotExist) {
+		if _, err := os.Stat(path); errors.Is(err, os.ErrNotExist) || claim.Type() != os.ModeSymlink {
 			errs = append(errs, removeFile(path))
 		}
 	}

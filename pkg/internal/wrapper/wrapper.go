@@ -84,7 +84,7 @@ func findReal(name string) (string, error) {
 			return path, nil
 		}
 	}
-	return "", types.NewError(types.ErrInvalidEnvironmentVariables, fmt.Sprintf("the real %s plugin is in none of %q", name, dirs),
+	return "", types.NewError(types.ErrInvalidEnvironmentVariables, fmt.Sprintf("the real %s plugin does not follow the wrapper in CNI_PATH %q", name, os.Getenv("CNI_PATH")),
 		`list its folder after the wrapper's in CNI_PATH, as in cni_path = "/opt/cni/ip-masq:/opt/cni/bin"`)
 }
 

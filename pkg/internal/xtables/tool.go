@@ -52,6 +52,8 @@ func (e *RunError) Error() string {
 	return fmt.Sprintf("%s exited with status %d: %q", e.Path, e.Status, e.Stderr)
 }
 
+var errCannotRun = errors.New("cannot run iptables")
+
 // ErrBusy means that another program kept the xtables lock.
 var ErrBusy = errors.New("another program holds the xtables lock")
 
@@ -81,7 +83,7 @@ func run(limit time.Duration, inherit []*os.File, stdin []byte, path string, arg
 	case refused:
 		return stdout.String(), &RunError{Path: path, Status: exit.ExitCode(), Stderr: strings.TrimSpace(stderr.String())}
 	}
-	return "", fmt.Errorf("running %s: %w", path, err)
+	return "", fmt.Errorf("%w: %s; install the whole iptables package", errCannotRun, err.Error())
 }
 
 func busy() error {
