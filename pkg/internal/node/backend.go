@@ -144,11 +144,14 @@ func (n *Node) Status(network string, entry []byte, wrapped bool) error {
 		return err
 	}
 	defer t.end()
-	backend, _, err := t.chooseBackend(rev.Settings.Backend)
-	if err != nil {
-		return err
+	return t.canAdd(rev.Settings)
+}
+
+func (t *turn) canAdd(settings *config.Settings) error {
+	backend, _, err := t.chooseBackend(settings.Backend)
+	if err == nil {
+		_, err = t.usable(kernel.PlaceOf(backend, plan.IPv4), settings, &settings.Base)
 	}
-	_, err = t.usable(kernel.PlaceOf(backend, plan.IPv4), rev.Settings, &rev.Settings.Base)
 	return err
 }
 

@@ -12,14 +12,15 @@ import (
 	"ip-masq/pkg/internal/xtables"
 )
 
-// Release removes all our rules and records of a network, and leaves its flows alone.
+// Release removes our rules and records of a network, and leaves its flows
+// alone. It spares wrapped containers: Nomad gives both kinds one network name.
 func (n *Node) Release(network string) error { return n.release(network, false) }
 
 // HandBack gives the network's wrapped containers the rules that bridge's
 // ipMasq would have made, and then takes ours from them.
 func (n *Node) HandBack(network string) error { return n.release(network, true) }
 
-func (n *Node) release(network string, wrappedOnly bool) error {
+func (n *Node) release(network string, wrapped bool) error {
 	t, err := n.begin("uninstall " + network)
 	if err != nil {
 		return err
@@ -39,9 +40,9 @@ func (n *Node) release(network string, wrappedOnly bool) error {
 	var keys []names.Key
 	var running []*records.Record
 	for _, o := range s.ours {
-		if o.Key.In(network) && (!wrappedOnly || o.Record == nil || o.Record.Wrapped) {
+		if o.Key.In(network) && wrapped == (o.Record != nil && o.Record.Wrapped) {
 			all, keys = append(all, doomed{o.Key, o.Addresses}), append(keys, o.Key)
-			if wrappedOnly && o.Record != nil && o.Record.Death(t.bootID) == "" {
+			if wrapped && o.Record.Death(t.bootID) == "" {
 				running = append(running, o.Record)
 			}
 		}

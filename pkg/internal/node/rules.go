@@ -143,16 +143,17 @@ func (t *turn) changeOnce(place kernel.Place, c kernel.Change) error {
 	return nil
 }
 
-// withEveryLive adds the live containers that c does not mention. Where two
-// records claim one address, c's or else the newer has it.
 func (t *turn) withEveryLive(place kernel.Place, c kernel.Change) (kernel.Change, error) {
 	all, _, err := t.store.All()
-	if err != nil {
-		return c, err
-	}
+	return t.with(liveAmong(all, t.bootID), place, c), err
+}
+
+// with adds the records that c does not mention. Where two claim one address,
+// c's or else the newer has it.
+func (t *turn) with(live []*records.Record, place kernel.Place, c kernel.Change) kernel.Change {
 	mentioned, taken := c.Keys(), c.Addresses()
 	c.Put, c.Remove = slices.Clone(c.Put), slices.Clone(c.Remove)
-	for _, r := range slices.Backward(liveAmong(all, t.bootID)) {
+	for _, r := range slices.Backward(live) {
 		if mentioned[r.Key()] || !slices.Contains(r.Places(), place) {
 			continue
 		}
@@ -178,7 +179,7 @@ func (t *turn) withEveryLive(place kernel.Place, c kernel.Change) (kernel.Change
 			_ = t.store.Claim(r.Key(), addrs)
 		}
 	}
-	return c, nil
+	return c
 }
 
 // placesInUse lists the places that have a stamp or one of the records.
