@@ -16,12 +16,13 @@ var _ = Describe("Nomad", Label("nomad"), func() {
 		web  = nomadJob{name: "web", mode: "bridge", port: 8080}
 		shop = nomadJob{name: "shop", mode: "bridge", port: 8081}
 		node *nomadNode
+		tool string
 	)
-	BeforeEach(func() { node = newNomadNode() })
+	BeforeEach(func() { node, tool = newNomadNode(), harness.ProjectPath("bin/ip-masq") })
 
 	installWrapper := func() {
 		GinkgoHelper()
-		advice := node.Run(harness.ProjectPath("bin/ip-masq"), "install", "--nomad")
+		advice := node.Run(tool, "install", "--nomad")
 		node.cniPath = regexp.MustCompile(`cni_path = ".*"`).FindString(advice)
 		Expect(node.cniPath).To(Equal(`cni_path = "/opt/cni/ip-masq:/opt/cni/bin"`))
 	}
@@ -87,12 +88,12 @@ allowRequests: {masqueradeCIDRs: [10.240.0.0/16]}`)
 		node.WriteFile(defaultPolicyFile, "nonMasqueradeCIDRs: [10.128.0.0/16]")
 		node.restartAgent(older, newer)
 		newer.expectExempting("172.26.64.3")
-		node.Run("ip-masq", "sync")
+		node.Run(tool, "sync")
 		Expect(newer.seenBy(harness.Partner)).To(Equal("172.26.64.3"))
 		Expect(newer.seenBy(harness.Intranet)).To(Equal(node.Addr))
 
 		By("uninstalling")
-		node.Run("ip-masq", "uninstall", "--nomad")
+		node.Run(tool, "uninstall", "--nomad")
 		expectNothingOfOurs(&node.Machine)
 		Expect(newer.seenBy(harness.Internet)).To(Equal(node.Addr))
 		node.cniPath = stockCNIPath
