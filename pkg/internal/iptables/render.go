@@ -123,12 +123,24 @@ func renderTree(into xtables.Chains, name string, sorted []netip.Prefix, action 
 		return
 	}
 	branches := int(math.Ceil(math.Pow(float64(len(sorted))/treeLeaf, 1/float64(depth))))
-	for group := range slices.Chunk(sorted, max(treeLeaf, (len(sorted)+branches-1)/branches)) {
+	for _, group := range split(sorted, max(treeLeaf, len(sorted)/branches)) {
 		stem := len(sharedPrefix) + len(names.NetworkHash(""))
 		branch := name[:stem] + names.Hash([]byte(name+group[0].String()), len(name)-stem)
 		into[name] = append(into[name], xtables.Rule(destination(cover(group))+"-j "+branch))
 		renderTree(into, branch, group, action, depth-1)
 	}
+}
+
+// split halves the list by address until no group is longer than size. The
+// groups' covers then do not overlap, so a packet enters at most one.
+func split(sorted []netip.Prefix, size int) [][]netip.Prefix {
+	if len(sorted) <= size {
+		return [][]netip.Prefix{sorted}
+	}
+	whole := cover(sorted)
+	lower := netip.PrefixFrom(whole.Addr(), whole.Bits()+1)
+	middle := slices.IndexFunc(sorted, func(p netip.Prefix) bool { return !lower.Contains(p.Addr()) })
+	return append(split(sorted[:middle], size), split(sorted[middle:], size)...)
 }
 
 // cover returns the longest prefix that holds all of the sorted ones.
