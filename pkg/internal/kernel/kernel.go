@@ -157,7 +157,7 @@ type View interface {
 	// Diff names each way in which the kernel differs from e.
 	Diff(e Entry) ([]string, error)
 	// Apply commits the change, unless the kernel agrees with it and with s.
-	// The view is spent afterwards.
+	// The view still shows the moment before.
 	Apply(c Change, s Stamp) (Stamp, error)
 }
 

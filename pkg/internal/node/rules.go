@@ -130,12 +130,14 @@ func (t *turn) changeOnce(place kernel.Place, c kernel.Change) error {
 	t.state.SetStamp(next)
 
 	t.lostRules = t.lostRules || !intact
-	if !intact && stamp.Epoch != "" {
-		t.state.DriftRepairs++
+	if !intact && len(view.Held()) > 0 {
 		// Restored rules may be those of dead containers.
 		for _, network := range t.state.Networks {
 			network.Swept = time.Time{}
 		}
+	}
+	if !intact && stamp.Epoch != "" {
+		t.state.DriftRepairs++
 		t.log.Warn("the rules had been flushed or replaced, and were put back", "place", place.String(), "containers", len(c.Put))
 	} else if !inPlace {
 		t.log.Debug("our jumps were out of place, and were put back", "place", place.String(), "containers", len(c.Put)-asked)

@@ -73,18 +73,19 @@ func (w *Watcher) loop(ctx context.Context) {
 	probe := node.Open(w.DataDir, w.Log)
 	var synced, previous string
 	var due time.Time
-	mended := true
+	// stuck keeps a flush that we cannot mend from making us spin.
+	stuck := false
 	for tick := time.Tick(poll); ctx.Err() == nil; <-tick {
 		w.beat.Store(time.Now().Unix())
 		// Files must stand still for one poll, so as not to be read half written.
 		files := w.signature()
 		edited := files != synced && files == previous
 		previous = files
-		if edited || time.Now().After(due) || mended && probe.LooksFlushed() {
+		flushed := probe.LooksFlushed()
+		if stuck = stuck && flushed; edited || time.Now().After(due) || flushed && !stuck {
 			err := w.sync()
-			// After a failure, a flush that we cannot mend must not make us spin.
-			mended = err == nil && !probe.LooksFlushed()
-			if synced, due = files, time.Now().Add(w.interval); !mended {
+			stuck = probe.LooksFlushed()
+			if synced, due = files, time.Now().Add(w.interval); stuck || err != nil {
 				due = time.Now().Add(min(retryAfter, w.interval))
 			}
 			debug.FreeOSMemory()
