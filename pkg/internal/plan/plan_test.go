@@ -1,0 +1,142 @@
+package plan
+
+import (
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	"go4.org/netipx"
+
+	"ip-masq/pkg/policy"
+)
+
+// walk follows a packet through a chain as netfilter does; nil means it returned.
+func walk(c *Chain, f policy.Flow) *Rule {
+	for i := range c.Rules {
+		r := &c.Rules[i]
+		name, wild := strings.CutSuffix(r.Out, "*")
+		inSet := func(span netipx.IPRange) bool { return span.Contains(f.Destination) }
+		if r.AnyMark != 0 && r.AnyMark&f.Mark == 0 || r.To.IsValid() && !r.To.Contains(f.Destination) ||
+			r.ToSet != nil && !slices.ContainsFunc(r.ToSet.Spans, inSet) || r.DNATed && !f.DNATed ||
+			r.Out != "" && r.Out != f.OutInterface && (!wild || !strings.HasPrefix(f.OutInterface, name)) ||
+			r.Protocol != 0 && r.Protocol != f.Protocol || r.Ports.Last != 0 && (f.Port < r.Ports.First || f.Port > r.Ports.Last) {
+			continue
+		}
+		switch r.Action {
+		case Return:
+			return nil
+		case Goto:
+			return walk(r.Chain, f)
+		case Jump:
+			if end := walk(r.Chain, f); end != nil {
+				return end
+			}
+		default:
+			return r
+		}
+	}
+	return nil
+}
+
+type dice struct{ *rand.Rand }
+
+func pick[T any](d dice, choices ...T) T { return choices[d.IntN(len(choices))] }
+
+// addr crowds both ends of the address space, where spans meet and overflow.
+func (d dice) addr() netip.Addr {
+	octet := func() byte { return pick[byte](d, 0, 1, 127, 128, 254, 255) }
+	return netip.AddrFrom4([4]byte{pick[byte](d, 0, 10, 10, 169, 255), octet(), octet(), octet()})
+}
+
+func (d dice) prefix() netip.Prefix {
+	return netip.PrefixFrom(d.addr(), pick(d, 0, 1, 8, 9, 16, 17, 24, 25, 31, 32)).Masked()
+}
+
+func (d dice) lists() (l policy.Lists) {
+	seen := map[netip.Prefix]*[]policy.Range{}
+	for range pick(d, 0, 0, 2, 12) {
+		p := d.prefix()
+		if seen[p] == nil {
+			seen[p] = pick(d, &l.Keep, &l.Masquerade)
+		}
+		*seen[p] = append(*seen[p], policy.Range{Prefix: p})
+	}
+	return l
+}
+
+func (d dice) policy() policy.Policy {
+	p := policy.Default()
+	p.Request, p.Workload, p.Network, p.DropInvalid = d.lists(), d.lists(), d.lists(), true
+	p.Masquerade, p.MasqLinkLocal, p.RandomFully = pick(d, true, true, false), pick(d, true, false), policy.Random(d.IntN(4))
+	p.ToPorts = pick(d, nil, []policy.PortRange{{First: 2000, Last: 2999}, {First: 5000, Last: 5000}})
+	p.Interfaces, p.YieldMark = pick(d, nil, nil, []string{"eth0", "ens*"}), pick[uint32](d, 0, 0x6000)
+	for range d.IntN(3) {
+		entry := policy.SNAT{To: d.addr(), Destinations: pick(d, nil, []netip.Prefix{d.prefix(), d.prefix()}), Protocol: pick(d, 0, policy.TCP)}
+		if entry.Protocol != 0 {
+			entry.Ports = pick(d, nil, []policy.PortRange{{First: 22, Last: 22}, {First: 80, Last: 90}})
+		}
+		p.SNAT = append(p.SNAT, entry)
+	}
+	return p
+}
+
+var pod = policy.Container{
+	Addresses: []netip.Prefix{netip.MustParsePrefix("10.1.1.2/24")},
+	Routes:    []netip.Prefix{netip.MustParsePrefix("10.1.0.0/16")},
+}
+
+func TestProgramsAgreeWithTheDecision(t *testing.T) {
+	d := dice{rand.New(rand.NewPCG(1, 2))}
+	actions := map[policy.Verdict]Action{policy.Keep: Keep, policy.Masquerade: Masquerade, policy.FixedSource: SNAT}
+	for range 3000 {
+		p, split := d.policy(), pick(d, true, false)
+		program := Compile(&p, pod, Target{Network: "pods", Family: IPv4, SplitHooks: split}, &Sets{})
+		for range 40 {
+			f := policy.Flow{
+				Source: pod.Addresses[0].Addr(), Destination: d.addr(), Protocol: pick(d, 1, policy.TCP, policy.UDP), Port: pick[uint16](d, 22, 85, 91),
+				Mark: pick[uint32](d, 0, 0, 0, 0x2000), DNATed: pick(d, false, true), OutInterface: pick(d, "eth0", "ens3", "wg0"),
+			}
+			want := p.Decide(pod, f)
+			got := walk(program[Early], f)
+			late := got == nil
+			if late {
+				got = walk(program[Late], f)
+			}
+			if got == nil != (want.Verdict == policy.Yield) ||
+				got != nil && (got.Action != actions[want.Verdict] || late != want.Late || got.Source != want.To || (got.SourcePorts.Last != 0) != (want.Ports != nil)) {
+				t.Fatalf("policy %+v\nflow %+v\ngot %+v (late %t), want %+v", p, f, got, late, want)
+			}
+			if alone := walk(program[Late], f); split && (alone == nil != (got == nil) || alone != nil && alone.Action != got.Action) {
+				t.Fatalf("policy %+v\nflow %+v\nthe late hook alone gives %+v, not %+v", p, f, alone, got)
+			}
+			if dropped := walk(program[Invalid], f) != nil; dropped != (want.Verdict == policy.Masquerade || want.Verdict == policy.FixedSource) {
+				t.Fatalf("policy %+v\nflow %+v\ndropped %t, but the verdict is %s", p, f, dropped, want.Verdict)
+			}
+		}
+	}
+}
+
+func TestSpansNeitherOverlapNorTouch(t *testing.T) {
+	d := dice{rand.New(rand.NewPCG(3, 4))}
+	for range 2000 {
+		l := d.lists()
+		spans := longestWins(prefixesOf(IPv4, l.Keep), prefixesOf(IPv4, l.Masquerade))
+		for i, span := range spans {
+			if !span.IsValid() || i > 0 && !spans[i-1].To().Less(span.From().Prev()) {
+				t.Fatalf("%+v gives %v", l, spans)
+			}
+		}
+	}
+}
+
+// A running container's CHECK looks for the chains that an earlier release made.
+func TestChainNamesAreStable(t *testing.T) {
+	p := policy.Default()
+	p.Network.Keep = []policy.Range{{Prefix: netip.MustParsePrefix("10.240.0.0/16")}}
+	program := Compile(&p, pod, Target{Network: "pods", Family: IPv4, Random: true, SplitHooks: true}, &Sets{})
+	if got := program[Early].Hash + " " + program[Late].Hash; got != "asocq732ovu2tc2lbl asocq7p73daafzq3ae" {
+		t.Errorf("got %s", got)
+	}
+}
