@@ -1,0 +1,151 @@
+package main
+
+import (
+	"log"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"ip-masq/integration/lab"
+)
+
+// variant is one node whose ADD and DEL are timed.
+type variant struct {
+	peer                       bool
+	backend                    string
+	others                     int
+	fileRanges, conflistRanges int
+	foreignRules               int
+}
+
+// samples holds one figure for each round.
+type samples []float64
+
+func (s samples) at(fraction float64) float64 {
+	return slices.Sorted(slices.Values(s))[int(fraction*float64(len(s)-1)+0.5)]
+}
+
+func (s samples) median() float64 { return s.at(0.5) }
+
+func (s samples) p99() float64 { return s.at(0.99) }
+
+type timings struct{ add, del samples }
+
+func milliseconds(r lab.Result) float64 {
+	check(r.Err())
+	return float64(r.Elapsed) / float64(time.Millisecond)
+}
+
+const usual, crowded = 110, 1000
+
+var (
+	backends = []string{lab.Nftables.Name, lab.NFT.Name}
+	sizes    = []int{1, usual, crowded}
+)
+
+// measureCalls times every variant once in each round, in a shuffled order, so
+// that whatever disturbs the machine disturbs them all.
+func (b *bench) measureCalls(r *results) {
+	defer b.closeNodes()
+	r.calls, r.peakKiB, r.tools = map[variant]*timings{}, map[string]float64{}, map[string]toolFigures{}
+	idle := b.newNode()
+	steps := []func(){func() {
+		r.noop = append(r.noop, milliseconds(idle.Exec(lab.Command{Args: []string{b.program("noop")}})))
+	}}
+	largest := map[string]ourNode{}
+	for _, backend := range backends {
+		log.Printf("Filling the %s nodes.", backend)
+		variants := []variant{
+			{backend: backend, others: usual, fileRanges: manyRanges},
+			{backend: backend, others: usual, conflistRanges: manyRanges},
+			{backend: backend, others: usual, foreignRules: 20000},
+		}
+		for _, others := range sizes {
+			variants = append(variants, variant{backend: backend, others: others})
+			steps = append(steps, b.peerStep(variant{peer: true, backend: backend, others: others}, r))
+		}
+		for _, v := range variants {
+			n, t := b.newOurNode(v), &timings{}
+			del, add := n.Command(n.pod.Call("DEL", n.network)), n.Command(n.pod.Call("ADD", n.network))
+			check(n.Exec(del).Err())
+			r.calls[v], steps = t, append(steps, func() {
+				t.add = append(t.add, milliseconds(n.Exec(add)))
+				t.del = append(t.del, milliseconds(n.Exec(del)))
+			})
+			if v.others == crowded {
+				largest[backend] = n
+			}
+		}
+	}
+
+	log.Printf("Timing %d rounds.", r.rounds)
+	order := rand.New(rand.NewPCG(1, 1))
+	for range r.rounds {
+		for _, i := range order.Perm(len(steps)) {
+			// The kernel frees the last step's links and rules in the background.
+			time.Sleep(20 * time.Millisecond)
+			steps[i]()
+		}
+	}
+	for _, backend := range backends {
+		r.peakKiB[backend], r.tools[backend] = b.peakOfAdd(largest[backend]), measureTools(largest[backend])
+	}
+}
+
+// peerStep samples what ipMasq adds: the real bridge with it, less without it.
+func (b *bench) peerStep(v variant, r *results) func() {
+	node, t := b.newNode(), &timings{}
+	r.calls[v] = t
+	fillAsBridge(node, v.backend, v.others)
+	plain := lab.NewNetwork(networkName, bridge(), lab.Nftables.Plugin("{}"))
+	pod := must(node.NewContainer("pod"))
+	timeBridge := func(verb string, conf lab.Config) float64 {
+		call := pod.Call(verb, plain)
+		call.Input = lab.NewNetwork(networkName, conf).Input("bridge")
+		command := node.Command(call)
+		command.Args[0] = b.program("plugins/bridge")
+		return milliseconds(node.Exec(command))
+	}
+	with := masqueradingBridge(v.backend)
+	return func() {
+		add, del := timeBridge("ADD", bridge()), timeBridge("DEL", bridge())
+		t.add = append(t.add, timeBridge("ADD", with)-add)
+		t.del = append(t.del, timeBridge("DEL", with)-del)
+	}
+}
+
+// peakOfAdd returns the most memory that any of several usual ADDs took.
+func (b *bench) peakOfAdd(n ourNode) float64 {
+	// This takes the sweep, if one is due.
+	check(n.Plugin(n.pod.Call("ADD", n.network)).Err())
+	var peak float64
+	for range 5 {
+		check(n.Plugin(n.pod.Call("DEL", n.network)).Err())
+		add := n.Command(n.pod.Call("ADD", n.network))
+		add.Args = append([]string{b.program("peak")}, add.Args...)
+		result := n.Exec(add)
+		check(result.Err())
+		peak = max(peak, must(strconv.ParseFloat(result.Stdout, 64)))
+	}
+	return peak
+}
+
+type toolFigures struct{ listMS, idleSyncMS, movingSyncMS, watchKiB float64 }
+
+func measureTools(n ourNode) toolFigures {
+	var list, idle, moving samples
+	for i := range 5 {
+		list = append(list, milliseconds(n.Tool("list")))
+		idle = append(idle, milliseconds(n.Tool("sync")))
+		check(n.WriteFile(policyFile, policyWith(3+i)))
+		moving = append(moving, milliseconds(n.Tool("sync")))
+	}
+	watcher := must(n.Start(lab.Command{Args: []string{n.Binary, "sync", "--watch"}}))
+	defer watcher.Kill()
+	time.Sleep(5 * time.Second)
+	_, rest, _ := strings.Cut(string(must(os.ReadFile("/proc/"+strconv.Itoa(watcher.Pid())+"/status"))), "VmRSS:")
+	return toolFigures{list.median(), idle.median(), moving.median(), must(strconv.ParseFloat(strings.Fields(rest)[0], 64))}
+}

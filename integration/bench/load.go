@@ -1,0 +1,106 @@
+package main
+
+import (
+	"fmt"
+	"log"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"ip-masq/integration/lab"
+)
+
+const singleRule = "one MASQUERADE rule"
+
+// measureFlows counts new UDP flows from the oldest container, to destinations
+// that lie between the exempt ranges and so take the longest way.
+func (b *bench) measureFlows(r *results) {
+	defer b.closeNodes()
+	log.Print("Counting new flows.")
+	plain := ourNode{Node: b.newNode()}
+	plain.pod = must(plain.RunContainer("pod", lab.NewNetwork(networkName, bridge())))
+	check(plain.Sh("iptables -t nat -A POSTROUTING -j MASQUERADE --random-fully"))
+	nodes := map[string]ourNode{singleRule: plain}
+	for _, backend := range backends {
+		nodes[backend] = b.newOurNode(variant{backend: backend, others: crowded, fileRanges: manyRanges})
+	}
+	r.flows = map[string]samples{}
+	for range 31 {
+		for name, n := range nodes {
+			if seen := must(n.pod.SeenBy("100.64.0.129")); seen != lab.NodeV4 {
+				check(fmt.Errorf("%s: the flows to be counted leave as %s", name, seen))
+			}
+			check(n.Sh("conntrack -F 2>/dev/null"))
+			r.flows[name] = append(r.flows[name], flowsPerSecond(n.pod))
+		}
+	}
+}
+
+// flowsPerSecond relies on a veth carrying each packet through the node
+// before sendto returns.
+func flowsPerSecond(pod *lab.Container) float64 {
+	const flows = 4 * manyRanges
+	var elapsed time.Duration
+	check(pod.Do(func() error {
+		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = unix.Close(fd) }()
+		start := time.Now()
+		for i := range flows {
+			at := i % manyRanges
+			to := unix.SockaddrInet4{Port: 20000 + i/manyRanges, Addr: [4]byte{100, byte(64 + at/256), byte(at), 129}}
+			if err := unix.Sendto(fd, []byte{0}, 0, &to); err != nil {
+				return err
+			}
+		}
+		elapsed = time.Since(start)
+		return nil
+	}))
+	return flows / elapsed.Seconds()
+}
+
+type burst struct {
+	name    string
+	seconds float64
+	failed  int32
+}
+
+// measureBursts starts 100 real containers at once on an empty node.
+func (b *bench) measureBursts(r *results) {
+	log.Print("Starting bursts.")
+	for _, subject := range []struct {
+		name    string
+		plugins []lab.Config
+	}{
+		{"bridge alone", []lab.Config{bridge()}},
+		{"bridge and ip-masq, nftables", []lab.Config{bridge(), lab.Nftables.Plugin("{}")}},
+		{"bridge and ip-masq, iptables-nft", []lab.Config{bridge(), lab.NFT.Plugin("{}")}},
+		{"bridge's ipMasq, nftables", []lab.Config{masqueradingBridge(lab.Nftables.Name)}},
+		{"bridge's ipMasq, iptables-nft", []lab.Config{masqueradingBridge(lab.NFT.Name)}},
+	} {
+		node, network := b.newNode(), lab.NewNetwork(networkName, subject.plugins...)
+		check(node.WriteFile(policyFile, policyWith(2)))
+		pods := make([]*lab.Container, 100)
+		for i := range pods {
+			pods[i] = must(node.NewContainer(otherID(i)))
+		}
+		var failed atomic.Int32
+		var starts sync.WaitGroup
+		start := time.Now()
+		for _, pod := range pods {
+			starts.Go(func() {
+				if pod.Add(network) != nil {
+					failed.Add(1)
+				}
+			})
+		}
+		starts.Wait()
+		r.bursts = append(r.bursts, burst{subject.name, time.Since(start).Seconds(), failed.Load()})
+		b.closeNodes()
+		time.Sleep(2 * time.Second) // for the kernel to free 100 namespaces
+	}
+}

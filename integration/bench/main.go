@@ -1,0 +1,66 @@
+// Command bench measures ip-masq beside bridge's ipMasq, in throwaway nodes,
+// and writes the figures into docs/performance.md. It needs root.
+package main
+
+import (
+	"flag"
+	"fmt"
+	"log"
+	"os"
+	"path/filepath"
+
+	"ip-masq/integration/lab"
+)
+
+func main() {
+	rounds := flag.Int("rounds", 100, "samples of each ADD and DEL")
+	write := flag.Bool("write", true, "update docs/performance.md and its chart")
+	flag.Parse()
+	log.SetFlags(0)
+	if err := run(*rounds, *write); err != nil {
+		log.Fatal(err)
+	}
+}
+
+// failure carries an error out of set-up code, in which every step can fail.
+type failure struct{ error }
+
+func check(err error) {
+	if err != nil {
+		panic(failure{err})
+	}
+}
+
+func must[T any](value T, err error) T {
+	check(err)
+	return value
+}
+
+func run(rounds int, write bool) (err error) {
+	b := &bench{checkout: must(lab.Checkout())}
+	defer func() {
+		b.closeNodes()
+		if r := recover(); r != nil {
+			f, ok := r.(failure)
+			if !ok {
+				panic(r)
+			}
+			err = f.error
+		}
+	}()
+	r := results{rounds: rounds}
+	b.measureCalls(&r)
+	b.measureFlows(&r)
+	b.measureBursts(&r)
+
+	text, missed := r.markdown()
+	fmt.Print(text)
+	if write {
+		check(replaceFigures(filepath.Join(b.checkout, "docs", "performance.md"), text))
+		check(os.WriteFile(filepath.Join(b.checkout, "docs", "performance.svg"), []byte(r.chart()), 0o644))
+	}
+	if missed > 0 {
+		return fmt.Errorf("%d targets were missed", missed)
+	}
+	return nil
+}

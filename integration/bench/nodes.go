@@ -1,0 +1,137 @@
+package main
+
+import (
+	"crypto/sha512"
+	"encoding/json"
+	"fmt"
+	"path/filepath"
+	"strings"
+
+	"ip-masq/integration/lab"
+)
+
+const (
+	networkName = "pods"
+	subnet      = "10.244.0.0/16"
+	policyFile  = lab.PolicyDir + "/policy.yaml"
+	manyRanges  = 5000
+)
+
+type bench struct {
+	checkout string
+	nodes    []*lab.Node
+}
+
+func (b *bench) program(name string) string { return filepath.Join(b.checkout, "bin", name) }
+
+func (b *bench) newNode() *lab.Node {
+	node := must(lab.NewNode(lab.IptablesNFT))
+	b.nodes = append(b.nodes, node)
+	return node
+}
+
+func (b *bench) closeNodes() {
+	for _, node := range b.nodes {
+		_ = node.Close()
+	}
+	b.nodes = nil
+}
+
+// ranges returns n ranges that neither touch nor come in order.
+func ranges(n int) []string {
+	const stride = 2003 // a prime
+	list := make([]string, n)
+	for i := range list {
+		at := i * stride % n
+		list[i] = fmt.Sprintf("100.%d.%d.0/25", 64+at/256, at%256)
+	}
+	return list
+}
+
+func policyWith(n int) string {
+	return "nonMasqueradeCIDRs:\n- " + strings.Join(ranges(n), "\n- ") + "\n"
+}
+
+func otherID(i int) string { return fmt.Sprintf("%064x", i) }
+
+func otherAddress(i int) string { return fmt.Sprintf("10.244.%d.%d", 100+i/250, 1+i%250) }
+
+func bridge() lab.Config { return lab.Bridge("cni0", subnet) }
+
+// ourNode is a node with one real container, which has just had its ADD.
+type ourNode struct {
+	*lab.Node
+	network lab.Network
+	pod     *lab.Container
+}
+
+func (b *bench) newOurNode(v variant) ourNode {
+	n := ourNode{Node: b.newNode()}
+	settings, inFile := "{}", max(v.fileRanges, 2)
+	if v.conflistRanges > 0 {
+		settings = `{"nonMasqueradeCIDRs": ` + string(must(json.Marshal(ranges(v.conflistRanges)))) + `}`
+	}
+	check(n.WriteFile(policyFile, policyWith(inFile)))
+	if v.foreignRules > 0 {
+		check(n.Exec(lab.Command{Args: []string{"iptables-restore", "--noflush"}, Stdin: serviceRules(v.foreignRules)}).Err())
+	}
+	backend := lab.Nftables
+	if v.backend != backend.Name {
+		backend = lab.NFT
+	}
+	n.network = lab.NewNetwork(networkName, bridge(), backend.Plugin(settings))
+	n.pod = must(n.RunContainer("pod", n.network))
+
+	// The others have a lease and a real ADD, but no namespace.
+	for i := range v.others {
+		check(n.WriteFile("/var/lib/cni/networks/"+networkName+"/"+otherAddress(i), otherID(i)+"\r\neth0"))
+		call := n.pod.Call("ADD", n.network)
+		call.ContainerID = otherID(i)
+		call.Input = call.Input.With(fmt.Sprintf(`{"prevResult": {"cniVersion": %q, "ips": [{"address": "%s/16"}]}}`, n.network.Version, otherAddress(i)))
+		check(n.Plugin(call).Err())
+	}
+	return n
+}
+
+// serviceRules returns n rules in the shape of kube-proxy's: many short chains.
+func serviceRules(n int) string {
+	var chains, rules strings.Builder
+	for i := range n / 4 {
+		fmt.Fprintf(&chains, ":SVC-%d - [0:0]\n", i)
+		fmt.Fprintf(&rules, "-A SERVICES -d 10.96.%d.%d/32 -j SVC-%d\n", i/250, 1+i%250, i)
+		for port := range 3 {
+			fmt.Fprintf(&rules, "-A SVC-%d -p tcp --dport %d -j DNAT --to-destination 10.245.0.1\n", i, 80+port)
+		}
+	}
+	return "*nat\n:SERVICES - [0:0]\n" + chains.String() + "-A PREROUTING -j SERVICES\n" + rules.String() + "COMMIT\n"
+}
+
+func masqueradingBridge(backend string) lab.Config {
+	if backend == lab.NFT.Name {
+		backend = "iptables"
+	}
+	return bridge().With(fmt.Sprintf(`{"ipMasq": true, "ipMasqBackend": %q}`, backend))
+}
+
+// fillAsBridge loads the rules that bridge's ipMasq has for n containers. Its
+// own ADD would take minutes to make a thousand.
+func fillAsBridge(node *lab.Node, backend string, n int) {
+	hash := func(text string, digits int) string { return fmt.Sprintf("%x", sha512.Sum512([]byte(text)))[:digits] }
+	var script strings.Builder
+	if backend == lab.Nftables.Name {
+		script.WriteString("add table inet cni_plugins_masquerade\nadd chain inet cni_plugins_masquerade masq_checks\n")
+		for i := range n {
+			comment := fmt.Sprintf("%s-%s, net: %s, if: eth0, id: %s", hash(networkName, 16), hash("eth0:"+otherID(i), 16), networkName, otherID(i))
+			fmt.Fprintf(&script, "add rule inet cni_plugins_masquerade masq_checks ip saddr %s ip daddr != %s masquerade comment %q\n", otherAddress(i), subnet, comment)
+		}
+		check(node.Exec(lab.Command{Args: []string{"nft", "-f", "-"}, Stdin: script.String()}).Err())
+		return
+	}
+	for i := range n {
+		chain := "CNI-" + hash(networkName+otherID(i), 24)
+		tag := fmt.Sprintf("-m comment --comment %q", fmt.Sprintf("name: %q id: %q", networkName, otherID(i)))
+		fmt.Fprintf(&script, "-N %[1]s\n-A %[1]s -d %[2]s %[3]s -j ACCEPT\n-A %[1]s ! -d 224.0.0.0/4 %[3]s -j MASQUERADE\n-A POSTROUTING -s %[4]s %[3]s -j %[1]s\n",
+			chain, subnet, tag, otherAddress(i))
+	}
+	check(node.Exec(lab.Command{Args: []string{"iptables-restore", "--noflush"}, Stdin: "*nat\n" + script.String() + "COMMIT\n"}).Err())
+}

@@ -1,0 +1,4 @@
+// Command noop does nothing. Its time is the floor under any Go plugin.
+package main
+
+func main() {}
