@@ -163,6 +163,13 @@ workloads: [{match: {K8S_POD_NAMESPACE: billing}, masqueradeCIDRs: [10.240.0.0/2
 		Expect(site.binDir).NotTo(BeADirectory())
 	})
 
+	It("passes on the policy's warnings, and keeps it for a first container that comes after a bad edit", func() {
+		Expect(site.WriteFile(lab.PolicyDir+"/odd.yaml", "favouriteColour: blue")).To(Succeed())
+		Expect(site.mustRun("install")).To(MatchRegexp(`warning: .*odd.yaml.*favouriteColour`))
+		Expect(site.WriteFile(lab.PolicyDir+"/exempt.json", "{")).To(Succeed())
+		expectExempting(must(site.RunContainer("first", site.network())))
+	})
+
 	It("keeps the conflist's mode, owner and link, and upgrades an old plugin", func() {
 		Expect(site.Sh(`cd /etc/cni; mv net.d/10-pods.conflist real; ln -s ../real net.d/10-pods.conflist
 			chmod 640 real; chown 7:8 real`)).To(Succeed())
@@ -275,6 +282,21 @@ var _ = Describe("install into a lone plugin's .conf", Label(lab.Nftables.Name),
 		state := site.state()
 		Expect(site.run("install").Stderr).To(ContainSubstring(list + ", which exists"))
 		Expect(site.state()).To(Equal(state))
+	})
+})
+
+var _ = Describe("uninstall from a network that shares Nomad's name", Label(lab.Nftables.Name), func() {
+	It("leaves the wrapper's allocations their rules", func() {
+		nomad := lab.NewNetwork("nomad", lab.Bridge("nomad", subnetV4).With(`{"ipMasq": true}`))
+		site := newInstallSite(lab.Nftables, "nomad.conflist", nomad.JSON())
+		wrapperDir := site.Dir + "/wrapper"
+		Expect(site.Tool("install", "--nomad", "--bin-dir", wrapperDir).Err()).To(Succeed())
+		site.CNIPath = append([]string{wrapperDir}, site.CNIPath...)
+		allocation := must(site.RunContainer("bridge-mode", nomad))
+
+		site.mustRun("install")
+		site.mustRun("uninstall")
+		expectExempting(allocation)
 	})
 })
 

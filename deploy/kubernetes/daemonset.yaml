@@ -36,7 +36,7 @@ spec:
             # The first of these that holds a file is the policy.
             - --policy-from=/policy/ip-masq-agent
             - --policy-from=/policy/ip-masq
-            - --metrics-addr=127.0.0.1:19476
+            - --metrics-addr=127.0.0.1:9641
           securityContext:
             privileged: false
             runAsUser: 0
@@ -49,7 +49,7 @@ spec:
                 - ALL
               add:
                 - NET_ADMIN # NAT rules and conntrack
-                - NET_RAW # iptables-legacy, and asking whether an address still answers
+                - NET_RAW # iptables-legacy opens a raw socket
                 - SYS_CHROOT # running the node's own iptables, since the image has none
                 - DAC_OVERRIDE # /opt/cni/bin often belongs to the user who packed its archive
           # The health check answers once the plugin is installed, which has to
@@ -57,7 +57,7 @@ spec:
           startupProbe:
             httpGet: &health
               host: 127.0.0.1
-              port: 19476
+              port: 9641
               path: /healthz
             periodSeconds: 2
             failureThreshold: 900

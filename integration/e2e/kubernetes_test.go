@@ -113,21 +113,21 @@ allowRequests: {nonMasqueradeCIDRs: [203.0.113.0/24]}`)
 		}
 	})
 
-	It("work with the node's own iptables", func() {
-		cluster.setPolicy("ip-masq", "policy.yaml", "{backend: iptables, nonMasqueradeCIDRs: [rfc1918]}")
+	DescribeTable("work with the node's own programs", func(backend string) {
+		cluster.setPolicy("ip-masq", "policy.yaml", "{backend: "+backend+", nonMasqueradeCIDRs: [rfc1918]}")
 		for _, pod := range older {
 			cluster.awaitSource(pod, harness.Partner, pod.addr)
 		}
-		pods := cluster.startPods("iptables", "")
+		pods := cluster.startPods(backend, "")
 		expectShippedPolicy(pods)
 		cluster.expectServicesWork(pods)
 
-		cluster.setPolicy("ip-masq", "policy.yaml", "{backend: iptables, nonMasqueradeCIDRs: [10.244.0.0/16]}")
+		cluster.setPolicy("ip-masq", "policy.yaml", "{backend: "+backend+", nonMasqueradeCIDRs: [10.244.0.0/16]}")
 		for _, pod := range pods {
-			Expect(pod.node.Run("iptables-save", "-t", "nat")).To(MatchRegexp(`CNI-IPMASQ -s %s/32`, pod.addr))
+			Expect(pod.node.Run(backend+"-save", "-t", "nat")).To(MatchRegexp(`-A CNI-IPM\S+ -s %s/32`, pod.addr))
 			cluster.awaitSource(pod, harness.Partner, pod.node.Addr)
 		}
-	})
+	}, Entry("iptables-nft", "iptables-nft"), Entry("iptables-legacy", "iptables-legacy"))
 
 	It("follow ip-masq-agent's ConfigMap where there is one", func() {
 		cluster.setPolicy("ip-masq", "policy.yaml", "nonMasqueradeCIDRs: [rfc1918]")
@@ -162,7 +162,7 @@ resyncInterval: 60s`)
 		for _, node := range cluster.nodes {
 			node.Run("ip-masq", "uninstall")
 			Expect(node.Run("ls", "/opt/cni/bin")).NotTo(ContainSubstring("ip-masq"))
-			Expect(node.Sh(`nft list tables; iptables-save`)).NotTo(Or(ContainSubstring("cni_ip_masq"), ContainSubstring("CNI-IPM")))
+			Expect(node.Sh(`nft list ruleset; iptables-legacy-save`)).NotTo(Or(ContainSubstring("cni_ip_masq"), ContainSubstring("CNI-IPM")))
 		}
 	})
 })
@@ -191,7 +191,7 @@ func (c *kubeCluster) expectServicesWork(pods []kubePod) {
 
 func (c *kubeCluster) setPolicy(configMap, key, policy string) {
 	GinkgoHelper()
-	c.apply(fmt.Sprintf(`{apiVersion: v1, kind: ConfigMap, metadata: {name: %s, namespace: kube-system}, data: {%q: %q}}`,
+	c.apply(fmt.Sprintf("apiVersion: v1\nkind: ConfigMap\nmetadata: {name: %s, namespace: kube-system}\ndata: {%q: %q}",
 		configMap, key, policy))
 }
 

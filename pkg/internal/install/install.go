@@ -6,6 +6,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+
+	"ip-masq/pkg/internal/nodelock"
 )
 
 // ErrNotAdopted marks an Install that did all but adopt some containers.
@@ -39,7 +41,7 @@ func (in Installer) Install() (paths []string, err error) {
 	}
 	network := in.openNetwork(dataDir, edited)
 	if edited.text != file.text {
-		if err := in.checkReady(network); err != nil {
+		if err := in.prepare(network); err != nil {
 			return nil, fmt.Errorf("not installing, because containers would fail to start: %w", err)
 		}
 	}
@@ -63,18 +65,38 @@ func (in Installer) Install() (paths []string, err error) {
 	return append(paths, path), err
 }
 
-// checkReady asks what STATUS asks. A dry run may lack the right to try the
-// kernel, so it looks at the policy alone.
-func (in Installer) checkReady(n network) error {
+// prepare makes sure that an ADD would work. It stores the policy as the last
+// good one, so that a bad edit before the first ADD cannot stop containers.
+func (in Installer) prepare(n network) error {
 	call, err := n.call(nil)
 	if err != nil {
 		return err
 	}
+	// A dry run may lack the right to try the kernel.
 	if !in.DryRun {
-		return n.node.Status(n.name(), call.Entry, false)
+		if err := n.node.Status(n.name(), call.Entry, false); err != nil {
+			return err
+		}
+		lock, err := nodelock.Take(n.node.Store().Dir, "install")
+		if err != nil {
+			return err
+		}
+		defer lock.Release()
 	}
-	_, err = n.node.Revisions().Resolve(n.name(), call.Entry, false)
-	return err
+	rev, err := n.node.Revisions().Resolve(n.name(), call.Entry, false)
+	if err != nil {
+		return err
+	}
+	if rev.Fault != nil {
+		in.Report.Warn("The last good policy stays in force: " + rev.Fault.Error())
+	}
+	for _, warning := range rev.Warnings {
+		in.Report.Warn(warning.String())
+	}
+	if in.DryRun {
+		return nil
+	}
+	return n.node.Revisions().Save(n.name(), rev)
 }
 
 // placeEntry returns the path that the list has afterwards.

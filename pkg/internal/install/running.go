@@ -25,10 +25,10 @@ type container struct {
 	started        time.Time
 }
 
-// shortID cuts a generated ID as the runtimes' own tools do.
+// shortID cuts a generated ID as crictl does.
 func shortID(id string) string {
 	if len(id) == 64 {
-		return id[:12]
+		return id[:13]
 	}
 	return id
 }
