@@ -32,7 +32,8 @@ var (
 	// switch variants or put their own programs on the PATH.
 	needsRealIptables = Label("real-iptables")
 	// slow marks specs that take seconds: big inputs, or a time-out to wait for.
-	slow = Label("slow")
+	// They start first, so that no run ends with one of them alone.
+	slow = []any{Label("slow"), SpecPriority(1)}
 )
 
 // The usual network, and the addresses of its first container.
