@@ -56,7 +56,7 @@ var _ = Describe("agent", Label(lab.Nftables.Name), func() {
 		Expect(site.WriteFile(site.conflist, stock.JSON())).To(Succeed())
 		awaitEntry()
 		Expect(site.Sh("rm -r " + site.binDir)).To(Succeed())
-		Eventually(site.plugin()).Should(BeARegularFile())
+		Eventually(site.plugin).Should(BeARegularFile())
 
 		By("an ADD that the runtime began with the rewritten conflist")
 		late := must(site.RunContainer("late", stock))

@@ -64,7 +64,7 @@ var _ = onEachBackend("install", func(backend lab.Backend) {
 		site := newInstallSite(backend, "10-pods.conflist", stock.JSON())
 		older := must(site.RunContainer("older", stock))
 		open := must(older.Dial(lab.Flow{To: exemptV4}))
-		defer open.Close()
+		DeferCleanup(open.Close)
 		before := must(open.Ask())
 		Expect(before.Source.Addr().String()).To(Equal(lab.NodeV4))
 
@@ -114,6 +114,19 @@ var _ = Describe("install", Label(lab.Nftables.Name), func() {
 		state = site.state()
 		Expect(site.mustRun("uninstall", "--dry-run", "--force")).To(MatchRegexp(`(?m)^-.*"type": "ip-masq"`))
 		Expect(site.state()).To(Equal(state))
+	})
+
+	It("warns that open connections are at risk only where the kernel tracks none", func() {
+		web := must(site.RunContainer("web", stock))
+		Expect(site.mustRun("install", "--dry-run")).To(ContainSubstring("will be reset"))
+
+		Expect(site.Sh("iptables -A FORWARD -m conntrack --ctstate INVALID -j DROP")).To(Succeed())
+		open := must(web.Dial(lab.Flow{To: elsewhereV4}))
+		DeferCleanup(open.Close)
+		before := must(open.Ask())
+		Expect(site.mustRun("install")).NotTo(ContainSubstring("will be reset"))
+		Expect(open.Ask()).To(Equal(before))
+		expectExempting(web)
 	})
 
 	It("adopts the living, whether in libcni's cache or not, and none of the dead", func() {
@@ -321,7 +334,7 @@ var _ = onEachBackend("install --nomad", func(backend lab.Backend) {
 		expectExempting(older)
 		expectExempting(newer)
 		open := must(newer.Dial(lab.Flow{To: elsewhereV4}))
-		defer open.Close()
+		DeferCleanup(open.Close)
 		before := must(open.Ask())
 
 		wrapper("uninstall")

@@ -117,7 +117,7 @@ func (p kubePod) seesOutsideClient(outside *harness.Outside) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	defer response.Body.Close()
+	defer func() { _ = response.Body.Close() }()
 	body, err := io.ReadAll(response.Body)
 	return strings.TrimSpace(string(body)), err
 }

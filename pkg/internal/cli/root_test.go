@@ -46,7 +46,7 @@ func TestVersion(t *testing.T) {
 
 func TestWrongUsageExitsWith2(t *testing.T) {
 	for args, want := range map[string]string{
-		"verison":            "Did you mean this?\n\tversion",
+		"versin":             "Did you mean this?\n\tversion",
 		"version --jsn":      "unknown flag: --jsn\nRun 'ip-masq version --help'",
 		"version extra":      `"extra"`,
 		"version --data-dir": "needs an argument",
@@ -96,10 +96,10 @@ func TestColorOnlyOnATerminal(t *testing.T) {
 	t.Setenv("TERM", "xterm")
 	terminal, err := os.OpenFile("/dev/ptmx", os.O_RDWR|unix.O_NOCTTY, 0)
 	g.Expect(err).NotTo(HaveOccurred())
-	defer terminal.Close()
+	t.Cleanup(func() { _ = terminal.Close() })
 	file, err := os.Create(t.TempDir() + "/out")
 	g.Expect(err).NotTo(HaveOccurred())
-	defer file.Close()
+	t.Cleanup(func() { _ = file.Close() })
 
 	g.Expect(colorsFor(terminal).red("x")).To(Equal("\x1b[31mx\x1b[0m"))
 	g.Expect(colorsFor(file).red("x")).To(Equal("x"))

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"slices"
 	"strings"
 
@@ -23,6 +24,9 @@ func (in Installer) adoptRunning(n network) error {
 	if err != nil || len(strangers) == 0 {
 		return err
 	}
+	if !n.masqueradesWithoutUs() && !tracksFlows() {
+		in.Report.Warn("The kernel tracks no connection here, so it cannot tell open ones from new. Any that the policy masquerades will be reset.")
+	}
 	return in.change("Adopting "+countContainers(len(strangers)), "", func() error {
 		var failures []error
 		for _, c := range strangers {
@@ -32,6 +36,12 @@ func (in Installer) adoptRunning(n network) error {
 		}
 		return errors.Join(failures...)
 	})
+}
+
+// tracksFlows is false on a node that has had no NAT or stateful rule so far.
+func tracksFlows() bool {
+	count, err := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_count")
+	return err == nil && strings.TrimSpace(string(count)) != "0"
 }
 
 func (in Installer) findStrangers(n network) ([]container, error) {
@@ -78,7 +88,7 @@ func (in Installer) adopt(n network, c container) error {
 
 func isBadRequest(err error) bool {
 	var fault *config.Error
-	return errors.As(err, &fault) && fault.Origin.File == config.RequestOrigin
+	return errors.As(err, &fault) && fault.File == config.RequestOrigin
 }
 
 // namesOnly returns what is left of a container once each request is dropped.

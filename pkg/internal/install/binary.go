@@ -30,8 +30,8 @@ func OpenBinary(path string) (*Binary, error) {
 	return &Binary{file, digest}, nil
 }
 
-// Close releases the program's file.
-func (b *Binary) Close() error { return b.file.Close() }
+// Close releases the program's file, which was only read.
+func (b *Binary) Close() { _ = b.file.Close() }
 
 func (b *Binary) isAt(path string) bool {
 	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() || info.Mode()&0o100 == 0 {
