@@ -1,0 +1,198 @@
+package integration_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/netip"
+	"strings"
+	"syscall"
+
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+
+	"ip-masq/integration/lab"
+)
+
+type reportedFlow struct {
+	ContainerID, Namespace, Name, Protocol, Destination, TranslatedSource, TranslatedDestination, Verdict string
+}
+
+func flowsOn(node *lab.Node, args ...string) []reportedFlow {
+	GinkgoHelper()
+	var report struct{ Flows []reportedFlow }
+	out := must(node.Run(append([]string{node.Binary, "flows", "--json"}, args...)...))
+	Expect(json.Unmarshal([]byte(out), &report)).To(Succeed())
+	return report.Flows
+}
+
+// openFlow opens a connection for the rest of the spec, and returns its source
+// as the far end saw it.
+func openFlow(c *lab.Container, flow lab.Flow) string {
+	GinkgoHelper()
+	conn := must(c.Dial(flow))
+	DeferCleanup(conn.Close)
+	return must(conn.Ask()).Source.String()
+}
+
+func followFlowsOn(node *lab.Node, args ...string) *lab.Process {
+	GinkgoHelper()
+	follower := must(node.Start(lab.Command{Args: append([]string{node.Binary, "flows", "--follow"}, args...)}))
+	Eventually(follower.Output).Should(ContainSubstring("Following"))
+	return follower
+}
+
+const eachVerdict = `{"nonMasqueradeCIDRs": ["10.240.0.0/16"], "snat": [{"to": "` + lab.SpareV4 + `", "protocol": "tcp", "ports": [22]}]}`
+
+var _ = onEachBackend("flows", func(backend lab.Backend) {
+	It("names the right one of 100 containers that share the node's address", Label("slow"), func() {
+		node := newNode(backend)
+		network := lab.NewNetwork("pods", lab.Bridge("cni0", subnetV4), backend.Plugin("{}"))
+		seenAs := make([]string, 100)
+		for i := range seenAs {
+			c := runNamedPod(node, network, fmt.Sprint("c", i), "shop", fmt.Sprint("web-", i))
+			// All from one port, so only the translation tells them apart.
+			seenAs[i] = openFlow(c, lab.Flow{To: elsewhereV4, From: c.V4() + ":40000"})
+		}
+		for i, source := range seenAs {
+			Expect(source).To(HavePrefix(lab.NodeV4 + ":"))
+			Expect(flowsOn(node, source)).To(Equal([]reportedFlow{{
+				ContainerID: fmt.Sprint("c", i), Namespace: "shop", Name: fmt.Sprint("web-", i), Protocol: "tcp", Verdict: "masquerade",
+				Destination: elsewhereV4 + ":9000", TranslatedDestination: elsewhereV4 + ":9000", TranslatedSource: source,
+			}}))
+		}
+	})
+
+	It("and metrics tell the verdicts apart, and no report changes anything", func() {
+		node := newNode(backend)
+		web := must(node.RunContainer("web", pods(backend, eachVerdict)))
+		Expect(node.Sh("iptables -t nat -A PREROUTING -d 10.96.0.1 -j DNAT --to " + exemptV4)).To(Succeed())
+		Expect(node.Outside.Listen(lab.Port)).To(Succeed())
+		for flow, verdict := range map[lab.Flow]string{
+			{To: "10.96.0.1"}: "keep", {To: elsewhereV4 + ":22"}: "snat", {To: elsewhereV4}: "masquerade", {To: elsewhereV6, Protocol: lab.UDP}: "masquerade",
+		} {
+			Expect(flowsOn(node, openFlow(web, flow))).To(ConsistOf(HaveField("Verdict", verdict)), flow.To)
+		}
+		Expect(node.SeenBy(elsewhereV4)).To(Equal(lab.NodeV4), "the node's own connection is not listed")
+		Expect(flowsOn(node)).To(HaveLen(4))
+
+		everything := func() string {
+			return must(node.Rules()) + must(node.Run("find", lab.DataDir, "-printf", "%p %s %T@\n"))
+		}
+		before := everything()
+		Expect(node.Tool("flows").Stdout).To(MatchRegexp(`web +- +pods +tcp +10.244.1.2:\d+ +10.244.1.2:\d+ +10.96.0.1:9000 +10.240.0.9:9000 +keep\n`))
+		Expect(strings.Split(node.Tool("metrics").Stdout, "\n")).To(ContainElements(
+			`ip_masq_attachments{backend="`+backend.Name+`",network="pods",state="live"} 1`,
+			`ip_masq_flows{network="pods",verdict="keep"} 1`,
+			`ip_masq_flows{network="pods",verdict="masquerade"} 2`,
+			`ip_masq_flows{network="pods",verdict="snat"} 1`,
+			`ip_masq_policy_fault{network="pods"} 0`))
+		Expect(node.Tool("list").Err()).To(Succeed())
+		Expect(node.Tool("explain", "web", exemptV4).Err()).To(Succeed())
+		Expect(everything()).To(Equal(before))
+	})
+})
+
+var _ = Describe("The reports", Label(lab.Nftables.Name), func() {
+	var node *lab.Node
+	network := pods(lab.Nftables, exempting)
+	BeforeEach(func() { node = newNode(lab.Nftables) })
+
+	It("follow new flows while an address changes hands, and stop on SIGTERM", func() {
+		text, asJSON := followFlowsOn(node), followFlowsOn(node, "--json", lab.NodeV4)
+		for _, id := range []string{"first", "second"} {
+			c := must(node.NewContainer(id)).Arg("IP", podV4).Arg("K8S_POD_NAME", "a\n\x1b[2J")
+			Expect(c.Add(network)).To(Succeed())
+			source := must(c.Probe(lab.Flow{To: elsewhereV4})).Source
+			Eventually(text.Output).Should(ContainSubstring(
+				`seen-as=%s destination=203.0.113.9:9000 dnat-to=- verdict=masquerade network="pods" container=%q name="a\n\x1b[2J"`+"\n", source, id))
+			Eventually(asJSON.Output).Should(MatchRegexp(`"event":"flow".*"containerID":%q.*"translatedSource":"%s"`, id, source))
+			Expect(c.SeenBy(exemptV4)).To(Equal(podV4))
+			Eventually(text.Output).Should(ContainSubstring(`verdict=keep network="pods" container=%q`, id))
+			Expect(c.Del(network)).To(Succeed())
+		}
+		Expect(asJSON.Signal(syscall.SIGTERM)).To(Succeed())
+		ended := asJSON.Wait()
+		Expect(ended.Code).To(Equal(0))
+		Expect(strings.Count(ended.Stdout, "\n")).To(Equal(2))
+	})
+
+	It("say when events were lost, and go on", Label("slow"), func() {
+		web := must(node.RunContainer("web", network))
+		follower := followFlowsOn(node, "--json", lab.NodeV4)
+		Expect(follower.Signal(syscall.SIGSTOP)).To(Succeed())
+		Expect(web.Do(func() error {
+			socket, err := net.ListenUDP("udp4", nil)
+			if err != nil {
+				return err
+			}
+			defer socket.Close()
+			const moreThanTheQueueHolds = 60_000
+			for port := uint16(1); port <= moreThanTheQueueHolds && err == nil; port++ {
+				_, err = socket.WriteToUDPAddrPort(nil, netip.AddrPortFrom(netip.MustParseAddr(exemptV4), port))
+			}
+			return err
+		})).To(Succeed())
+		Expect(follower.Signal(syscall.SIGCONT)).To(Succeed())
+		Eventually(follower.Output).Should(ContainSubstring(`"event":"lost"}`))
+		Eventually(func() string {
+			Expect(web.SeenBy(elsewhereV4)).To(Equal(lab.NodeV4))
+			return follower.Output()
+		}).Should(ContainSubstring(`"verdict":"masquerade"`))
+	})
+
+	It("refuse to follow a kernel that sends no events", func() {
+		Expect(node.Sysctl("netfilter/nf_conntrack_events", "0")).To(Succeed())
+		Expect(node.Tool("flows", "--follow").Err()).To(MatchError(ContainSubstring("nf_conntrack_events=1")))
+	})
+
+	It("list live and dead containers with their policy, and keep names as text", func() {
+		Expect(node.Tool("list", "--json").Stdout).To(MatchJSON(`{"attachments": []}`))
+		Expect(node.WriteFile(policyFile, "allowRequests: {snatTo: 192.0.2.9}\nworkloads:\n- match: {K8S_POD_NAMESPACE: billing}")).To(Succeed())
+		api := must(node.NewContainer(strings.Repeat("ab", 32))).Arg("K8S_POD_NAMESPACE", "billing").Arg("K8S_POD_NAME", "api\x1b[2J").Arg("IP_MASQ_SNAT_TO", lab.SpareV4)
+		Expect(api.Add(network)).To(Succeed())
+		Expect(must(node.RunContainer("gone", network)).Kill()).To(Succeed())
+
+		Expect(node.Tool("list").Stdout).To(MatchRegexp(`^CONTAINER +NAME +NETWORK +INTERFACE +ADDRESSES +BACKEND +POLICY +STATE
+ababababababa +billing/api\\x1b\[2J +pods +eth0 +10.244.1.2,fd00:244:1::2 +nftables +\w{8}\+workload\+request +live
+gone +- +pods +eth0 +10.244.1.3,fd00:244:1::3 +nftables +\w{8} +dead
+$`))
+		Expect(node.Run("sh", "-c", `"$0" list --json | jq '.attachments | map(del(.added, .policy.revision, .reason))'`, node.Binary)).To(MatchJSON(`[
+			{"network": "pods", "containerID": "` + api.ID + `", "ifName": "eth0", "namespace": "billing", "name": "api\u001b[2J",
+			 "addresses": ["10.244.1.2", "fd00:244:1::2"], "backend": "nftables", "wrapped": false, "state": "live",
+			 "policy": {"workload": {"file": "` + policyFile + `", "line": 3}, "request": {"snatTo": ["192.0.2.9"]}}},
+			{"network": "pods", "containerID": "gone", "ifName": "eth0",
+			 "addresses": ["10.244.1.3", "fd00:244:1::3"], "backend": "nftables", "wrapped": false, "state": "dead", "policy": {}}]`))
+	})
+
+	It("count sweeps, repairs, policy errors and syncs", func() {
+		samples := func() []string { return strings.Split(must(node.Run(node.Binary, "metrics")), "\n") }
+		counted := []string{"sweep_removals_total", "drift_repairs_total", "policy_errors_total", "last_good_sync_timestamp_seconds"}
+		must(node.RunContainer("web", network))
+		Expect(must(node.RunContainer("gone", network)).Kill()).To(Succeed())
+		for _, name := range counted {
+			Expect(samples()).To(ContainElement("ip_masq_" + name + " 0"))
+		}
+
+		Expect(node.Tool("gc").Err()).To(Succeed())
+		Expect(node.Sh("nft flush ruleset")).To(Succeed())
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		Expect(node.WriteFile(policyFile, "sweep: [")).To(Succeed())
+		must(node.RunContainer("late", network))
+		for _, name := range counted {
+			Expect(samples()).To(ContainElement(MatchRegexp(`^ip_masq_%s [1-9]\d*$`, name)))
+		}
+		Expect(samples()).To(ContainElement(`ip_masq_policy_fault{network="pods"} 1`))
+	})
+
+	It("ask for root in plain words", func() {
+		must(node.RunContainer("web", network))
+		// A copy, since the checkout may be closed to other users.
+		Expect(node.Sh("install -m 755 " + node.Binary + " /run/ip-masq-copy")).To(Succeed())
+		for _, args := range [][]string{{"list"}, {"explain", "web", exemptV4}, {"flows"}, {"metrics"}} {
+			result := node.Exec(lab.Command{Args: append([]string{"setpriv", "--reuid=65534", "/run/ip-masq-copy"}, args...)})
+			Expect(result.Code).To(Equal(1), args[0])
+			Expect(result.Stderr).To(ContainSubstring("as root, for example with sudo"), args[0])
+		}
+	})
+})
