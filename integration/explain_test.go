@@ -138,8 +138,8 @@ Because:    nonMasqueradeCIDRs has 10.240.0.0/16 (network layer, /etc/cni/ip-mas
 		web := must(node.RunContainer("web", network))
 		Expect(node.Listen(lab.Port)).To(Succeed())
 		Expect(node.Sh(`
-			ip route add 203.0.113.0/25 via ` + lab.OutsideV4 + ` src ` + lab.SpareV4 + `
-			ip route add 203.0.113.128/25 via 198.51.100.254 table 7
+			ip route add 203.0.113.0/25 via ` + lab.OutsideV4 + ` dev eth0 onlink src ` + lab.SpareV4 + `
+			ip route add 203.0.113.128/25 via 198.51.100.254 dev ens1 onlink table 7
 			ip rule add from ` + podV4 + ` lookup 7`)).To(Succeed())
 		for to, want := range map[string]string{"203.0.113.9": lab.NodeV4, "203.0.113.200": lab.SecondV4, lab.NodeV4: podV4} {
 			Expect(web.SeenBy(to)).To(Equal(want), to)

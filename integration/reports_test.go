@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"regexp"
 	"strings"
 	"syscall"
 
@@ -42,6 +43,12 @@ func followFlowsOn(node *lab.Node, args ...string) *lab.Process {
 	return follower
 }
 
+// rulesAndRecords changes when any rule does, or any file in the dataDir is written.
+func rulesAndRecords(node *lab.Node) string {
+	GinkgoHelper()
+	return must(node.Rules()) + must(node.Run("find", lab.DataDir, "-printf", "%p %s %T@\n"))
+}
+
 const eachVerdict = `{"nonMasqueradeCIDRs": ["10.240.0.0/16"], "snat": [{"to": "` + lab.SpareV4 + `", "protocol": "tcp", "ports": [22]}]}`
 
 var _ = onEachBackend("flows", func(backend lab.Backend) {
@@ -76,10 +83,7 @@ var _ = onEachBackend("flows", func(backend lab.Backend) {
 		Expect(node.SeenBy(elsewhereV4)).To(Equal(lab.NodeV4), "the node's own connection is not listed")
 		Expect(flowsOn(node)).To(HaveLen(4))
 
-		everything := func() string {
-			return must(node.Rules()) + must(node.Run("find", lab.DataDir, "-printf", "%p %s %T@\n"))
-		}
-		before := everything()
+		before := rulesAndRecords(node)
 		Expect(node.Tool("flows").Stdout).To(MatchRegexp(`web +- +pods +tcp +10.244.1.2:\d+ +10.244.1.2:\d+ +10.96.0.1:9000 +10.240.0.9:9000 +keep\n`))
 		Expect(strings.Split(node.Tool("metrics").Stdout, "\n")).To(ContainElements(
 			`ip_masq_attachments{backend="`+backend.Name+`",network="pods",state="live"} 1`,
@@ -89,7 +93,7 @@ var _ = onEachBackend("flows", func(backend lab.Backend) {
 			`ip_masq_policy_fault{network="pods"} 0`))
 		Expect(node.Tool("list").Err()).To(Succeed())
 		Expect(node.Tool("explain", "web", exemptV4).Err()).To(Succeed())
-		Expect(everything()).To(Equal(before))
+		Expect(rulesAndRecords(node)).To(Equal(before))
 	})
 })
 
@@ -157,12 +161,14 @@ var _ = Describe("The reports", Label(lab.Nftables.Name), func() {
 ababababababa +billing/api\\x1b\[2J +pods +eth0 +10.244.1.2,fd00:244:1::2 +nftables +\w{8}\+workload\+request +live
 gone +- +pods +eth0 +10.244.1.3,fd00:244:1::3 +nftables +\w{8} +dead
 $`))
-		Expect(node.Run("sh", "-c", `"$0" list --json | jq '.attachments | map(del(.added, .policy.revision, .reason))'`, node.Binary)).To(MatchJSON(`[
+		varying := regexp.MustCompile(`"(added|revision|reason)": "[^"]+"`)
+		Expect(varying.ReplaceAllString(node.Tool("list", "--json").Stdout, `"$1": "x"`)).To(MatchJSON(`{"attachments": [
 			{"network": "pods", "containerID": "` + api.ID + `", "ifName": "eth0", "namespace": "billing", "name": "api\u001b[2J",
-			 "addresses": ["10.244.1.2", "fd00:244:1::2"], "backend": "nftables", "wrapped": false, "state": "live",
-			 "policy": {"workload": {"file": "` + policyFile + `", "line": 3}, "request": {"snatTo": ["192.0.2.9"]}}},
+			 "addresses": ["10.244.1.2", "fd00:244:1::2"], "backend": "nftables", "wrapped": false, "state": "live", "added": "x",
+			 "policy": {"revision": "x", "workload": {"file": "` + policyFile + `", "line": 3}, "request": {"snatTo": ["192.0.2.9"]}}},
 			{"network": "pods", "containerID": "gone", "ifName": "eth0",
-			 "addresses": ["10.244.1.3", "fd00:244:1::3"], "backend": "nftables", "wrapped": false, "state": "dead", "policy": {}}]`))
+			 "addresses": ["10.244.1.3", "fd00:244:1::3"], "backend": "nftables", "wrapped": false, "state": "dead", "added": "x",
+			 "reason": "x", "policy": {"revision": "x"}}]}`))
 	})
 
 	It("count sweeps, repairs, policy errors and syncs", func() {

@@ -33,8 +33,10 @@ type other struct {
 	trail string
 
 	source, destination netip.Prefix
-	accepts, ipsec      bool
-	remove              string
+	// notSource holds the sources that it spares.
+	notSource      []netip.Prefix
+	accepts, ipsec bool
+	remove         string
 }
 
 const srcnat, deepestJump = 100, 16
@@ -54,12 +56,17 @@ func othersInIPTables(table node.IPTablesSurvey) []other {
 		source, _ := netip.ParsePrefix(rule.Value("-s"))
 		destination, _ := netip.ParsePrefix(rule.Value("-d"))
 		o.source, o.destination = narrow(o.source, source), narrow(o.destination, destination)
+		if spared, err := netip.ParsePrefix(rule.Value("!-s")); err == nil {
+			o.notSource = append(slices.Clip(o.notSource), spared)
+		}
 		o.ipsec = o.ipsec || rule.Value("--pol") == "ipsec"
 		target := rule.Target()
 		o.trail += " " + target + " " + rule.Value("--comment") + " " + rule.Value("-o", "!-o")
 		switch {
 		case rule.Value("--mark") != "", strings.HasPrefix(target, iptables.Prefix), depth > deepestJump:
 			// Marked packets are the ones that we yield.
+		case rule.Value("--src-type") == "LOCAL":
+			// The node's own packets, as in Docker's rule for its published ports.
 		case target == "MASQUERADE", target == "SNAT", target == "ACCEPT":
 			o.accepts = target == "ACCEPT"
 			found = append(found, o)
@@ -178,5 +185,8 @@ func (o other) author() string {
 
 func (o other) covers(addr netip.Addr) bool {
 	inFamily := func(p netip.Prefix) bool { return !p.IsValid() || p.Addr().Is4() == addr.Is4() }
+	if slices.ContainsFunc(o.notSource, func(p netip.Prefix) bool { return p.Contains(addr) }) {
+		return false
+	}
 	return (o.family == 0 || o.family == plan.FamilyOf(addr)) && inFamily(o.destination) && (!o.source.IsValid() || o.source.Contains(addr))
 }

@@ -17,24 +17,37 @@ import (
 
 // writePolicy returns the commands that add a policy file to a network.
 func (e *exam) writePolicy(network, name, content string) string {
-	dir := config.DefaultConfigPath
-	for _, n := range e.Networks {
-		if n.Name != network || n.Current == nil {
-			continue
-		}
-		for _, path := range n.Current.Settings.ConfigPaths {
-			if info, err := os.Stat(path); err == nil && info.IsDir() || err != nil && filepath.Ext(path) == "" {
-				dir = path
-			}
-		}
+	var paths []string
+	if i := slices.IndexFunc(e.Networks, func(n node.NetworkSurvey) bool { return n.Name == network && n.Current != nil }); i >= 0 {
+		paths = e.Networks[i].Current.Settings.ConfigPaths
 	}
-	return fmt.Sprintf("mkdir -p %s && echo %s > %s && %s", quote(dir), quote(content), quote(filepath.Join(dir, name)), e.command("sync"))
+	var lastFile policy.Origin
+	for _, path := range paths {
+		if isFolder(path) {
+			return fmt.Sprintf("mkdir -p %s && echo %s > %s && %s", quote(path), quote(content), quote(filepath.Join(path, name)), e.command("sync"))
+		}
+		lastFile.File = path
+	}
+	// The network reads no folder, so a new file would go unseen.
+	return e.edit(lastFile) + " # add " + content
+}
+
+// isFolder goes by the name if nothing is there yet.
+func isFolder(path string) bool {
+	if info, err := os.Stat(path); err == nil {
+		return info.IsDir()
+	}
+	return filepath.Ext(path) == "" || filepath.Ext(path) == ".d"
 }
 
 // edit returns the commands that open a policy file at a line, and apply it.
+// A runtime does not say which conflist it read, and only it can apply one.
 func (e *exam) edit(at policy.Origin) string {
 	if at.File == "" || at.File == config.ConflistOrigin {
-		return "ip-masq validate /etc/cni/net.d/*.conflist"
+		return `find /etc/cni/net.d -type f -exec grep -q '"ip-masq"' {} ';' -exec ${EDITOR:-vi} {} ';'`
+	}
+	if _, err := os.Lstat(at.File); err != nil && isFolder(at.File) {
+		return "mkdir -p " + quote(at.File) + " && " + e.command("sync")
 	}
 	return fmt.Sprintf("${EDITOR:-vi} +%d %s && %s", max(at.Line, 1), quote(at.File), e.command("sync"))
 }
