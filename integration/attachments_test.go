@@ -117,8 +117,11 @@ var _ = inEachMode("An attachment", func(backend lab.Backend) {
 		for _, c := range []*lab.Container{web, db} {
 			expectSources(c, map[string]string{elsewhereV4: lab.NodeV4, elsewhereV6: lab.NodeV6})
 		}
+		Expect(web.Listen(lab.Port)).To(Succeed())
+		Expect(node.Outside.SeenAs(lab.Flow{Protocol: lab.UDP, To: podV4})).To(Equal(lab.OutsideV4))
 		Expect(flowsFrom(podV4)).To(ContainSubstring("udp"))
 		Expect(web.Del(network)).To(Succeed())
+		Expect(node.Run("conntrack", "--dump", "--reply-src", podV4)).To(BeEmpty())
 		Expect(flowsFrom(podV4) + flowsFrom(podV6)).To(BeEmpty())
 		Expect(flowsFrom(db.V4())).To(ContainSubstring("udp"))
 		Expect(flowsFrom(db.V6())).To(ContainSubstring("udp"))

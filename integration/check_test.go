@@ -13,7 +13,7 @@ const richSettings = `{
 	"masqueradeCIDRs": ["10.240.7.0/24", "2001:db8:113::/48"],
 	"snat": [{"to": "192.0.2.9", "protocol": "tcp", "ports": [22, "8000-8100"], "destinations": ["0.0.0.0/0"]},
 		{"to": "2001:db8:1::9", "destinations": ["2001:db8:113:7::/64"]}],
-	"toPorts": "2000-2999,5000-8999", "masqueradeInterfaces": ["eth0", "ens*"], "yieldMark": "0x4010"}`
+	"toPorts": "2000-2999,5000-8999", "masqueradeInterfaces": ["eth0", "ens*"], "yieldMark": "0x4010", "dropInvalid": true}`
 
 var _ = inEachMode("CHECK", func(backend lab.Backend) {
 	var node *lab.Node

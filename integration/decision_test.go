@@ -3,6 +3,7 @@ package integration_test
 import (
 	"net"
 	"net/netip"
+	"strings"
 	"time"
 
 	. "github.com/onsi/ginkgo/v2"
@@ -109,11 +110,7 @@ var _ = onEachBackend("The decision", func(backend lab.Backend) {
 		node := newNode(backend)
 		network := pods(backend, `{"masqueradeCIDRs": ["0.0.0.0/0", "::/0"]}`)
 		web, db := must(node.RunContainer("web", network)), must(node.RunContainer("db", network))
-		for _, key := range []string{"bridge/bridge-nf-call-iptables", "bridge/bridge-nf-call-ip6tables"} {
-			if err := node.Sysctl(key, bridgeNetfilter); err != nil && bridgeNetfilter == "1" {
-				skipOutsideCI("needs the br_netfilter module")
-			}
-		}
+		setBridgeNetfilter(node, bridgeNetfilter)
 		inBothFamilies(node, "$iptables -t nat -A POSTROUTING -j MASQUERADE", nil)
 
 		for _, to := range []string{db.V4(), "224.0.0.1", "10.244.1.255", "255.255.255.255"} {
@@ -126,7 +123,41 @@ var _ = onEachBackend("The decision", func(backend lab.Backend) {
 		Entry("with br_netfilter on", "1"),
 		Entry("with br_netfilter off", "0"),
 	)
+
+	// No router forwards to fe80::/10, so only bridged packets meet this setting.
+	DescribeTable("for an IPv6 link-local neighbour", func(settings string, source OmegaMatcher) {
+		node, network := newNode(backend), pods(backend, settings)
+		web, db := must(node.RunContainer("web", network)), must(node.RunContainer("db", network))
+		setBridgeNetfilter(node, "1")
+		Expect(node.Sh("nsenter --net=" + db.NetNS + " ip address add fe80::99/64 dev eth0 nodad")).To(Succeed())
+		index, _, _ := strings.Cut(must(node.Run("nsenter", "--net="+web.NetNS, "ip", "link", "show", "eth0")), ":")
+		Expect(datagramSource(web, db, podV6, "fe80::99%"+index)).To(source)
+	},
+		Entry("keeps the source by default", `{}`, Equal(podV6)),
+		Entry("masquerades with masqLinkLocalIPv6", `{"masqLinkLocalIPv6": true}`, HavePrefix("fe80:")),
+	)
+
+	It("serves a container with IPv6 alone, and one with no address", func() {
+		node := newNode(backend)
+		onlyV6 := lab.NewNetwork("pods", lab.Bridge("cni0", subnetV6), backend.Plugin(exempting))
+		layer2 := lab.NewNetwork("other", lab.Config{"type": "bridge", "bridge": "cni1"}, backend.Plugin(exempting))
+		web, db := must(node.RunContainer("web", onlyV6)), must(node.RunContainer("db", layer2))
+		expectSources(web, map[string]string{exemptV6: podV6, elsewhereV6: lab.NodeV6})
+		Expect(node.Plugin(db.Call("CHECK", layer2)).Err()).To(Succeed())
+		Expect(web.Del(onlyV6)).To(Succeed())
+		Expect(db.Del(layer2)).To(Succeed())
+		Expect(node.Leftovers()).To(BeEmpty())
+	})
 })
+
+func setBridgeNetfilter(node *lab.Node, value string) {
+	GinkgoHelper()
+	for _, key := range []string{"bridge/bridge-nf-call-iptables", "bridge/bridge-nf-call-ip6tables"} {
+		if err := node.Sysctl(key, value); err != nil && value == "1" {
+			skipOutsideCI("needs the br_netfilter module")
+		}
+	}
+}
 
 // datagramSource returns the source that receiver sees on one datagram. Unlike
 // a Probe it needs no answer, so the destination may be a group.
@@ -142,12 +173,12 @@ func datagramSource(sender, receiver *lab.Container, from, to string) string {
 		in, err = net.ListenUDP(network, &net.UDPAddr{Port: int(destination.Port())})
 		return err
 	})).To(Succeed())
-	defer in.Close()
+	defer func() { Expect(in.Close()).To(Succeed()) }()
 	Expect(sender.Do(func() (err error) {
 		out, err = net.ListenUDP(network, &net.UDPAddr{IP: net.ParseIP(from)})
 		return err
 	})).To(Succeed())
-	defer out.Close()
+	defer func() { Expect(out.Close()).To(Succeed()) }()
 
 	must(out.WriteToUDPAddrPort([]byte("?"), destination))
 	Expect(in.SetDeadline(time.Now().Add(10 * time.Second))).To(Succeed())

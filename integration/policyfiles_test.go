@@ -37,6 +37,7 @@ data:
       - 10.240.0.0/16 # nodes
     masqLinkLocal: false
     resyncInterval: 60s
+    cidrLimit: 1
 `)).To(Succeed())
 		expectSources(must(node.RunContainer("web", pods(backend, `{}`))), map[string]string{
 			"10.244.2.9": podV4, "10.240.0.9": podV4, "10.128.0.9": lab.NodeV4, "169.254.10.1": podV4,

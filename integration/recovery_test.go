@@ -82,6 +82,22 @@ var _ = inEachMode("Recovery", func(backend lab.Backend) {
 		expectNextADDRestores(young)
 	})
 
+	It("after rules from before a sync are restored, the next ADD brings back the new policy", func() {
+		restore := must(node.SaveRules(backend))
+		Expect(node.WriteFile(policyFile, "nonMasqueradeCIDRs: [10.128.0.0/16]\n")).To(Succeed())
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		Expect(restore()).To(Succeed())
+		Expect(web.SeenBy("10.128.0.9")).To(Equal(lab.NodeV4))
+		expectNextADDRestores(web)
+		Expect(web.SeenBy("10.128.0.9")).To(Equal(podV4))
+	})
+
+	It("after a flush an ADD with IPv4 alone brings back IPv6 too", func() {
+		Expect(node.Flush(backend)).To(Succeed())
+		must(node.RunContainer("next", lab.NewNetwork("third", lab.PTP("10.246.1.0/24"), backend.Plugin(`{}`))))
+		expectExempting(web)
+	})
+
 	It("after a flush DEL succeeds and leaves nothing", func() {
 		Expect(node.Flush(backend)).To(Succeed())
 		Expect(web.Del(network)).To(Succeed())

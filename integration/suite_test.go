@@ -17,8 +17,9 @@ import (
 )
 
 func TestIntegration(t *testing.T) {
-	if os.Geteuid() != 0 && os.Getenv("CI") != "true" {
-		t.Skip("needs root; run `make test`")
+	_, err := os.Stat("../bin/plugins/bridge")
+	if (err != nil || os.Geteuid() != 0) && os.Getenv("CI") != "true" {
+		t.Skip("needs root and the programs in bin/; run `make test`")
 	}
 	RegisterFailHandler(Fail)
 	SetDefaultEventuallyTimeout(10 * time.Second)

@@ -219,6 +219,18 @@ var _ = onEachBackend("The sweep", func(backend lab.Backend) {
 			Expect(node.Sh("ip neigh flush dev cni0")).To(Succeed())
 			return web
 		}),
+		Entry("behind ptp that is older than the plugin and whose lease was wiped", func() *lab.Container {
+			web := serve(node, "web", 443, lab.NewNetwork("pods", lab.PTP("10.244.2.0/24", "fd00:244:2::/64").With(`{"ipMasq": true}`), lab.Portmap()))
+			removeLeases(node, web)
+			return web
+		}),
+		Entry("whose link on the node was renamed", func() *lab.Container {
+			web := serve(node, "web", 443, network)
+			link := web.Result.Interfaces[1].Name
+			Expect(node.Sh("ip link set " + link + " down; ip link set " + link + " name renamed up")).To(Succeed())
+			DeferCleanup(func() { expectExempting(web) })
+			return web
+		}),
 		Entry("of another network, whose ID is dead in this one", func() *lab.Container {
 			Expect(must(node.RunContainer("web", network)).Kill()).To(Succeed())
 			return serve(node, "web", 443, lab.NewNetwork("other",
@@ -257,6 +269,15 @@ var _ = Describe("ip-masq gc", needsRealIptables, func() {
 		Entry("in iptables-nft", lab.NFT, "iptables"),
 		Entry("in nftables", lab.Nftables, "nftables"),
 	)
+
+	It("removes nothing when it is run in another network namespace, where every link looks gone", func() {
+		node, network := newNode(lab.Nftables), pods(lab.Nftables, exempting)
+		web := must(node.RunContainer("web", network))
+		for _, command := range []string{"gc", "sync"} {
+			Expect(node.Exec(lab.Command{Args: []string{"unshare", "--net", node.Binary, command}}).Err()).To(MatchError(ContainSubstring("namespace")))
+		}
+		Expect(web.Check(network)).To(Succeed())
+	})
 
 	It("reports a suspect that it keeps, and removes it when the operator names it", func() {
 		node, network := newNode(lab.Nftables), publishing(lab.Nftables, "iptables", exempting)

@@ -142,6 +142,15 @@ var _ = onEachBackend("sync", func(backend lab.Backend) {
 			eventuallySeen(podV4)
 		})
 
+		It("follows the files of a network that first appears after it has started", func() {
+			watch("")
+			const file = "/etc/cni/other/policy.yaml"
+			Expect(node.WriteFile(file, exemptingFile)).To(Succeed())
+			db := must(node.RunContainer("db", otherPods(backend, `{"configPaths": ["`+file+`"]}`)))
+			Expect(node.WriteFile(file, swappedFile)).To(Succeed())
+			Eventually(db.SeenBy).WithArguments(elsewhereV4).Should(Equal(db.V4()))
+		})
+
 		if backend == lab.Nftables {
 			It("puts the rules back after each flush", func() {
 				watch("")

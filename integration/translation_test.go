@@ -3,6 +3,7 @@ package integration_test
 import (
 	"encoding/binary"
 	"net"
+	"slices"
 	"time"
 
 	. "github.com/onsi/ginkgo/v2"
@@ -66,6 +67,24 @@ var _ = onEachBackend("Translation", func(backend lab.Backend) {
 		Expect(firstRawPacket(web, node.Outside, experimental, elsewhereV4)).To(Equal(rawPacket{from: lab.NodeV4, to: elsewhereV4}))
 	})
 
+	It("snat and toPorts apply to SCTP", func() {
+		node := newNode(backend)
+		web := must(node.RunContainer("web", pods(backend, `{"toPorts": "2000-2999", "snat": [{"to": "192.0.2.9", "protocol": "sctp", "ports": [80]}]}`)))
+		// A packet made by hand needs no SCTP in the kernel, nor with this a checksum.
+		Expect(node.Sysctl("netfilter/nf_conntrack_checksum", "0")).To(Succeed())
+		out, in := rawSockets("ip4:132", web.Host, node.Outside)
+		for port, source := range map[byte]string{80: "192.0.2.9", 81: lab.NodeV4} {
+			header := []byte{0, 7, 0, port, 0, 0, 0, 0, 0, 0, 0, 0}
+			initChunk := []byte{1, 0, 0, 20, 0, 0, 0, 1, 0, 1, 0, 0, 0, 1, 0, 1, 0, 0, 0, 1}
+			must(out.WriteToIP(append(header, initChunk...), &net.IPAddr{IP: net.ParseIP(elsewhereV4)}))
+			packet := make([]byte, 128)
+			_, from, err := in.ReadFromIP(packet)
+			Expect(err).NotTo(HaveOccurred())
+			Expect(from.String()).To(Equal(source))
+			Expect(binary.BigEndian.Uint16(packet)).To(BeNumerically("~", 2499.5, 500))
+		}
+	})
+
 	DescribeTable("randomFully", func(settings string, keepsPorts bool) {
 		web := start(settings)
 		expectSources(web, map[string]string{elsewhereV4: lab.NodeV4, elsewhereV6: lab.NodeV6})
@@ -91,6 +110,8 @@ var _ = onEachBackend("Translation", func(backend lab.Backend) {
 	DescribeTable("a stray reset to a masqueraded destination, then one to an exempt range", func(dropInvalid bool, v4, v6 rawPacket) {
 		node := newNode(backend)
 		network := pods(backend, lab.Config{"dropInvalid": dropInvalid}.With(exempting).JSON())
+		// The firewall plugin accepts all that a container sends, from the top of FORWARD.
+		network.Plugins = slices.Insert(network.Plugins, 1, lab.Config{"type": "firewall", "backend": "iptables"})
 		web := must(node.RunContainer("web", network))
 		expectExempting(web)
 		Expect(firstRawPacket(web, node.Outside, "ip4:tcp", elsewhereV4, exemptV4)).To(Equal(v4))
@@ -106,9 +127,8 @@ var _ = onEachBackend("Translation", func(backend lab.Backend) {
 
 type rawPacket struct{ from, to string }
 
-// firstRawPacket sends one packet to each destination in turn, and returns the
-// first that arrives. Read as TCP, it is a reset that belongs to no connection.
-func firstRawPacket(sender *lab.Container, receiver *lab.Host, network string, destinations ...string) rawPacket {
+// rawSockets opens one on each host, for a network such as "ip4:tcp".
+func rawSockets(network string, sender, receiver *lab.Host) (out, in *net.IPConn) {
 	GinkgoHelper()
 	open := func(host *lab.Host) (conn *net.IPConn) {
 		Expect(host.Do(func() (err error) {
@@ -116,10 +136,17 @@ func firstRawPacket(sender *lab.Container, receiver *lab.Host, network string, d
 			return err
 		})).To(Succeed())
 		DeferCleanup(conn.Close)
+		Expect(conn.SetDeadline(time.Now().Add(10 * time.Second))).To(Succeed())
 		return conn
 	}
-	in, out := open(receiver), open(sender.Host)
+	return open(sender), open(receiver)
+}
 
+// firstRawPacket sends one packet to each destination in turn, and returns the
+// first that arrives. Read as TCP, it is a reset that belongs to no connection.
+func firstRawPacket(sender *lab.Container, receiver *lab.Host, network string, destinations ...string) rawPacket {
+	GinkgoHelper()
+	out, in := rawSockets(network, sender.Host, receiver)
 	const sourcePort, headerWords, reset = 7, 5, 0x04
 	for i, to := range destinations {
 		header := make([]byte, 4*headerWords)
@@ -127,7 +154,6 @@ func firstRawPacket(sender *lab.Container, receiver *lab.Host, network string, d
 		header[3], header[12], header[13] = byte(i), headerWords<<4, reset
 		must(out.WriteToIP(header, &net.IPAddr{IP: net.ParseIP(to)}))
 	}
-	Expect(in.SetDeadline(time.Now().Add(10 * time.Second))).To(Succeed())
 	for header := make([]byte, 128); ; {
 		_, from, err := in.ReadFromIP(header)
 		Expect(err).NotTo(HaveOccurred())

@@ -85,7 +85,7 @@ var _ = onEachBackend("The wrapper", func(backend lab.Backend) {
 	It("adopts an older container on CHECK, and cleans up after it on DEL", func() {
 		web := must(node.RunContainer("web", bridgeAlone))
 		open := must(web.Dial(lab.Flow{To: elsewhereV4}))
-		defer open.Close()
+		DeferCleanup(open.Close)
 		before := must(open.Ask())
 
 		wrapPlugins(node)

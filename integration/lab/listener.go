@@ -78,7 +78,7 @@ func (h *Host) answerStreams(listener net.Listener) {
 			return
 		}
 		go func() {
-			defer conn.Close()
+			defer func() { _ = conn.Close() }()
 			answer := h.answer(conn.RemoteAddr().(*net.TCPAddr).AddrPort())
 			for question := make([]byte, 1); ; {
 				if _, err := conn.Read(question); err != nil {

@@ -92,7 +92,7 @@ func (n *Node) boot() (err error) {
 	if err != nil {
 		return err
 	}
-	n.Host.outside = n.Outside
+	n.outside = n.Outside
 	if err := connect(n.Host, n.Outside); err != nil {
 		return fmt.Errorf("connecting the node to the outside: %w", err)
 	}

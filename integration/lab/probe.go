@@ -3,6 +3,7 @@ package lab
 import (
 	"bufio"
 	"cmp"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -65,8 +66,8 @@ func (h *Host) Probe(f Flow) (Answer, error) {
 	if err != nil {
 		return Answer{}, err
 	}
-	defer conn.Close()
-	return conn.Ask()
+	answer, err := conn.Ask()
+	return answer, errors.Join(err, conn.Close())
 }
 
 // Dial opens a connection that conntrack has not seen, unless From has a port.

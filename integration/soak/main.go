@@ -4,10 +4,13 @@
 package main
 
 import (
+	"context"
 	"flag"
 	"fmt"
 	"os"
+	"os/signal"
 	"slices"
+	"syscall"
 	"time"
 
 	"ip-masq/integration/lab"
@@ -38,10 +41,13 @@ func main() {
 		flag.Usage()
 		os.Exit(2)
 	}
+	// An interrupted run still removes its node.
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
 	for _, backend := range backends {
 		backend.NoComments = *noComments
 		started := time.Now()
-		counts, err := soak(backend, o)
+		counts, err := soak(ctx, backend, o)
 		fmt.Printf("%s, seed %d, %d workers, %s\n%s", backend.Name, o.seed, o.workers, time.Since(started).Round(time.Second), counts)
 		if err != nil {
 			fmt.Fprintln(os.Stderr, "soak: FAILED:", err)

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -33,7 +34,7 @@ type world struct {
 
 const operationsPerBoot = 500
 
-func soak(backend lab.Backend, o options) (_ *counts, err error) {
+func soak(ctx context.Context, backend lab.Backend, o options) (_ *counts, err error) {
 	w := &world{wanted: o, backend: backend}
 	if w.node, err = lab.NewNode(backend.Iptables); err != nil {
 		return &w.counts, err
@@ -46,7 +47,7 @@ func soak(backend lab.Backend, o options) (_ *counts, err error) {
 	// Even a short run has a reboot of each kind.
 	boots := max(3, o.operations/operationsPerBoot)
 	for boot := int64(1); ; boot++ {
-		if err := w.runBoot(o.operations*boot/boots, o.kills*boot/boots); err != nil {
+		if err := w.runBoot(ctx, o.operations*boot/boots, o.kills*boot/boots); err != nil {
 			return &w.counts, err
 		}
 		if boot == boots {
@@ -59,7 +60,7 @@ func soak(backend lab.Backend, o options) (_ *counts, err error) {
 }
 
 // runBoot works until the counts have reached these totals.
-func (w *world) runBoot(operations, kills int64) error {
+func (w *world) runBoot(ctx context.Context, operations, kills int64) error {
 	w.residents = nil
 	for i, p := range policies[:3] {
 		resident := &slot{id: fmt.Sprint("resident", i), policy: p}
@@ -72,13 +73,13 @@ func (w *world) runBoot(operations, kills int64) error {
 		w.residents = append(w.residents, resident)
 	}
 
-	group, ctx := errgroup.WithContext(context.Background())
+	group, working := errgroup.WithContext(ctx)
 	var busy atomic.Int64
 	busy.Store(int64(len(w.workers)))
 	for _, worker := range w.workers {
 		group.Go(func() error {
 			defer busy.Add(-1)
-			for ctx.Err() == nil && (w.operations.Load() < operations || w.kills.Load() < kills) {
+			for working.Err() == nil && (w.operations.Load() < operations || w.kills.Load() < kills) {
 				if err := worker.step(w.kills.Load() < kills); err != nil {
 					return err
 				}
@@ -94,7 +95,7 @@ func (w *world) runBoot(operations, kills int64) error {
 		}
 		return nil
 	})
-	if err := group.Wait(); err != nil {
+	if err := cmp.Or(group.Wait(), context.Cause(ctx)); err != nil {
 		return err
 	}
 	return w.audit()
