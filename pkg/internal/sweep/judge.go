@@ -64,6 +64,9 @@ type Evidence struct {
 	answers map[netip.Addr]bool
 	owners  map[netip.Addr]*records.Record
 	leased  map[string]time.Time
+	// leasedKeys is made on first need. vagueLease is set if a lease gives no key.
+	leasedKeys map[names.Key]bool
+	vagueLease bool
 }
 
 // Judge returns a verdict for each suspect, in their order. Calling it again
@@ -97,6 +100,7 @@ func (e *Evidence) Judge(ours []Ours, others []foreign.Rules) (forOurs, forOther
 }
 
 func (e *Evidence) index() {
+	e.leasedKeys, e.vagueLease = nil, false
 	e.owners, e.leased = map[netip.Addr]*records.Record{}, map[string]time.Time{}
 	for _, r := range e.Records {
 		if r.Death(e.BootID) == "" {
@@ -144,7 +148,7 @@ func (e *Evidence) byAddresses(id string, addrs []netip.Addr) Verdict {
 		}
 	}
 	if e.Leases != nil && !e.HasLease(id) {
-		return proven("host-local has no lease for it")
+		return proven(noLease)
 	}
 	return Verdict{}
 }
@@ -152,6 +156,7 @@ func (e *Evidence) byAddresses(id string, addrs []netip.Addr) Verdict {
 const (
 	notInList = "it is not among GC's valid attachments"
 	named     = "it was named with --container"
+	noLease   = "host-local has no lease for it"
 	noOwner   = "no comment, record or mapping says whose it is"
 	noStore   = "it has no record, and no lease store was located for its network"
 )
@@ -177,7 +182,7 @@ func (e *Evidence) judgeOurs(o Ours) Verdict {
 	case o.Damaged && !o.HasRules:
 		return Verdict{Dead: true, Reason: "its record is damaged, and it has no rules"}
 	case id == "":
-		return kept(noOwner)
+		return e.judgeNameless(o.Key)
 	}
 	if o.Record != nil {
 		if death := o.Record.Death(e.BootID); death != "" {
@@ -192,6 +197,24 @@ func (e *Evidence) judgeOurs(o Ours) Verdict {
 		return kept(noStore)
 	}
 	return v
+}
+
+// judgeNameless needs no ID: a key is a hash of the names that a lease holds.
+func (e *Evidence) judgeNameless(key names.Key) Verdict {
+	if e.leasedKeys == nil {
+		e.leasedKeys = map[names.Key]bool{}
+		for _, lease := range e.Leases {
+			e.leasedKeys[names.Attachment{Network: e.Network, ContainerID: lease.ContainerID, IfName: lease.IfName}.Key()] = true
+			e.vagueLease = e.vagueLease || lease.IfName == ""
+		}
+	}
+	switch {
+	case e.leasedKeys[key]:
+		return Verdict{}
+	case e.Leases == nil || e.vagueLease:
+		return kept(noOwner)
+	}
+	return proven(noLease)
 }
 
 // fate sums up our attachments of one container ID.

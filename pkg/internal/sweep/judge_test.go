@@ -16,7 +16,7 @@ import (
 func TestJudge(t *testing.T) {
 	addr, added := netip.MustParseAddr("10.0.0.2"), time.Unix(1000, 0)
 	web := names.Attachment{Network: "pods", ContainerID: "web", IfName: "eth0"}
-	lease := func(id string, after time.Duration) Leases { return Leases{addr: {id, added.Add(after)}} }
+	lease := func(id string, after time.Duration) Leases { return Leases{addr: {id, added.Add(after), "eth0"}} }
 	list := func(valid ...types.GCAttachment) Orders { return Orders{Valid: valid, HasValid: true} }
 
 	for _, c := range []struct {
@@ -60,5 +60,18 @@ func TestJudge(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+func TestRulesWithNoNameAreJudgedByTheirKey(t *testing.T) {
+	addr := netip.MustParseAddr("10.0.0.2")
+	own := Ours{Key: names.Attachment{Network: "pods", ContainerID: "web", IfName: "eth0"}.Key(), Addresses: []netip.Addr{addr}, HasRules: true}
+	for lease, dead := range map[Lease]bool{
+		{ContainerID: "web", IfName: "eth0"}: false, {ContainerID: "web"}: false, {ContainerID: "db", IfName: "eth0"}: true,
+	} {
+		e := Evidence{Network: "pods", Leases: Leases{addr: lease}}
+		if got, _ := e.Judge([]Ours{own}, nil); got[0].Dead != dead {
+			t.Errorf("with %+v: got %+v", lease, got[0])
+		}
 	}
 }

@@ -16,6 +16,8 @@ import (
 type Lease struct {
 	ContainerID string
 	Written     time.Time
+	// IfName is empty in the leases of old releases.
+	IfName string
 }
 
 // Leases is the content of a host-local store. It is nil if none is located.
@@ -56,9 +58,8 @@ func readLease(dir string, addr netip.Addr) (Lease, error) {
 	if err != nil {
 		return Lease{}, err
 	}
-	// The interface's name follows on a second line.
-	id, _, _ := strings.Cut(string(data), "\n")
-	return Lease{strings.TrimSpace(id), info.ModTime()}, nil
+	id, ifName, _ := strings.Cut(string(data), "\n")
+	return Lease{strings.TrimSpace(id), info.ModTime(), strings.TrimSpace(ifName)}, nil
 }
 
 // FreezeLeases takes host-local's own lock. Until release, no container can get
