@@ -130,7 +130,7 @@ var _ = Describe("The reports", Label(lab.Nftables.Name), func() {
 			if err != nil {
 				return err
 			}
-			defer socket.Close()
+			defer func() { _ = socket.Close() }()
 			const moreThanTheQueueHolds = 60_000
 			for port := uint16(1); port <= moreThanTheQueueHolds && err == nil; port++ {
 				_, err = socket.WriteToUDPAddrPort(nil, netip.AddrPortFrom(netip.MustParseAddr(exemptV4), port))

@@ -53,7 +53,7 @@ func ReadFile(name string) (File, error) {
 	if err != nil {
 		return File{}, unreadable(err)
 	}
-	defer opened.Close()
+	defer func() { _ = opened.Close() }()
 	return ReadStream(name, opened)
 }
 
@@ -115,7 +115,7 @@ func (c *collector) add(name, path string, named bool) error {
 	if err != nil {
 		return err
 	}
-	defer opened.Close()
+	defer func() { _ = opened.Close() }()
 	info, err := opened.Stat()
 	switch at := (policy.Origin{File: name}); {
 	case err != nil:

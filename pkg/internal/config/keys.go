@@ -250,9 +250,9 @@ func (r *reader) readSNATEntry(item field) (policy.SNAT, error) {
 func (r *reader) keepOwnFamily(item field, entry *policy.SNAT) error {
 	written := len(entry.Destinations)
 	entry.Destinations = slices.DeleteFunc(entry.Destinations, func(p netip.Prefix) bool { return p.Addr().Is4() != entry.To.Is4() })
-	switch kept := len(entry.Destinations); {
-	case kept == written:
-	case kept == 0:
+	switch len(entry.Destinations) {
+	case written:
+	case 0:
 		return invalid(r.at(item.node), fmt.Sprintf("%s has no destination in the address family of %s", item.key, entry.To),
 			"write one entry for each family: IPv4 is never translated to IPv6, nor the reverse")
 	default:

@@ -25,7 +25,9 @@ func TestTheMostRangesLoad(t *testing.T) {
 		"ConfigMap": "kind: ConfigMap\ndata:\n  config: |\n" + indent(list, "    "),
 		"JSON":      `{"nonMasqueradeCIDRs": [` + strings.TrimSuffix(manyRanges(maxRanges, "%q,"), ",") + "]}",
 	} {
-		NewWithT(t).Expect(len(mustLoad(t, "{}", text).Base.Network.Keep)).To(Equal(100_000), name)
+		if got := len(mustLoad(t, "{}", text).Base.Network.Keep); got != 100_000 {
+			t.Errorf("%s gave %d ranges", name, got)
+		}
 	}
 }
 

@@ -38,7 +38,7 @@ func parseRange(text string) (prefixes []netip.Prefix, hadHostBits bool, err err
 		prefix = netip.PrefixFrom(addr, addr.BitLen())
 	}
 	if prefix.Addr().Is4In6() {
-		return nil, false, errors.New("write IPv4 in its own form, without ::ffff:")
+		return nil, false, errors.New("write IPv4 without ::ffff: before it")
 	}
 	return []netip.Prefix{prefix.Masked()}, prefix != prefix.Masked(), nil
 }

@@ -57,7 +57,7 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) {
 		}
 		recent[i] = conn
 		handlers.Go(func() {
-			defer conn.Close()
+			defer func() { _ = conn.Close() }()
 			defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 			s.answer(conn)
 		})

@@ -31,7 +31,7 @@ func ask(t *testing.T, method, url string) (int, string) {
 	g.Expect(err).NotTo(HaveOccurred())
 	response, err := (&http.Transport{}).RoundTrip(request)
 	g.Expect(err).NotTo(HaveOccurred())
-	defer response.Body.Close()
+	defer func() { _ = response.Body.Close() }()
 	body, err := io.ReadAll(response.Body)
 	g.Expect(err).NotTo(HaveOccurred())
 	return response.StatusCode, string(body)
@@ -65,7 +65,7 @@ func TestIdleConnectionsDoNotShutOutAProbe(t *testing.T) {
 	for range maxConnections {
 		conn, err := net.Dial("tcp", address)
 		g.Expect(err).NotTo(HaveOccurred())
-		defer conn.Close()
+		defer func() { _ = conn.Close() }()
 		idle = append(idle, conn)
 	}
 	status, _ := ask(t, "GET", "http://"+address+"/healthz")
