@@ -82,6 +82,12 @@ var _ = Describe("a kernel without xt_comment", Label("guest"), func() {
 			Expect(successor.del()).To(Succeed())
 			expectNothingOfOurs(&guest.Machine)
 			Expect(chainsOn(&guest.Machine, portmapChains+`|172\.26\.64\.3`)).To(BeEmpty())
+
+			By("uninstalling, which must give bridge's rules no comments either")
+			last := nomad.run("last")
+			guest.Run("ip-masq", "uninstall", "--nomad")
+			Expect(last.seenBy(harness.Internet)).To(Equal(guest.Addr))
+			expectNothingOfOurs(&guest.Machine)
 		})
 	}
 
@@ -122,6 +128,10 @@ var _ = Describe("a kernel without xt_comment", Label("guest"), func() {
 
 		It("runs the chained plugin, whose exemption beats another MASQUERADE rule", func() {
 			expectChainedPluginWorks(ipv4Only(chained(`{}`)), "iptables-legacy", func(web *bareContainer) {
+				Expect(guest.Run("ip-masq", "doctor")).To(And(ContainSubstring("xt_comment"), ContainSubstring("NETMAP")))
+				_, err := guest.Try("ip-masq", "flows")
+				Expect(err).To(MatchError(ContainSubstring("nf_conntrack_netlink")))
+
 				guest.Sh(`iptables -t nat -A POSTROUTING -s 10.88.0.0/16 -j MASQUERADE`)
 				web.expectExempting("10.88.0.2")
 			})

@@ -24,7 +24,8 @@ func installShim(settings oldiptables.Settings) oldiptables.Folder {
 	return folder
 }
 
-var _ = Describe("old iptables", Label("old-iptables"), func() {
+// Serial, because the nested suite takes all the cores.
+var _ = Describe("old iptables", Label("old-iptables"), Serial, func() {
 	for _, release := range oldiptables.Releases {
 		It(fmt.Sprintf("%s passes the integration suite beside a rival writer", release), func(ctx SpecContext) {
 			shim := installShim(oldiptables.Settings{Release: release, OnlyFor: "ip-masq"})
@@ -32,9 +33,11 @@ var _ = Describe("old iptables", Label("old-iptables"), func() {
 			if release != "1.6.2" {
 				filter += " && !random-fully"
 			}
-			suite := exec.CommandContext(ctx, harness.ProjectPath(".cache/bin/ginkgo"), "--procs=4", "--no-color",
+			suite := exec.CommandContext(ctx, harness.ProjectPath(".cache/bin/ginkgo"), "--procs=6", "--no-color",
 				"--fail-on-empty", "--label-filter="+filter, harness.ProjectPath("bin/integration.test"))
 			suite.Env = append(os.Environ(), lab.ShimVariable+"="+string(shim))
+			// An interrupt lets Ginkgo clean up.
+			suite.Cancel = func() error { return suite.Process.Signal(os.Interrupt) }
 			out, err := suite.CombinedOutput()
 			Expect(err).NotTo(HaveOccurred(), "%s", out)
 

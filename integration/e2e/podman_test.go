@@ -107,6 +107,12 @@ allowRequests: {nonMasqueradeCIDRs: [10.0.0.0/8]}`)
 			Expect(seenByPartner("shop", "IP_MASQ_NON_MASQUERADE_CIDRS=10.128.0.0/16")).To(Equal("10.89.0.5"))
 			_, err := seenByPartner("shop", "IP_MASQ_NON_MASQUERADE_CIDRS=203.0.113.0/24")
 			Expect(err).To(MatchError(ContainSubstring("allowRequests")))
+
+			By("reloading, for which podman has not kept the request")
+			host.Run("env", "CNI_ARGS=IP_MASQ_NON_MASQUERADE_CIDRS=10.128.0.0/16", "podman", "network", "reload", "web")
+			Expect(web.seenBy(harness.Partner)).To(Equal("10.89.0.2"))
+			host.Run("podman", "network", "reload", "web")
+			Expect(web.seenBy(harness.Partner)).To(Equal(host.Addr))
 		})
 	})
 

@@ -78,7 +78,7 @@ func (g *Guest) execute(input string, argv []string) (stdout, stderr string, err
 	if err != nil {
 		return "", "", err
 	}
-	defer conn.Close()
+	defer func() { _ = conn.Close() }()
 	if err := conn.SetDeadline(time.Now().Add(commandTimeout)); err != nil {
 		return "", "", err
 	}

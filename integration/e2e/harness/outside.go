@@ -121,7 +121,7 @@ func (o *Outside) Fetch(addr, port string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	defer conn.Close()
+	defer func() { _ = conn.Close() }()
 	if err := conn.SetDeadline(time.Now().Add(dialTimeout)); err != nil {
 		return "", err
 	}
@@ -149,8 +149,8 @@ func acceptAll(listener net.Listener, serve func(net.Conn)) {
 			return
 		}
 		go func() {
-			defer conn.Close()
 			serve(conn)
+			_ = conn.Close()
 		}()
 	}
 }

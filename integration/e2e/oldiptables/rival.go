@@ -35,7 +35,7 @@ func runRival(folder Folder) error {
 				return err
 			}
 			// The locks are not fair, so leave them free for most of the time.
-			time.Sleep(rivalWindow + 2*time.Since(started))
+			time.Sleep(rivalWindow + 4*time.Since(started))
 		}
 	}
 }
