@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"ip-masq/pkg/internal/kernel"
+	"ip-masq/pkg/internal/nfnetlink"
 	"ip-masq/pkg/internal/plan"
 	"ip-masq/pkg/internal/xtables"
 )
@@ -15,11 +16,12 @@ import (
 // Table is the iptables back end for the tool's family.
 type Table struct {
 	Tool *xtables.Tool
+	// Conn is for looking into iptables-nft's tables.
+	Conn *nfnetlink.Conn
 }
 
-// Add implements kernel.Table with a single restore, which also lists the few
-// chains that show whether the stamp holds. It deletes nothing, because on
-// iptables-nft a delete makes the process wait 15 ms at exit.
+// Add implements kernel.Table with a single restore. It deletes nothing,
+// because on iptables-nft a delete makes the process wait 15 ms at exit.
 func (t Table) Add(e *kernel.Entry, s kernel.Stamp) (kernel.Stamp, error) {
 	if s.Epoch == "" || e != nil && e.Addresses[0].Program[plan.Invalid] != nil && !s.Drops {
 		return s, kernel.ErrReadFirst
@@ -45,41 +47,24 @@ func (t Table) Add(e *kernel.Entry, s kernel.Stamp) (kernel.Stamp, error) {
 		slices.Sort(inUse)
 		inUse = slices.Compact(inUse)
 	}
-	nat.Do("-S", "POSTROUTING", "")
-	nat.Do("-S", epochPrefix+s.Epoch, "")
-	for _, chain := range inUse {
-		nat.Do("-L", chain, "-n")
-	}
-	if s.Drops {
-		filter.Do("-S", "FORWARD", "")
+	legacy := t.Tool.Backend == kernel.IPTablesLegacy
+	switch {
+	case legacy:
+		askForListing(&nat, &filter, s, inUse)
+	case !HoldsInNFTables(t.Conn, s, inUse):
+		return s, kernel.ErrReadFirst
+	case e == nil:
+		return s, nil
 	}
 
 	listing, err := t.Tool.Restore(append(nat.For("nat"), filter.For("filter")...))
 	if _, refused := errors.AsType[*xtables.RunError](err); err != nil && !refused {
 		return s, err
 	}
-	if err != nil || !listingHolds(listing, s, inUse) {
+	if err != nil || legacy && !listingHolds(listing, s, inUse) {
 		return s, kernel.ErrReadFirst
 	}
 	return next, nil
-}
-
-func listingHolds(listing string, s kernel.Stamp, inUse []string) bool {
-	listed := xtables.ParseDump("*nat\n" + listing).NAT
-	if !strings.Contains(listing, "-N "+epochPrefix+s.Epoch) || !inPlace(listed, plan.Early) || !inPlace(listed, plan.Late) ||
-		s.Drops && !inPlace(listed, plan.Invalid) {
-		return false
-	}
-	for _, chain := range inUse {
-		_, section, found := strings.Cut(listing, "Chain "+chain+" (")
-		// After the count of references comes a heading, and then the rules.
-		lines := strings.SplitN(section, "\n", 4)
-		if !found || strings.HasPrefix(section, "0 ") || len(lines) < 4 || lines[2] == "" ||
-			strings.HasPrefix(lines[2], "Chain ") || strings.HasPrefix(lines[2], "-") {
-			return false
-		}
-	}
-	return true
 }
 
 // jumps returns the rules of a hook's built-in chain that lead to us.

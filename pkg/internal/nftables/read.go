@@ -90,6 +90,30 @@ func (t TableID) Rules(conn *nfnetlink.Conn, chain string) ([]Rule, error) {
 	return rules, err
 }
 
+// Targets returns, for each rule of a chain, the chain that it leads to or "".
+// It is nil if the chain cannot be read in one piece.
+func (t TableID) Targets(conn *nfnetlink.Conn, chain string) []string {
+	var targets []string
+	if conn.Do(t.message(unix.NFT_MSG_GETRULE, unix.NLM_F_DUMP, ruleIn(chain)), func(m nfnetlink.Message) {
+		target, _ := exprs(m.Attrs.Get(unix.NFTA_RULE_EXPRESSIONS)).uses()
+		targets = append(targets, target)
+	}) != nil {
+		return nil
+	}
+	return targets
+}
+
+// InUse reports whether a chain has rules and something leads to it.
+func (t TableID) InUse(conn *nfnetlink.Conn, chain string) bool {
+	// The kernel counts a chain's rules and its references together.
+	var uses uint64
+	err := conn.Do(t.message(unix.NFT_MSG_GETCHAIN, 0, namedChain(chain)), func(m nfnetlink.Message) {
+		uses = m.Attrs.Get(unix.NFTA_CHAIN_USE).Uint()
+	})
+	rules := uint64(len(t.Targets(conn, chain)))
+	return err == nil && rules > 0 && uses > rules
+}
+
 // DeleteRules removes listed rules in one transaction.
 func DeleteRules(conn *nfnetlink.Conn, rules []Rule) error {
 	messages := make([]nfnetlink.Message, len(rules))

@@ -81,8 +81,7 @@ func hooksOf(drops bool) []plan.Hook {
 }
 
 func (t Table) hasRules(chain string, n int) bool {
-	rules, err := Ours().Rules(t.Conn, chain)
-	return err == nil && len(rules) == n
+	return len(Ours().Targets(t.Conn, chain)) == n
 }
 
 // ErrUnsupported means that this kernel cannot run the back end.

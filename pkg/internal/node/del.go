@@ -76,10 +76,16 @@ func (t *turn) del(key names.Key, r *records.Record) (found bool, err error) {
 		return false, err
 	}
 
-	var own []netip.Addr
-	if r != nil && r.BootID == t.bootID {
-		own = r.Owned()
+	forgetUnlessAnothers := func(addrs []netip.Addr) {
+		t.forgetFlows(slices.DeleteFunc(addrs, func(addr netip.Addr) bool {
+			claimant := t.store.Claimant(addr)
+			return claimant != "" && claimant != key
+		}))
 	}
+	if r != nil && r.BootID == t.bootID {
+		forgetUnlessAnothers(r.Owned())
+	}
+	var unrecorded []netip.Addr
 	for _, place := range places {
 		view, err := t.view(place)
 		if err != nil {
@@ -87,15 +93,13 @@ func (t *turn) del(key names.Key, r *records.Record) (found bool, err error) {
 		}
 		for _, held := range view.Held() {
 			if held.Key == key {
-				found, d.addrs = true, append(d.addrs, held.Addresses...)
-				own = append(own, held.Addresses...)
+				found, unrecorded = true, append(unrecorded, held.Addresses...)
 			}
 		}
 	}
-	t.forgetFlows(slices.DeleteFunc(own, func(addr netip.Addr) bool {
-		claimant := t.store.Claimant(addr)
-		return claimant != "" && claimant != key
-	}))
+	unrecorded = slices.DeleteFunc(unrecorded, func(addr netip.Addr) bool { return slices.Contains(d.addrs, addr) })
+	d.addrs = append(d.addrs, unrecorded...)
+	forgetUnlessAnothers(unrecorded)
 	if found || r != nil {
 		if err := t.removeFrom(places, []names.Key{key}); err != nil {
 			return false, err

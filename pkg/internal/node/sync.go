@@ -288,8 +288,7 @@ func (n *Node) LooksFlushed() bool {
 			_, err := table.Add(nil, stamp)
 			return err != nil
 		case kernel.IPTablesNFT:
-			holds, err := t.mayHoldOurs(stamp.Place)
-			return err == nil && !holds
+			return !iptables.HoldsInNFTables(&t.conn, stamp, stamp.Chains)
 		default:
 			return false
 		}

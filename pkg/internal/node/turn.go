@@ -117,7 +117,7 @@ func (t *turn) table(place kernel.Place) (kernel.Table, error) {
 		return nftables.Table{Conn: &t.conn}, nil
 	}
 	tool, err := t.tool(place)
-	return iptables.Table{Tool: tool}, err
+	return iptables.Table{Tool: tool, Conn: &t.conn}, err
 }
 
 func (t *turn) view(place kernel.Place) (kernel.View, error) {
@@ -144,13 +144,6 @@ func (t *turn) forget(place kernel.Place) {
 	}
 }
 
-func natTable(f plan.Family) nftables.TableID {
-	if f == plan.IPv4 {
-		return nftables.TableID{Family: unix.NFPROTO_IPV4, Name: "nat"}
-	}
-	return nftables.TableID{Family: unix.NFPROTO_IPV6, Name: "nat"}
-}
-
 // hasNAT reports, with no child process, whether a place has a table to read.
 // For nftables that is our own.
 func (t *turn) hasNAT(place kernel.Place) (bool, error) {
@@ -158,7 +151,7 @@ func (t *turn) hasNAT(place kernel.Place) (bool, error) {
 	case kernel.NFTables:
 		return nftables.Ours().Exists(&t.conn)
 	case kernel.IPTablesNFT:
-		return natTable(place.Family).Exists(&t.conn)
+		return iptables.InNFTables(place.Family, "nat").Exists(&t.conn)
 	default:
 		return xtables.LegacyHasNAT(place.Family), nil
 	}
@@ -167,7 +160,7 @@ func (t *turn) hasNAT(place kernel.Place) (bool, error) {
 // mayHoldOurs is hasNAT, made sharper where the kernel can say more.
 func (t *turn) mayHoldOurs(place kernel.Place) (bool, error) {
 	if place.Backend == kernel.IPTablesNFT {
-		return natTable(place.Family).HasChain(&t.conn, iptables.NodeChain)
+		return iptables.InNFTables(place.Family, "nat").HasChain(&t.conn, iptables.NodeChain)
 	}
 	return t.hasNAT(place)
 }
