@@ -70,6 +70,33 @@ var _ = Describe("old iptables", Label("old-iptables"), Serial, func() {
 	}
 })
 
+var _ = Describe("a host where every program meets old iptables", Label("old-iptables"), func() {
+	for _, release := range oldiptables.Releases {
+		It(fmt.Sprintf("runs Nomad's conflist through the wrapper on %s", release), func() {
+			outside := harness.NewOutside()
+			host := outside.NewHost("old")
+			outside.Route(nomadSubnet, host)
+			host.Sh(`ln -sf "$1"/ip*tables* /usr/local/sbin/`, string(installShim(oldiptables.Settings{Release: release})))
+			host.WriteFile(defaultPolicyFile, exemptIntranet+"backend: iptables")
+			host.Run(harness.ProjectPath("bin/ip-masq"), "install", "--nomad")
+			nomad := newBareRuntime(&host.Machine, parseConflist(nomadBridgeConflist), "/opt/cni/ip-masq", "/opt/cni/bin")
+
+			web := nomad.run("web", 8080)
+			web.expectExempting("172.26.64.2")
+			Expect(outside.Fetch(host.Addr, "8080")).To(Equal("web"))
+			Expect(web.check()).To(Succeed())
+			Expect(backendsInUse(&host.Machine)).To(ConsistOf("iptables-legacy"))
+			Expect(web.del()).To(Succeed())
+
+			if release != "1.6.2" {
+				host.WriteFile(defaultPolicyFile, "{backend: iptables, randomFully: true}")
+				Expect(nomad.create("random").add()).To(MatchError(MatchRegexp(`"msg".*randomFully`)))
+			}
+			expectNothingOfOurs(&host.Machine)
+		})
+	}
+})
+
 var _ = Describe("the old iptables shim", Label("old-iptables", "shim"), Ordered, ContinueOnFailure, func() {
 	var host *harness.Host
 	BeforeAll(func() { host = harness.NewOutside().NewHost("old") })

@@ -44,8 +44,8 @@ func (r *remotePlugins) ExecPlugin(_ context.Context, plugin string, stdin []byt
 }
 
 // bareRuntime makes containers that are only a network namespace and a server,
-// for guests, which are too small for a real runtime. It names ip by its path,
-// because busybox would run its own.
+// where a real runtime would be too slow. It names ip by its path, because in
+// a guest busybox would run its own.
 type bareRuntime struct {
 	machine *harness.Machine
 	cni     *libcni.CNIConfig
