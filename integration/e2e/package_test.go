@@ -46,7 +46,7 @@ var _ = Describe("outside the checkout", Label("package"), func() {
 
 	It("the .deb runs the main job", func() {
 		// Slim images tell dpkg to drop man pages.
-		host.Sh(`dpkg --path-include='*' --no-triggers --install "$1"/*.deb`, harness.ProjectPath("bin/dist"))
+		host.Sh(`dpkg --path-include='*' --no-triggers --install "$1"/*_$(dpkg --print-architecture).deb`, harness.ProjectPath("bin/dist"))
 		Expect(host.Run("zcat", "/usr/share/man/man8/ip-masq-install.8.gz")).To(ContainSubstring("conflist"))
 		host.Run("bash", "-n", "/usr/share/bash-completion/completions/ip-masq")
 		host.Sh(`$(sed -n 's/^ExecStart=//p' /usr/lib/systemd/system/ip-masq.service) --help`)

@@ -82,6 +82,9 @@ func (in Installer) UninstallNomad() error {
 	if err := in.handBack(host); err != nil {
 		return err
 	}
+	if tagged, err := host.HasComments(); err == nil && !tagged {
+		in.Report.Warn("This kernel has no xt_comment, so without the wrapper no new bridge-mode allocation can start.")
+	}
 	in.Report.Note(fmt.Sprintf("Take %s out of Nomad's cni_path before you delete that folder.", dir))
 	return nil
 }
