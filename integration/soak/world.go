@@ -45,13 +45,17 @@ func soak(ctx context.Context, backend lab.Backend, o options) (_ *counts, err e
 	}
 
 	// Even a short run has a reboot of each kind.
-	boots := max(3, o.operations/operationsPerBoot)
+	const fewestBoots = 3
+	boots := max(fewestBoots, o.operations/operationsPerBoot)
 	for boot := int64(1); ; boot++ {
 		if err := w.runBoot(ctx, o.operations*boot/boots, o.kills*boot/boots); err != nil {
 			return &w.counts, err
 		}
 		if boot == boots {
 			return &w.counts, w.drain()
+		}
+		if boots > fewestBoots {
+			fmt.Printf("%s: %d of %d operations\n", backend.Name, w.operations.Load(), o.operations)
 		}
 		if err := w.reboot(boot%2 == 0); err != nil {
 			return &w.counts, err
