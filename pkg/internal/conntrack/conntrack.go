@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -117,15 +116,6 @@ func Delete(conn *nfnetlink.Conn, match func(Flow) bool) (int, error) {
 		}
 	}
 	return len(doomed), nil
-}
-
-// Forget removes every flow from or to the addresses.
-func Forget(conn *nfnetlink.Conn, addrs []netip.Addr) error {
-	if len(addrs) == 0 {
-		return nil
-	}
-	_, err := Delete(conn, func(f Flow) bool { return slices.ContainsFunc(addrs, f.Involves) })
-	return err
 }
 
 // Follow passes each new flow to visit until ctx ends. It calls ready once it

@@ -9,7 +9,8 @@ import (
 	"ip-masq/pkg/internal/xtables"
 )
 
-const probeChain = Prefix + "-PROBE"
+// ProbeChain exists only during a probe.
+const ProbeChain = Prefix + "-PROBE"
 
 // ErrNoNAT means that the tool cannot masquerade at all.
 var ErrNoNAT = errors.New("NAT is not available")
@@ -20,9 +21,9 @@ var ErrNoNAT = errors.New("NAT is not available")
 func Probe(tool *xtables.Tool) (kernel.Lacks, error) {
 	try := func(rules ...xtables.Rule) error {
 		var script xtables.Script
-		script.Reset(probeChain)
+		script.Reset(ProbeChain)
 		for _, rule := range rules {
-			script.Do("-A", probeChain, rule)
+			script.Do("-A", ProbeChain, rule)
 		}
 		_, err := tool.Restore(script.For("nat"))
 		return err
@@ -60,7 +61,7 @@ func Probe(tool *xtables.Tool) (kernel.Lacks, error) {
 		return lacks, err
 	}
 	var cleanup xtables.Script
-	cleanup.Delete(probeChain)
+	cleanup.Delete(ProbeChain)
 	_, err = tool.Restore(cleanup.For("nat"))
 	return lacks, err
 }

@@ -2,6 +2,7 @@ package iptables
 
 import (
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -62,6 +63,11 @@ func (v *view) Held() []kernel.Held {
 			}
 		}
 	})
+}
+
+func (v *view) Debris() bool {
+	isOurs := func(chain string) bool { return strings.HasPrefix(chain, Prefix) }
+	return len(v.dispatch[plan.Early]) == 0 && slices.ContainsFunc(slices.Collect(maps.Keys(v.dump.NAT)), isOurs)
 }
 
 func (v *view) Intact(s kernel.Stamp) bool {

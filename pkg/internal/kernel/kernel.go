@@ -150,6 +150,9 @@ type Table interface {
 // View is a Table at one moment.
 type View interface {
 	Held() []Held
+	// Debris reports whether there are objects of ours but no attachment, as a
+	// killed probe or a flush leaves. Any Apply clears them away.
+	Debris() bool
 	// Intact reports whether the shared rules and the latest change are there.
 	Intact(s Stamp) bool
 	// InPlace reports whether our jumps stand where they should.

@@ -109,6 +109,10 @@ func (v *view) Held() []kernel.Held {
 	})
 }
 
+func (v *view) Debris() bool {
+	return v.exists && len(v.members[mapName(plan.Early, plan.IPv4)])+len(v.members[mapName(plan.Early, plan.IPv6)]) == 0
+}
+
 func (v *view) Intact(s kernel.Stamp) bool {
 	_, inEpoch := v.chains[epochPrefix+s.Epoch]
 	_, witnessed := v.members[mapName(plan.Early, plan.FamilyOf(s.Last))][string(s.Last.AsSlice())]

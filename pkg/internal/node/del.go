@@ -86,11 +86,13 @@ func (t *turn) del(key names.Key, r *records.Record) (found bool, err error) {
 		forgetUnlessAnothers(r.Owned())
 	}
 	var unrecorded []netip.Addr
+	debris := false
 	for _, place := range places {
 		view, err := t.view(place)
 		if err != nil {
 			return false, err
 		}
+		debris = debris || view.Debris()
 		for _, held := range view.Held() {
 			if held.Key == key {
 				found, unrecorded = true, append(unrecorded, held.Addresses...)
@@ -100,7 +102,7 @@ func (t *turn) del(key names.Key, r *records.Record) (found bool, err error) {
 	unrecorded = slices.DeleteFunc(unrecorded, func(addr netip.Addr) bool { return slices.Contains(d.addrs, addr) })
 	d.addrs = append(d.addrs, unrecorded...)
 	forgetUnlessAnothers(unrecorded)
-	if found || r != nil {
+	if found || r != nil || debris {
 		if err := t.removeFrom(places, []names.Key{key}); err != nil {
 			return false, err
 		}
@@ -173,15 +175,19 @@ func noteUntagged(m records.Mapping, all []*records.Record) {
 	}
 }
 
-// forgetFlows deletes the addresses' conntrack entries in the background,
-// since walking the table takes about as long as all the rest of a DEL.
+// forgetFlows deletes every flow from or to the addresses.
 func (t *turn) forgetFlows(addrs []netip.Addr) {
-	if len(addrs) == 0 {
-		return
+	if len(addrs) > 0 {
+		t.forgetMatching(func(f conntrack.Flow) bool { return slices.ContainsFunc(addrs, f.Involves) })
 	}
+}
+
+// forgetMatching deletes conntrack entries in the background, since walking
+// the table takes about as long as all the rest of a DEL.
+func (t *turn) forgetMatching(match func(conntrack.Flow) bool) {
 	t.flows.Wait()
 	t.flows.Go(func() {
-		if err := conntrack.Forget(&t.flowConn, addrs); errors.Is(err, conntrack.ErrUnsupported) {
+		if _, err := conntrack.Delete(&t.flowConn, match); errors.Is(err, conntrack.ErrUnsupported) {
 			t.log.Debug("flows are left to time out", "error", err)
 		} else if err != nil {
 			t.log.Warn("flows are left to time out", "error", err)

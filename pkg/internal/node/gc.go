@@ -93,7 +93,7 @@ func (a *addition) sweepIfDue(settings *config.Settings, tookOver bool) {
 	}
 }
 
-// tidy removes the files that nothing refers to, and fills gaps in the mapping.
+// tidy removes the chains and files that nothing refers to, and fills gaps in the mapping.
 func (t *turn) tidy(s *suspects, sweeps ...*networkSweep) error {
 	gone := map[names.Key]bool{}
 	for _, w := range sweeps {
@@ -106,7 +106,7 @@ func (t *turn) tidy(s *suspects, sweeps ...*networkSweep) error {
 	for _, r := range left {
 		inUse[r.Revision] = true
 	}
-	errs := []error{t.store.Tidy(), t.editMapping(func(m records.Mapping) {
+	errs := []error{t.removeFrom(s.debris, nil), t.store.Tidy(), t.editMapping(func(m records.Mapping) {
 		noteUntagged(m, left)
 		for _, w := range sweeps {
 			w.pruneMapping(m)

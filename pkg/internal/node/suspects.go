@@ -23,6 +23,7 @@ type suspects struct {
 	// sawOthers is set if other plugins' rules were looked for.
 	sawOthers bool
 	mapping   records.Mapping
+	debris    []kernel.Place
 	// newer holds the records that must be left alone, with their rules.
 	newer []records.Unreadable
 	// unread says which places could not be read.
@@ -78,6 +79,9 @@ func (t *turn) gatherOurRules(s *suspects, ours map[names.Key]*sweep.Ours) {
 		if err != nil {
 			s.unread = errors.Join(s.unread, err)
 			continue
+		}
+		if view.Debris() {
+			s.debris = append(s.debris, place)
 		}
 		for _, held := range view.Held() {
 			o := ours[held.Key]

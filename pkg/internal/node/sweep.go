@@ -7,12 +7,14 @@ import (
 	"net/netip"
 	"slices"
 
+	"ip-masq/pkg/internal/conntrack"
 	"ip-masq/pkg/internal/foreign"
 	"ip-masq/pkg/internal/kernel"
 	"ip-masq/pkg/internal/links"
 	"ip-masq/pkg/internal/names"
 	"ip-masq/pkg/internal/records"
 	"ip-masq/pkg/internal/sweep"
+	"ip-masq/pkg/policy"
 )
 
 // networkSweep is one sweep of one network.
@@ -162,7 +164,9 @@ func (w *networkSweep) remove() error {
 		return err
 	}
 	// After the rules, or a stream of packets would bind to the dead DNAT again.
-	w.forgetFlows(addrs)
+	w.forgetMatching(func(f conntrack.Flow) bool {
+		return slices.ContainsFunc(addrs, f.Involves) || slices.ContainsFunc(others, func(r foreign.Rules) bool { return misdirected(f, r) })
+	})
 	w.flows.Wait()
 	if w.unread == nil {
 		if err := w.removeRecords(ours); err != nil {
@@ -176,4 +180,11 @@ func (w *networkSweep) remove() error {
 		}
 	}
 	return nil
+}
+
+// misdirected reports whether a dead chain sent a UDP flow to its address. If
+// that has a new owner the flow would stay with it for as long as packets come.
+func misdirected(f conntrack.Flow, dead foreign.Rules) bool {
+	port := foreign.HostPort{Protocol: f.Protocol, Port: f.Original.Destination.Port()}
+	return f.Protocol == policy.UDP && f.DNATed && slices.Contains(dead.HostPorts, port) && slices.Contains(dead.Addresses, f.Reply.Source.Addr())
 }

@@ -159,10 +159,14 @@ func (t *turn) hasNAT(place kernel.Place) (bool, error) {
 
 // mayHoldOurs is hasNAT, made sharper where the kernel can say more.
 func (t *turn) mayHoldOurs(place kernel.Place) (bool, error) {
-	if place.Backend == kernel.IPTablesNFT {
-		return iptables.InNFTables(place.Family, "nat").HasChain(&t.conn, iptables.NodeChain)
+	if place.Backend != kernel.IPTablesNFT {
+		return t.hasNAT(place)
 	}
-	return t.hasNAT(place)
+	nat := iptables.InNFTables(place.Family, "nat")
+	if has, err := nat.HasChain(&t.conn, iptables.NodeChain); has || err != nil {
+		return has, err
+	}
+	return nat.HasChain(&t.conn, iptables.ProbeChain)
 }
 
 // placesWhere lists the places that pass a test and that we have the means to read.
