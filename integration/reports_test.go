@@ -3,6 +3,7 @@ package integration_test
 import (
 	"encoding/json"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"regexp"
@@ -189,6 +190,30 @@ $`))
 			Expect(samples()).To(ContainElement(MatchRegexp(`^ip_masq_%s [1-9]\d*$`, name)))
 		}
 		Expect(samples()).To(ContainElement(`ip_masq_policy_fault{network="pods"} 1`))
+	})
+
+	It("are served by sync --watch, with a health check", func() {
+		const address = "127.0.0.1:9641"
+		must(node.RunContainer("web", network))
+		watcher := must(node.Start(lab.Command{Args: []string{node.Binary, "sync", "--watch", "--metrics-addr", address}}))
+		get := func(path string) (answer string, err error) {
+			err = node.Do(func() error {
+				conn, err := net.Dial("tcp", address)
+				if err != nil {
+					return err
+				}
+				defer func() { _ = conn.Close() }()
+				fmt.Fprintf(conn, "GET %s HTTP/1.1\r\nHost: node\r\n\r\n", path)
+				data, err := io.ReadAll(conn)
+				answer = string(data)
+				return err
+			})
+			return answer, err
+		}
+		Eventually(get).WithArguments("/healthz").Should(HavePrefix("HTTP/1.1 200 "))
+		Eventually(get).WithArguments("/metrics").Should(MatchRegexp(`(?s)state="live"} 1\n.*\nip_masq_last_good_sync_timestamp_seconds [1-9]`))
+		Expect(watcher.Signal(syscall.SIGTERM)).To(Succeed())
+		Expect(watcher.Wait().Code).To(Equal(0))
 	})
 
 	It("ask for root in plain words", func() {
