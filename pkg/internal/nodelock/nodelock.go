@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -77,20 +78,13 @@ func Share(dataDir string) (*Lock, error) {
 func (l *Lock) Release() { _ = l.File.Close() }
 
 func acquire(file *os.File, how int) (*Lock, error) {
-	fd := int(file.Fd())
-	err := unix.Flock(fd, how|unix.LOCK_NB)
+	err := unix.Flock(int(file.Fd()), how|unix.LOCK_NB)
 	if err == nil {
 		return &Lock{File: file}, nil
 	}
 
-	granted := make(chan error, 1)
-	go func() {
-		err := unix.Flock(fd, how)
-		for errors.Is(err, unix.EINTR) {
-			err = unix.Flock(fd, how)
-		}
-		granted <- err
-	}()
+	granted, givenUp := make(chan error), make(chan struct{})
+	go await(file, how, granted, givenUp)
 	start, holder := time.Now(), readNote(file)
 	for since := start; time.Since(since) < holderWait && time.Since(start) < totalWait; {
 		select {
@@ -108,11 +102,39 @@ func acquire(file *os.File, how int) (*Lock, error) {
 	}
 	err = fmt.Errorf("%w: %s is held by %s after %s; try again, or end that process if it hangs",
 		ErrBusy, file.Name(), describeHolder(file, holder), time.Since(start).Round(time.Second))
-	go func() {
-		<-granted
-		_ = file.Close()
-	}()
+	close(givenUp)
 	return nil, err
+}
+
+// blocked is set while a thread waits in flock, from which it cannot be called
+// back. Further waits poll, or a watcher would lose a thread to each time-out.
+var blocked atomic.Bool
+
+func await(file *os.File, how int, granted chan<- error, givenUp <-chan struct{}) {
+	const pause = 10 * time.Millisecond
+	if blocked.CompareAndSwap(false, true) {
+		defer blocked.Store(false)
+	} else {
+		how |= unix.LOCK_NB
+	}
+	for {
+		var done chan<- error
+		var again <-chan time.Time
+		err := unix.Flock(int(file.Fd()), how)
+		if errors.Is(err, unix.EINTR) || errors.Is(err, unix.EWOULDBLOCK) {
+			again = time.After(pause)
+		} else {
+			done = granted
+		}
+		select {
+		case done <- err:
+			return
+		case <-givenUp:
+			_ = file.Close()
+			return
+		case <-again:
+		}
+	}
 }
 
 func readNote(file *os.File) string {

@@ -1,0 +1,42 @@
+package nodelock
+
+import (
+	"os"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+func TestWaitsThatWereGivenUpHoldNothing(t *testing.T) {
+	dir := t.TempDir()
+	holder, err := Take(dir, "first")
+	if err != nil {
+		t.Fatal(err)
+	}
+	const waits = 5
+	ended, givenUp := make(chan struct{}, waits), make(chan struct{})
+	for range waits {
+		file, err := os.Open(holder.File.Name())
+		if err != nil {
+			t.Fatal(err)
+		}
+		go func() {
+			await(file, unix.LOCK_EX, make(chan error), givenUp)
+			ended <- struct{}{}
+		}()
+	}
+	close(givenUp)
+	for range waits - 1 {
+		select {
+		case <-ended:
+		case <-time.After(time.Minute):
+			t.Fatal("more than one thread is stuck in flock")
+		}
+	}
+	holder.Release()
+	<-ended
+	if next, err := Take(dir, "second"); err != nil || next.Waited {
+		t.Errorf("got %+v, %v", next, err)
+	}
+}
