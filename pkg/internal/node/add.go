@@ -204,7 +204,7 @@ func (a *addition) makeRoom(losers []*records.Record) error {
 		if err := a.removeFrom(elsewhere(a.old), []names.Key{a.old.Key()}); err != nil {
 			return err
 		}
-		if err := a.store.Unclaim(a.old.Key(), a.old.Addrs()); err != nil {
+		if err := a.store.Unclaim(a.old.Key(), onlyIn(a.old, a.record)); err != nil {
 			return err
 		}
 		if a.old.Death(a.bootID) != "" {
@@ -216,6 +216,11 @@ func (a *addition) makeRoom(losers []*records.Record) error {
 		a.forgetFlows(slices.DeleteFunc(inherited, func(addr netip.Addr) bool { return !slices.Contains(a.record.Addrs(), addr) }))
 	}
 	return nil
+}
+
+// onlyIn returns the addresses of r that other lacks.
+func onlyIn(r, other *records.Record) []netip.Addr {
+	return slices.DeleteFunc(r.Addrs(), func(addr netip.Addr) bool { return slices.Contains(other.Addrs(), addr) })
 }
 
 // write saves the record first, so that whatever a kill leaves can be found.
@@ -251,17 +256,15 @@ func (a *addition) write() error {
 
 // undo leaves a running container as it was, and of a new one nothing.
 func (a *addition) undo(cause error) {
-	r, running := a.record, a.old != nil && a.old.Death(a.bootID) == ""
+	r := a.record
 	var err error
-	if running {
-		err = errors.Join(a.store.Unclaim(r.Key(), r.Addrs()), a.store.Save(a.old), a.store.Claim(r.Key(), a.old.Owned()))
+	// After a time-out the kernel is left alone: a second wait would be as long.
+	if a.old != nil && a.old.Death(a.bootID) == "" {
+		err = errors.Join(a.store.Unclaim(r.Key(), onlyIn(r, a.old)), a.store.Save(a.old), a.store.Claim(r.Key(), a.old.Owned()))
 		if err == nil && !stalled(cause) {
 			err = a.converge(a.old, slices.Concat(a.old.Places(), r.Places()))
 		}
-	} else if stalled(cause) && len(r.Places()) > 1 {
-		// Another wait would be as long. One family may be in, so keep the trail.
-		a.markDead(r, cause)
-	} else if stalled(cause) || a.removeFrom(r.Places(), []names.Key{r.Key()}) == nil || len(r.Places()) == 1 {
+	} else if cleared := !stalled(cause) && a.removeFrom(r.Places(), []names.Key{r.Key()}) == nil; cleared || len(r.Places()) <= 1 {
 		// One place changes as a whole, so there the failure left nothing.
 		err = a.removeRecords([]doomed{{key: r.Key(), addrs: r.Addrs()}})
 	} else {
