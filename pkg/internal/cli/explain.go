@@ -12,6 +12,7 @@ import (
 
 	"ip-masq/pkg/internal/config"
 	"ip-masq/pkg/internal/explain"
+	"ip-masq/pkg/internal/names"
 	"ip-masq/pkg/internal/node"
 	"ip-masq/pkg/policy"
 )
@@ -161,7 +162,7 @@ func printAnswer(w io.Writer, a *explain.Answer, protocol string) error {
 		fmt.Fprintf(&out, "%-12s%s\n", label+":", color(safe(text)))
 	}
 	if a.ContainerID != "" {
-		who := shortID(a.ContainerID)
+		who := names.ShortID(a.ContainerID)
 		if name := a.Qualified(); name != "" {
 			who = name + " (" + who + ")"
 		}
@@ -253,7 +254,7 @@ func completeContainer(cmd *cobra.Command, args []string, _ string) ([]string, c
 		live, _ := node.Open(dataDir(cmd), slog.New(slog.DiscardHandler)).Live() // a shell has nowhere to show an error
 		for _, r := range live {
 			// Some shells expand what they are offered, and tenants choose names.
-			for _, word := range []string{r.Container.Identity().Qualified(), shortID(r.ContainerID)} {
+			for _, word := range []string{r.Container.Identity().Qualified(), names.ShortID(r.ContainerID)} {
 				if word != "" && strings.Trim(strings.ToLower(word), "abcdefghijklmnopqrstuvwxyz0123456789_./-") == "" {
 					words = append(words, word)
 				}

@@ -18,6 +18,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"ip-masq/pkg/internal/flows"
+	"ip-masq/pkg/internal/names"
 	"ip-masq/pkg/internal/node"
 )
 
@@ -96,7 +97,7 @@ func listFlows(cmd *cobra.Command, n *node.Node, filter sourceFilter, asJSON boo
 	}
 	t := newTable("CONTAINER", "NAME", "NETWORK", "PROTOCOL", "SOURCE", "SEEN-AS", "DESTINATION", "DNAT-TO", "VERDICT")
 	for _, f := range found {
-		t.add(shortID(f.ContainerID), f.Qualified(), f.Network, f.Protocol,
+		t.add(names.ShortID(f.ContainerID), f.Qualified(), f.Network, f.Protocol,
 			showEndpoint(f.Source), showEndpoint(f.TranslatedSource), showEndpoint(f.Destination), dnatTarget(f), string(f.Verdict))
 	}
 	return t.print(cmd.OutOrStdout())

@@ -110,16 +110,7 @@ func printAttachments(w io.Writer, rows []listedAttachment) error {
 		if !row.Policy.Request.IsZero() {
 			summary += "+request"
 		}
-		t.add(shortID(row.ContainerID), row.Qualified(), row.Network, row.IfName, strings.Join(addresses, ","), string(row.Backend), summary, row.State)
+		t.add(names.ShortID(row.ContainerID), row.Qualified(), row.Network, row.IfName, strings.Join(addresses, ","), string(row.Backend), summary, row.State)
 	}
 	return t.print(w)
-}
-
-// shortID cuts a runtime's 64-digit ID as crictl does, and leaves others whole.
-func shortID(id string) string {
-	const long, short = 64, 13
-	if len(id) == long && strings.Trim(id, "0123456789abcdef") == "" {
-		return id[:short]
-	}
-	return id
 }

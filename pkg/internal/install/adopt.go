@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"ip-masq/pkg/internal/config"
+	"ip-masq/pkg/internal/names"
 	"ip-masq/pkg/internal/node"
 	"ip-masq/pkg/internal/records"
 )
@@ -31,7 +32,7 @@ func (in Installer) adoptRunning(n network) error {
 		var failures []error
 		for _, c := range strangers {
 			if err := in.adopt(n, c); err != nil {
-				failures = append(failures, fmt.Errorf("adopting %s: %w", shortID(c.ContainerID), err))
+				failures = append(failures, fmt.Errorf("adopting %s: %w", names.ShortID(c.ContainerID), err))
 			}
 		}
 		return errors.Join(failures...)
@@ -64,7 +65,7 @@ func (in Installer) findStrangers(n network) ([]container, error) {
 
 func (in Installer) adopt(n network, c container) error {
 	if c.startedWith == "" {
-		in.Report.Warn(fmt.Sprintf("%s is known only by its lease, so workloads and requests will not apply until it restarts.", shortID(c.ContainerID)))
+		in.Report.Warn(fmt.Sprintf("%s is known only by its lease, so workloads and requests will not apply until it restarts.", names.ShortID(c.ContainerID)))
 	}
 	call, err := n.call(c.capabilityArgs)
 	if err != nil {
@@ -81,7 +82,7 @@ func (in Installer) adopt(n network, c container) error {
 		return err
 	}
 	// An ADD would fail, but this container runs already and needs its way out.
-	in.Report.Warn(fmt.Sprintf("%s gets the policy without its own request: %v", shortID(c.ContainerID), err))
+	in.Report.Warn(fmt.Sprintf("%s gets the policy without its own request: %v", names.ShortID(c.ContainerID), err))
 	request.Container = namesOnly(c.cniArgs)
 	return n.node.Add(request)
 }

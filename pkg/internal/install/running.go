@@ -25,14 +25,6 @@ type container struct {
 	started        time.Time
 }
 
-// shortID cuts a generated ID as crictl does.
-func shortID(id string) string {
-	if len(id) == 64 {
-		return id[:13]
-	}
-	return id
-}
-
 func (c container) addresses() (addresses []netip.Addr) {
 	for _, ip := range c.result.IPs {
 		if addr, ok := netipx.FromStdIP(ip.Address.IP); ok && !addr.IsLoopback() {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"ip-masq/pkg/internal/names"
 	"ip-masq/pkg/internal/records"
 )
 
@@ -79,7 +80,7 @@ func (in Installer) checkWayOut(n network) error {
 			}
 		}
 		if !startedWith.masqueradesWithoutUs() {
-			stranded = append(stranded, shortID(r.ContainerID))
+			stranded = append(stranded, names.ShortID(r.ContainerID))
 		}
 	}
 	if len(stranded) == 0 {

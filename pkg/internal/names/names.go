@@ -76,3 +76,12 @@ func ParseLabel(label string, key Key) Attachment {
 func (a Attachment) String() string {
 	return fmt.Sprintf("container %q (network %q, interface %q)", a.ContainerID, a.Network, a.IfName)
 }
+
+// ShortID cuts a 64-digit ID to the length that crictl shows.
+func ShortID(id string) string {
+	const long, short = 64, 13
+	if len(id) == long && strings.Trim(id, "0123456789abcdef") == "" {
+		return id[:short]
+	}
+	return id
+}
