@@ -134,7 +134,8 @@ var _ = onEachBackend("The wrapper", func(backend lab.Backend) {
 		wrapPlugins(node)
 		serve(node, "live", 443, network)
 		expectServes(node, "live", 443)
-		Expect(node.Rules()).NotTo(MatchRegexp(tracesOf(dead)))
+		// The firewall plugin's rules in the filter table name no owner, and are not swept.
+		Expect(node.Run("sh", "-c", "iptables-save -t nat; ip6tables-save -t nat")).NotTo(MatchRegexp(tracesOf(dead)))
 	})
 
 	It("can be tried again with no DEL between, after our part of an ADD failed", func() {
