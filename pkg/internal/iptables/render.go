@@ -251,7 +251,9 @@ func renderAction(r plan.Rule, f plan.Family, lacks kernel.Lacks) string {
 
 // same reports whether two rules mean the same. iptables lists a rule in its
 // own order and spelling, which differ between versions.
-func same(a, b xtables.Rule) bool { return a == b || slices.Equal(meaning(a), meaning(b)) }
+func same(a, b xtables.Rule) bool {
+	return a == b || a.Target() == b.Target() && slices.Equal(meaning(a), meaning(b))
+}
 
 func meaning(r xtables.Rule) []xtables.Option {
 	options := slices.DeleteFunc(r.Options(), func(o xtables.Option) bool { return o.Name == "-m" })

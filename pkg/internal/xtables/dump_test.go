@@ -2,6 +2,7 @@ package xtables
 
 import (
 	"slices"
+	"strings"
 	"testing"
 )
 
@@ -36,7 +37,7 @@ func FuzzDump(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text string) {
 		for _, rules := range ParseDump(text).NAT {
 			for _, rule := range rules {
-				if len(rule.Target()) > len(rule) || rule.Source().IsValid() && rule.Value("-s") == "" {
+				if len(rule.Target()) > len(rule) || rule.Source().IsValid() && !strings.Contains(string(rule), "-s ") {
 					t.Errorf("%q gives what is not in it", rule)
 				}
 			}
