@@ -54,6 +54,8 @@ func (b *bench) measureCalls(r *results) {
 	idle := b.newNode()
 	steps := []func(){func() {
 		r.noop = append(r.noop, milliseconds(idle.Exec(lab.Command{Args: []string{b.program("noop")}})))
+	}, func() {
+		r.version = append(r.version, milliseconds(idle.Plugin(lab.Call{Verb: "VERSION"})))
 	}}
 	largest := map[string]ourNode{}
 	for _, backend := range backends {
@@ -61,8 +63,9 @@ func (b *bench) measureCalls(r *results) {
 		variants := []variant{
 			{backend: backend, others: usual, fileRanges: manyRanges},
 			{backend: backend, others: usual, conflistRanges: manyRanges},
-			{backend: backend, others: usual, foreignRules: 20000},
+			{backend: backend, others: usual, foreignRules: manyRules},
 		}
+		steps = append(steps, everyFifth(b.peerStep(variant{peer: true, backend: backend, others: usual, foreignRules: manyRules}, r)))
 		for _, others := range sizes {
 			variants = append(variants, variant{backend: backend, others: others})
 			steps = append(steps, b.peerStep(variant{peer: true, backend: backend, others: others}, r))
@@ -85,8 +88,7 @@ func (b *bench) measureCalls(r *results) {
 	order := rand.New(rand.NewPCG(1, 1))
 	for range r.rounds {
 		for _, i := range order.Perm(len(steps)) {
-			// The kernel frees the last step's links and rules in the background.
-			time.Sleep(20 * time.Millisecond)
+			settle()
 			steps[i]()
 		}
 	}
@@ -95,9 +97,22 @@ func (b *bench) measureCalls(r *results) {
 	}
 }
 
+// settle lets the kernel free the last step's links and rules.
+func settle() { time.Sleep(20 * time.Millisecond) }
+
+// everyFifth thins out a step that would take most of the run.
+func everyFifth(step func()) func() {
+	calls := 0
+	return func() {
+		if calls++; calls%5 == 1 {
+			step()
+		}
+	}
+}
+
 // peerStep samples what ipMasq adds: the real bridge with it, less without it.
 func (b *bench) peerStep(v variant, r *results) func() {
-	node, t := b.newNode(), &timings{}
+	node, t := b.newNodeBeside(v.foreignRules), &timings{}
 	r.calls[v] = t
 	fillAsBridge(node, v.backend, v.others)
 	plain := lab.NewNetwork(networkName, bridge(), lab.Nftables.Plugin("{}"))
@@ -112,6 +127,8 @@ func (b *bench) peerStep(v variant, r *results) func() {
 	with := masqueradingBridge(v.backend)
 	return func() {
 		add, del := timeBridge("ADD", bridge()), timeBridge("DEL", bridge())
+		// Both start from rest, or the second would find the caches warm.
+		settle()
 		t.add = append(t.add, timeBridge("ADD", with)-add)
 		t.del = append(t.del, timeBridge("DEL", with)-del)
 	}

@@ -27,7 +27,7 @@ func (b *bench) measureFlows(r *results) {
 		nodes[backend] = b.newOurNode(variant{backend: backend, others: crowded, fileRanges: manyRanges})
 	}
 	r.flows = map[string]samples{}
-	for range 31 {
+	for range 61 {
 		for name, n := range nodes {
 			if seen := must(n.pod.SeenBy("100.64.0.129")); seen != lab.NodeV4 {
 				check(fmt.Errorf("%s: the flows to be counted leave as %s", name, seen))

@@ -15,6 +15,7 @@ const (
 	subnet      = "10.244.0.0/16"
 	policyFile  = lab.PolicyDir + "/policy.yaml"
 	manyRanges  = 5000
+	manyRules   = 20000
 )
 
 type bench struct {
@@ -27,6 +28,14 @@ func (b *bench) program(name string) string { return filepath.Join(b.checkout, "
 func (b *bench) newNode() *lab.Node {
 	node := must(lab.NewNode(lab.IptablesNFT))
 	b.nodes = append(b.nodes, node)
+	return node
+}
+
+func (b *bench) newNodeBeside(foreignRules int) *lab.Node {
+	node := b.newNode()
+	if foreignRules > 0 {
+		check(node.Exec(lab.Command{Args: []string{"iptables-restore", "--noflush"}, Stdin: serviceRules(foreignRules)}).Err())
+	}
 	return node
 }
 
@@ -66,15 +75,12 @@ type ourNode struct {
 }
 
 func (b *bench) newOurNode(v variant) ourNode {
-	n := ourNode{Node: b.newNode()}
+	n := ourNode{Node: b.newNodeBeside(v.foreignRules)}
 	settings, inFile := "{}", max(v.fileRanges, 2)
 	if v.conflistRanges > 0 {
 		settings = `{"nonMasqueradeCIDRs": ` + string(must(json.Marshal(ranges(v.conflistRanges)))) + `}`
 	}
 	check(n.WriteFile(policyFile, policyWith(inFile)))
-	if v.foreignRules > 0 {
-		check(n.Exec(lab.Command{Args: []string{"iptables-restore", "--noflush"}, Stdin: serviceRules(v.foreignRules)}).Err())
-	}
 	backend := lab.Nftables
 	if v.backend != backend.Name {
 		backend = lab.NFT

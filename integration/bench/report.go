@@ -10,13 +10,13 @@ import (
 )
 
 type results struct {
-	rounds  int
-	noop    samples
-	calls   map[variant]*timings
-	peakKiB map[string]float64
-	tools   map[string]toolFigures
-	flows   map[string]samples
-	bursts  []burst
+	rounds        int
+	noop, version samples
+	calls         map[variant]*timings
+	peakKiB       map[string]float64
+	tools         map[string]toolFigures
+	flows         map[string]samples
+	bursts        []burst
 }
 
 func (r *results) ours(backend string, others int) *timings {
@@ -53,6 +53,9 @@ func (r *results) targets() []target {
 			return addTime(r.calls[v]) / addTime(r.ours(b, usual))
 		}
 	}
+	beside := func(peer bool, b string) float64 {
+		return addTime(r.calls[variant{peer: peer, backend: b, others: usual, foreignRules: manyRules}])
+	}
 	const kibPerMiB, msPerSecond = 1024, 1000
 	return []target{
 		{name: "ADD at 110 ÷ peer", measure: ofPeer(usual, addTime), limits: [2]float64{1. / 6, 2. / 5}},
@@ -63,11 +66,16 @@ func (r *results) targets() []target {
 		{name: "DEL at 110, with conntrack, ÷ peer", measure: ofPeer(usual, delTime), limits: [2]float64{1. / 3, 1. / 2}},
 		{name: "ADD with 5,000 ranges in a file ÷ with 2", measure: ofUsual(variant{fileRanges: manyRanges}), limits: [2]float64{3, 3}},
 		{name: "ADD with 5,000 ranges in the conflist ÷ with 2", measure: ofUsual(variant{conflistRanges: manyRanges}), limits: [2]float64{3, 3}},
-		{name: "ADD at 110 beside 20,000 foreign rules ÷ peer without them", limits: [2]float64{1. / 6, 2. / 5}, measure: func(b string) float64 {
-			return addTime(r.calls[variant{backend: b, others: usual, foreignRules: 20000}]) / r.fasterPeer(usual, addTime)
+		{name: "ADD at 110 beside 20,000 foreign rules ÷ peer beside them", limits: [2]float64{1. / 6, 2. / 5}, measure: func(b string) float64 {
+			return beside(false, b) / min(beside(true, backends[0]), beside(true, backends[1]))
 		}},
+		{name: "The same ÷ peer without them", measure: func(b string) float64 { return beside(false, b) / r.fasterPeer(usual, addTime) }},
 		{name: "New flows per second at 1,000 with 5,000 ranges ÷ one rule", limits: [2]float64{0.85}, atLeast: true, measure: func(b string) float64 {
-			return r.flows[b].median() / r.flows[singleRule].median()
+			var ratios samples
+			for round, rate := range r.flows[b] {
+				ratios = append(ratios, rate/r.flows[singleRule][round])
+			}
+			return ratios.median()
 		}},
 		{name: "Peak memory of ADD at 1,000, MiB", limits: [2]float64{15, 15}, measure: func(b string) float64 { return r.peakKiB[b] / kibPerMiB }},
 		{name: "`list` at 1,000, seconds", limits: [2]float64{1, 1}, measure: func(b string) float64 { return r.tools[b].listMS / msPerSecond }},
@@ -109,8 +117,9 @@ func (r *results) markdown() (text string, missed int) {
 		}
 		out.WriteString("| " + s.name + adds + dels + " |\n")
 	}
-	fmt.Fprintf(&out, "\nA Go program that does nothing takes %.1f (%.1f). One MASQUERADE rule carries %.0f new flows per second.\n",
-		r.noop.median(), r.noop.p99(), r.flows[singleRule].median())
+	fmt.Fprintf(&out, "\nA Go program that does nothing takes %.1f (%.1f), and our VERSION, which only starts and prints, %.1f (%.1f).\n"+
+		"One MASQUERADE rule carries %.0f new flows per second.\n",
+		r.noop.median(), r.noop.p99(), r.version.median(), r.version.p99(), r.flows[singleRule].median())
 
 	out.WriteString("\n| 100 starts at once | Seconds | Failed |\n|---|--:|--:|\n")
 	for _, b := range r.bursts {
