@@ -60,18 +60,15 @@ func (n *Node) markDead(r *records.Record, cause error) {
 
 func (t *turn) del(key names.Key, r *records.Record) (found bool, err error) {
 	d := doomed{key: key}
-	var places []kernel.Place
 	if r != nil {
 		d.addrs = r.Addrs()
-		places, err = t.placesWhere(func(p kernel.Place) (bool, error) {
-			if !slices.Contains(r.Places(), p) {
-				return false, nil
-			}
-			return t.mayHoldOurs(p)
-		})
-	} else {
-		places, err = t.placesWhere(t.mayHoldOurs)
 	}
+	places, err := t.placesWhere(func(p kernel.Place) (bool, error) {
+		if r != nil && !slices.Contains(r.Places(), p) {
+			return false, nil
+		}
+		return t.mayHoldOurs(p)
+	})
 	if err != nil {
 		return false, err
 	}

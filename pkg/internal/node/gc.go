@@ -17,8 +17,8 @@ import (
 	"ip-masq/pkg/internal/sweep"
 )
 
-// OurPlugin is the Plugin of findings about our own rules.
-const OurPlugin = "ip-masq"
+// ourPlugin is the Plugin of findings about our own rules.
+const ourPlugin = "ip-masq"
 
 // Finding is a removal with its proof, or a suspect and why it was kept.
 type Finding struct {
@@ -43,7 +43,7 @@ func ourFinding(o sweep.Ours, places []kernel.Place, v sweep.Verdict) Finding {
 		parts = append(parts, "record")
 	}
 	return Finding{
-		Removed: v.Dead, Plugin: OurPlugin, Network: o.Names.Network, ContainerID: o.Names.ContainerID,
+		Removed: v.Dead, Plugin: ourPlugin, Network: o.Names.Network, ContainerID: o.Names.ContainerID,
 		Object: string(o.Key) + " (" + strings.Join(parts, ", ") + ")", Addresses: append([]netip.Addr{}, o.Addresses...), Reason: v.Reason,
 	}
 }
@@ -190,6 +190,11 @@ func (t *turn) sweepAll(options SweepOptions, everywhere bool) ([]Finding, error
 	if err != nil {
 		return nil, err
 	}
+	return t.sweepGathered(*s, options, everywhere)
+}
+
+// sweepGathered takes a copy, from which it drops the rules that are claimed.
+func (t *turn) sweepGathered(s suspects, options SweepOptions, everywhere bool) ([]Finding, error) {
 	configured := sweep.Configured()
 	networks, _ := t.revisions.Networks()
 	if everywhere {
@@ -206,7 +211,7 @@ func (t *turn) sweepAll(options SweepOptions, everywhere bool) ([]Finding, error
 	errs := []error{s.unread}
 	for _, network := range networks {
 		withOthers, log := t.sweepSettings(network)
-		own := *s
+		own := s
 		if !withOthers && options.Only == "" {
 			own.others, own.sawOthers = nil, false
 		}
@@ -225,7 +230,7 @@ func (t *turn) sweepAll(options SweepOptions, everywhere bool) ([]Finding, error
 		findings = append(findings, s.unclaimed(networks)...)
 	}
 	if !options.DryRun {
-		errs = append(errs, t.tidy(s, sweeps...))
+		errs = append(errs, t.tidy(&s, sweeps...))
 	}
 	return findings, errors.Join(errs...)
 }

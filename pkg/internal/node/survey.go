@@ -77,13 +77,11 @@ func (n *Node) Survey() (*Survey, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Survey{Live: liveAmong(found.records, t.bootID), Others: found.others, Drift: map[kernel.Place][]string{}}
-	_, s.Unreadable, _ = n.store.All()
-	var errs [3]error
-	s.Suspects, errs[0] = t.sweepAll(SweepOptions{DryRun: true}, true)
+	s := &Survey{Live: liveAmong(found.records, t.bootID), Unreadable: found.unreadable, Others: found.others, Drift: map[kernel.Place][]string{}}
+	s.Suspects, s.Unread = t.sweepGathered(*found, SweepOptions{DryRun: true}, true)
 	for _, place := range t.placesInUse(s.Live) {
 		drift, err := t.placeDrift(place, s.Live, nil)
-		if errs[1] = errors.Join(errs[1], err); len(drift) > 0 {
+		if s.Unread = errors.Join(s.Unread, err); len(drift) > 0 {
 			s.Drift[place] = drift
 		}
 	}
@@ -94,10 +92,11 @@ func (n *Node) Survey() (*Survey, error) {
 			}
 		}
 	}
-	s.NFTablesFault, errs[2] = t.nftablesFault()
+	s.NFTablesFault, err = t.nftablesFault()
+	s.Unread = errors.Join(s.Unread, err)
 	s.Own = t.surveyOwnIPTables()
 	s.Networks, err = t.surveyNetworks(s.Live)
-	s.Unread = errors.Join(errors.Join(errs[:]...), err)
+	s.Unread = errors.Join(s.Unread, err)
 	return s, nil
 }
 

@@ -15,8 +15,9 @@ import (
 
 // suspects is every container that the node has rules or a record for.
 type suspects struct {
-	records []*records.Record
-	ours    []sweep.Ours
+	records    []*records.Record
+	unreadable []records.Unreadable
+	ours       []sweep.Ours
 	// places says where each of ours has rules.
 	places map[names.Key][]kernel.Place
 	others []foreign.Rules
@@ -36,7 +37,7 @@ func (t *turn) gather(withOthers bool) (*suspects, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &suspects{records: all, places: map[names.Key][]kernel.Place{}}
+	s := &suspects{records: all, unreadable: unreadable, places: map[names.Key][]kernel.Place{}}
 	// Without the file, the records and leases still name most owners.
 	s.mapping, _ = t.store.Mapping()
 
