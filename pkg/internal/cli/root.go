@@ -14,12 +14,11 @@ import (
 	"os"
 
 	"github.com/spf13/cobra"
+
+	"ip-masq/pkg/internal/config"
 )
 
-const (
-	dataDirFlag    = "data-dir"
-	defaultDataDir = "/var/lib/cni/ip-masq"
-)
+const dataDirFlag = "data-dir"
 
 var constructors []func() *cobra.Command
 
@@ -63,7 +62,7 @@ Exit status: 0 fine (warnings too), 1 a fault found or a failure, 2 wrong usage.
 			return cmd.Help()
 		},
 	}
-	root.PersistentFlags().String(dataDirFlag, defaultDataDir, "`folder` of the records: the conflist's dataDir")
+	root.PersistentFlags().String(dataDirFlag, config.DefaultDataDir, "`folder` of the records: the conflist's dataDir")
 	cobra.CheckErr(root.MarkPersistentFlagDirname(dataDirFlag))
 	for _, constructor := range constructors {
 		root.AddCommand(constructor())

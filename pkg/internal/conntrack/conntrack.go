@@ -24,7 +24,7 @@ const (
 	ip4Source, ip4Destination, ip6Source, ip6Destination  = 1, 2, 3, 4
 	protoNumber, protoSourcePort, protoDestinationPort    = 1, 2, 3
 
-	statusSourceNAT, statusDestinationNAT = 1 << 4, 1 << 5
+	statusDestinationNAT = 1 << 5
 )
 
 // ErrUnsupported means that the kernel has no nf_conntrack_netlink.
@@ -40,7 +40,7 @@ type Tuple struct {
 type Flow struct {
 	Protocol        policy.Protocol
 	Original, Reply Tuple
-	SNATed, DNATed  bool
+	DNATed          bool
 }
 
 // Involves reports whether addr is the real client or the real server.
@@ -54,7 +54,6 @@ func decode(attrs nfnetlink.Attrs) Flow {
 		Protocol: policy.Protocol(original.Get(tupleProto).Get(protoNumber).Uint()),
 		Original: decodeTuple(original),
 		Reply:    decodeTuple(attrs.Get(attrReply)),
-		SNATed:   status&statusSourceNAT != 0,
 		DNATed:   status&statusDestinationNAT != 0,
 	}
 }
