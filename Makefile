@@ -1,6 +1,6 @@
 VERSION ?= 0.1.0
 # Static, so that it runs on any node and in an image that holds nothing else.
-GO_BUILD = CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X ip-masq/pkg/internal/buildinfo.Version=$(VERSION)'
+GO_BUILD = CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X ip-masq/pkg/internal/base/buildinfo.Version=$(VERSION)'
 
 .PHONY: build plugins clean
 

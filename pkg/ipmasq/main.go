@@ -5,9 +5,9 @@ import (
 	"os"
 	"path/filepath"
 
-	"ip-masq/pkg/internal/cli"
-	"ip-masq/pkg/internal/cni"
-	"ip-masq/pkg/internal/wrapper"
+	"ip-masq/pkg/internal/entry/cli"
+	"ip-masq/pkg/internal/entry/cni"
+	"ip-masq/pkg/internal/entry/wrapper"
 )
 
 // Main runs as a wrapper, the plugin or the operator's tool, according to the

@@ -1,0 +1,62 @@
+package node
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/containernetworking/cni/pkg/types"
+	types100 "github.com/containernetworking/cni/pkg/types/100"
+	"go4.org/netipx"
+
+	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/store/records"
+)
+
+func badResult(format string, index int) error {
+	return types.NewError(types.ErrInvalidNetworkConfig, fmt.Sprintf(format, index), "fix the plugin that runs before ip-masq")
+}
+
+// readResult fills in what the main plugin's result says about the attachment.
+func readResult(r *records.Record, result *types100.Result) error {
+	if i := slices.Index(result.Interfaces, nil); i >= 0 {
+		return badResult("prevResult.interfaces[%d] is null", i)
+	}
+	isOurs := func(i *types100.Interface) bool { return i.Sandbox != "" && i.Name == r.IfName }
+	r.Addresses = []netip.Prefix{}
+	for i, ip := range result.IPs {
+		if ip == nil {
+			return badResult("prevResult.ips[%d] is null", i)
+		}
+		own, ok := prefixOf(ip.Address)
+		if !ok {
+			return badResult("prevResult.ips[%d] has no valid address", i)
+		}
+		if ip.Interface != nil && *ip.Interface >= len(result.Interfaces) {
+			return badResult("prevResult.ips[%d] names an interface that is not in the list", i)
+		}
+		onOurs := ip.Interface == nil || *ip.Interface < 0 || isOurs(result.Interfaces[*ip.Interface])
+		if addr := own.Addr(); onOurs && !addr.IsLoopback() && !addr.IsUnspecified() && !slices.Contains(r.Addrs(), addr) {
+			r.Addresses = append(r.Addresses, own)
+		}
+	}
+	for _, route := range result.Routes {
+		if route == nil {
+			continue
+		}
+		if dst, ok := prefixOf(route.Dst); ok {
+			r.Routes = append(r.Routes, dst)
+		}
+	}
+	// Plugins list the host's end of the veth just before the container's.
+	if i := slices.IndexFunc(result.Interfaces, isOurs); i > 0 && result.Interfaces[i-1].Sandbox == "" {
+		r.HostLink = links.Find(result.Interfaces[i-1].Name)
+	}
+	return nil
+}
+
+func prefixOf(ipNet net.IPNet) (netip.Prefix, bool) {
+	prefix, ok := netipx.FromStdIPNet(&ipNet)
+	return prefix, ok && prefix.IsValid()
+}

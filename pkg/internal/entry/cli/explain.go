@@ -1,0 +1,265 @@
+package cli
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"log/slog"
+	"net/netip"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/tools/explain"
+	"ip-masq/pkg/policy"
+)
+
+func init() { register(newExplainCommand) }
+
+type explainOptions struct {
+	protocol, mark, outInterface, conflist string
+	dnat                                   bool
+	args                                   []string
+}
+
+func newExplainCommand() *cobra.Command {
+	var o explainOptions
+	cmd := &cobra.Command{
+		Use:   "explain CONTAINER DEST[:PORT]",
+		Short: "Show what happens to a connection, and which setting decides",
+		Long: `Show the source address that a destination would see, and the setting, file and
+line that decide it. Nothing is sent.
+
+CONTAINER is an ID or the start of one, a pod's or job's name, or an address.
+DEST is an address; for a Service or a host port, give the one after DNAT.
+With --conflist no container is needed: CONTAINER is the address it would have.
+
+The exit status is 1 if the kernel's rules differ from the container's record.`,
+		Example: `  ip-masq explain web 192.0.2.7:443
+  ip-masq explain billing/api-0 '[2001:db8::7]:53' --protocol udp
+
+  # Try a configuration before it is in use
+  ip-masq explain --conflist pods.conflist --arg K8S_POD_NAMESPACE=billing 10.244.1.5 10.240.0.9`,
+		Args:              cobra.ExactArgs(2),
+		ValidArgsFunction: completeContainer,
+	}
+	flags := cmd.Flags()
+	flags.StringVarP(&o.protocol, "protocol", "p", "tcp", "`name` of the protocol: tcp, udp, sctp or icmp")
+	flags.StringVar(&o.mark, "mark", "0", "the packet's `mark`")
+	flags.BoolVar(&o.dnat, "dnat", false, "the connection was DNATed to DEST")
+	flags.StringVar(&o.outInterface, "out-interface", "", "`name` of the interface that it leaves by, instead of the route's")
+	flags.StringVar(&o.conflist, "conflist", "", "go by this `file` and the policy files that it names, not by a running container")
+	flags.StringArrayVar(&o.args, "arg", nil, "with --conflist, one `KEY=VALUE` of the container's CNI_ARGS")
+	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("protocol", cobra.FixedCompletions([]string{"tcp", "udp", "sctp", "icmp"}, cobra.ShellCompDirectiveNoFileComp)))
+	asJSON := addJSONFlag(cmd)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		o.protocol = strings.ToLower(o.protocol)
+		answer, err := o.answer(cmd, args[0], args[1])
+		if err != nil {
+			return err
+		}
+		if *asJSON {
+			err = printJSON(cmd.OutOrStdout(), struct {
+				*explain.Answer
+				Protocol string `json:"protocol"`
+			}{answer, o.protocol})
+		} else {
+			err = printAnswer(cmd.OutOrStdout(), answer, o.protocol)
+		}
+		if err == nil && len(answer.Drift) > 0 {
+			return errFaultFound
+		}
+		return err
+	}
+	return cmd
+}
+
+func (o *explainOptions) answer(cmd *cobra.Command, container, destination string) (*explain.Answer, error) {
+	flow, err := o.flow(destination)
+	switch {
+	case err != nil:
+		return nil, err
+	case o.conflist != "":
+		return o.whatIf(container, flow)
+	case len(o.args) > 0:
+		return nil, usageErrorf("--arg needs --conflist: a running container has its own CNI_ARGS")
+	}
+	return explain.Running(node.Open(dataDir(cmd), stderrLogger(cmd, slog.LevelWarn)), container, flow)
+}
+
+func (o *explainOptions) flow(destination string) (policy.Flow, error) {
+	to, err := parseEndpoint(destination)
+	if err != nil {
+		return policy.Flow{}, err
+	}
+	flow := policy.Flow{Destination: to.Addr(), Port: to.Port(), DNATed: o.dnat, OutInterface: o.outInterface}
+	if flow.Mark, err = config.ParseMark(o.mark); err != nil {
+		return flow, usageErrorf("invalid --mark %q; %w", o.mark, err)
+	}
+	// The decision treats alike all protocols that have no ports.
+	if flow.Protocol, err = config.ParseProtocol(o.protocol); err != nil && o.protocol != "icmp" {
+		return flow, usageErrorf("invalid --protocol %q; use tcp, udp, sctp or icmp", o.protocol)
+	}
+	return flow, nil
+}
+
+func (o *explainOptions) whatIf(container string, flow policy.Flow) (*explain.Answer, error) {
+	own, err := netip.ParsePrefix(container)
+	if addr, addrErr := netip.ParseAddr(container); addrErr == nil {
+		own, err = netip.PrefixFrom(addr, addr.BitLen()), nil
+	}
+	if err != nil || own.Addr().Is4() != flow.Destination.Is4() {
+		return nil, usageErrorf("invalid CONTAINER %q; with --conflist, give an address in the family of %s", container, flow.Destination)
+	}
+	for _, arg := range o.args {
+		if !strings.Contains(arg, "=") {
+			return nil, usageErrorf("invalid --arg %q; use KEY=VALUE", arg)
+		}
+	}
+	c, err := config.Call{}.Container(strings.Join(o.args, ";"))
+	if err != nil {
+		return nil, err
+	}
+	file, err := config.ReadFile(o.conflist)
+	if err != nil {
+		return nil, err
+	}
+	conflist, err := config.LoadConflist(file)
+	if err != nil {
+		return nil, err
+	}
+	return explain.WhatIf(conflist, own, c, flow)
+}
+
+// parseEndpoint reads ADDR or ADDR:PORT. The port is 0 if none is given.
+func parseEndpoint(text string) (netip.AddrPort, error) {
+	end, err := netip.ParseAddrPort(text)
+	if addr, addrErr := netip.ParseAddr(strings.Trim(text, "[]")); addrErr == nil {
+		end, err = netip.AddrPortFrom(addr, 0), nil
+	}
+	if err != nil {
+		return end, usageErrorf("invalid address %q; use 192.0.2.7, 192.0.2.7:443 or [2001:db8::7]:443: names are not looked up", text)
+	}
+	// Servers with one socket for both families log IPv4 clients as ::ffff:a.b.c.d.
+	return netip.AddrPortFrom(end.Addr().Unmap().WithZone(""), end.Port()), nil
+}
+
+func showEndpoint(end netip.AddrPort) string {
+	if end.Port() == 0 {
+		return end.Addr().String()
+	}
+	return end.String()
+}
+
+func printAnswer(w io.Writer, a *explain.Answer, protocol string) error {
+	var out strings.Builder
+	paint := colorsFor(w)
+	plain := func(s string) string { return s }
+	row := func(label, text string, color func(string) string) {
+		fmt.Fprintf(&out, "%-12s%s\n", label+":", color(safe(text)))
+	}
+	if a.ContainerID != "" {
+		who := names.ShortID(a.ContainerID)
+		if name := a.Qualified(); name != "" {
+			who = name + " (" + who + ")"
+		}
+		row("Container", fmt.Sprintf("%s, %s on network %s", who, a.IfName, a.Network), plain)
+	}
+	connection := fmt.Sprintf("%s from %s to %s", protocol, a.Source, showEndpoint(netip.AddrPortFrom(a.Destination, a.Port)))
+	if a.Interface != "" {
+		connection += ", out by " + a.Interface
+	}
+	row("Connection", connection, plain)
+	row("Verdict", string(a.Verdict), paint.bold)
+	row("Seen as", describeSource(a), plain)
+	row("Because", describeCause(a), plain)
+	if a.Late {
+		row("Unless", "another program's NAT rule takes it first; ip-masq doctor lists those", plain)
+	}
+	for _, note := range a.Notes {
+		row("Note", note, paint.yellow)
+	}
+	if len(a.Drift) > 0 {
+		row("Drift", "the kernel's rules differ, so this may not hold: "+node.Summary(a.Drift), paint.red)
+		row("Remedy", "ip-masq sync", plain)
+	}
+	_, err := io.WriteString(w, out.String())
+	return err
+}
+
+func describeSource(a *explain.Answer) string {
+	var text string
+	switch a.Verdict {
+	case policy.Keep:
+		text = a.SeenAs.String() + ", the container's own address"
+	case policy.Yield:
+		text = "whatever the node's other rules make of it"
+	case policy.FixedSource:
+		text = a.SeenAs.String()
+	case policy.Masquerade:
+		if text = "the address of " + cmp.Or(a.Interface, "the outgoing interface"); a.SeenAs.IsValid() {
+			text = a.SeenAs.String() + ", " + text
+		}
+	}
+	for i, r := range a.Ports {
+		if i == 0 {
+			text += ", from a port in "
+		} else {
+			text += " or "
+		}
+		text += fmt.Sprintf("%d-%d", r.First, r.Last)
+	}
+	return text
+}
+
+func describeCause(a *explain.Answer) string {
+	text := a.Setting
+	switch {
+	case a.Layer == policy.BuiltInLayer && a.Setting == "cluster range":
+		text = a.Range.String() + " is the cluster range, by the container's routes"
+	case a.Layer == policy.BuiltInLayer:
+		text = fmt.Sprintf("%s is link-local, and %s is false", a.Range, a.Setting)
+	case a.Range.IsValid():
+		text = fmt.Sprintf("%s has %s", a.Setting, a.Range)
+	case a.Setting == "masquerade":
+		text = fmt.Sprintf("no list holds the destination, and masquerade is %t", a.Verdict != policy.Yield)
+	case a.Setting == "snat":
+		text = "an snat entry matches"
+	case a.Setting == "masqueradeInterfaces":
+		text = "masqueradeInterfaces does not name the outgoing interface"
+	case a.Setting == "enableIPv6":
+		text = "enableIPv6 is false"
+	case a.Setting == "yieldMark":
+		text = "the packet has a bit of yieldMark"
+	}
+	var where []string
+	if a.Layer != "" {
+		where = append(where, string(a.Layer)+" layer")
+	}
+	if a.File != "" && a.Layer != policy.RequestLayer {
+		where = append(where, config.Place(a.Origin))
+	}
+	if len(where) > 0 {
+		text += " (" + strings.Join(where, ", ") + ")"
+	}
+	return text
+}
+
+func completeContainer(cmd *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
+	var words []string
+	if len(args) == 0 {
+		live, _ := node.Open(dataDir(cmd), slog.New(slog.DiscardHandler)).Live() // a shell has nowhere to show an error
+		for _, r := range live {
+			// Some shells expand what they are offered, and tenants choose names.
+			for _, word := range []string{r.Container.Identity().Qualified(), names.ShortID(r.ContainerID)} {
+				if word != "" && strings.Trim(strings.ToLower(word), "abcdefghijklmnopqrstuvwxyz0123456789_./-") == "" {
+					words = append(words, word)
+				}
+			}
+		}
+	}
+	return words, cobra.ShellCompDirectiveNoFileComp
+}

@@ -1,0 +1,148 @@
+package cli
+
+import (
+	"fmt"
+	"io"
+	"log/slog"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"ip-masq/pkg/internal/tools/install"
+)
+
+func init() { register(newInstallCommand) }
+
+func newInstallCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "install",
+		Short: "Add the plugin to a network on this node",
+		Long: `Copies this program to the runtime's plugin folder, appends an ip-masq entry
+to the conflist, and gives running containers the policy without a restart.
+The rest of the conflist stays as it is. It is safe to repeat, and repeating
+it from a newer program upgrades the plugin.
+
+With --nomad it makes the wrapper for Nomad's bridge mode instead, whose
+conflist cannot be edited.`,
+		Example: `  # See what would change, in the usual folders
+  ip-masq install --dry-run
+
+  ip-masq install --conflist /etc/cni/net.d/10-pods.conflist --bin-dir /opt/cni/bin
+
+  ip-masq install --nomad`,
+		Args: cobra.NoArgs,
+	}
+	flags := addInstallFlags(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if flags.nomad {
+			if cmd.Flag(dataDirFlag).Changed {
+				return usageErrorf("Nomad's conflist cannot name a dataDir, so --nomad takes no --data-dir")
+			}
+			return flags.run(cmd, false, install.Installer.InstallNomad)
+		}
+		return flags.run(cmd, true, func(in install.Installer) error {
+			_, err := in.Install()
+			return err
+		})
+	}
+	return cmd
+}
+
+// addPlaceFlags adds the flags that say where the plugin goes, for newInstaller to read.
+func addPlaceFlags(cmd *cobra.Command) {
+	cmd.Flags().String("conflist", "", "the network's `file` (default: the first in the usual folders)")
+	cmd.Flags().String("bin-dir", "", "the runtime's plugin `folder` (default: the usual ones that hold the network's main plugin)")
+	cobra.CheckErr(cmd.MarkFlagFilename("conflist", "conflist", "conf", "json"))
+	cobra.CheckErr(cmd.MarkFlagDirname("bin-dir"))
+}
+
+// newInstaller returns an Installer whose Binary the caller must close.
+func newInstaller(cmd *cobra.Command) (in install.Installer, err error) {
+	in = install.Installer{Layout: install.UsualLayout(), Log: stderrLogger(cmd, slog.LevelWarn)}
+	for flag, path := range map[string]*string{"conflist": &in.Conflist, "bin-dir": &in.BinDir, dataDirFlag: &in.DataDir} {
+		given := cmd.Flag(flag)
+		if !given.Changed {
+			continue
+		}
+		// A script's unset variable must not turn into "look for one".
+		if given.Value.String() == "" {
+			return in, usageErrorf("--%s is empty; give a path, or leave the flag out", flag)
+		}
+		if *path, err = filepath.Abs(given.Value.String()); err != nil {
+			return in, err
+		}
+	}
+	// The program itself, even if its file has since been replaced.
+	in.Binary, err = install.OpenBinary("/proc/self/exe")
+	return in, err
+}
+
+// installFlags are those of both install and uninstall.
+type installFlags struct {
+	nomad, dryRun, force bool
+}
+
+func addInstallFlags(cmd *cobra.Command) *installFlags {
+	var f installFlags
+	addPlaceFlags(cmd)
+	cmd.Flags().BoolVar(&f.nomad, "nomad", false, "the wrapper for Nomad's bridge mode (in /opt/cni/ip-masq, or --bin-dir)")
+	cmd.Flags().BoolVar(&f.dryRun, "dry-run", false, "show the changes, and make none")
+	cmd.MarkFlagsMutuallyExclusive("nomad", "conflist")
+	return &f
+}
+
+func (f *installFlags) run(cmd *cobra.Command, changesRules bool, action func(install.Installer) error) error {
+	in, err := newInstaller(cmd)
+	if err != nil {
+		return err
+	}
+	defer in.Binary.Close()
+	if changesRules && !f.dryRun {
+		if err := needNetAdmin(cmd); err != nil {
+			return err
+		}
+	}
+	report := &installReport{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr()}
+	in.DryRun, in.Force, in.Report = f.dryRun, f.force, report
+	if err := action(in); err != nil {
+		return err
+	}
+	switch {
+	case report.changes == 0:
+		report.Note("Nothing to change.")
+	case f.dryRun:
+		report.Note("That was a dry run: nothing was changed.")
+	}
+	return nil
+}
+
+// installReport ignores write errors: a closed terminal must not stop an install halfway.
+type installReport struct {
+	stdout, stderr io.Writer
+	changes        int
+}
+
+func (r *installReport) Change(text, diff string) {
+	r.changes++
+	r.Note(text)
+	paint := colorsFor(r.stdout)
+	for line := range strings.Lines(diff) {
+		shown := safeLines(strings.TrimRight(line, "\r\n"))
+		switch line[0] {
+		case '+':
+			shown = paint.green(shown)
+		case '-':
+			shown = paint.red(shown)
+		}
+		_, _ = fmt.Fprintln(r.stdout, shown)
+	}
+}
+
+func (r *installReport) Note(text string) {
+	_, _ = fmt.Fprintln(r.stdout, safeLines(text))
+}
+
+func (r *installReport) Warn(text string) {
+	_, _ = fmt.Fprintln(r.stderr, colorsFor(r.stderr).yellow("warning:"), safe(text))
+}

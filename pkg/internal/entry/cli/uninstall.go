@@ -1,0 +1,39 @@
+package cli
+
+import (
+	"github.com/spf13/cobra"
+
+	"ip-masq/pkg/internal/tools/install"
+)
+
+func init() { register(newUninstallCommand) }
+
+func newUninstallCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "uninstall",
+		Short: "Take the plugin out of a network on this node",
+		Long: `Removes the ip-masq entry from the conflist, then the network's rules and
+records, then the plugin itself. The plugin stays while another network uses
+it, or a runtime may still call it to stop a container.
+
+It refuses to leave running containers with nothing that masquerades them,
+unless it is forced. With --nomad, each running allocation first gets the
+rules that bridge's ipMasq would have made.`,
+		Example: `  ip-masq uninstall --dry-run
+
+  # Something else on this node masquerades the containers
+  ip-masq uninstall --force
+
+  ip-masq uninstall --nomad`,
+		Args: cobra.NoArgs,
+	}
+	flags := addInstallFlags(cmd)
+	cmd.Flags().BoolVar(&flags.force, "force", false, "go on although running containers would lose their way out")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if flags.nomad {
+			return flags.run(cmd, true, install.Installer.UninstallNomad)
+		}
+		return flags.run(cmd, true, install.Installer.Uninstall)
+	}
+	return cmd
+}

@@ -1,0 +1,163 @@
+// Package cni is the chained plugin: it speaks the CNI protocol for the node package.
+package cni
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/ns"
+	"github.com/containernetworking/cni/pkg/skel"
+	"github.com/containernetworking/cni/pkg/types"
+	types100 "github.com/containernetworking/cni/pkg/types/100"
+	"github.com/containernetworking/cni/pkg/types/create"
+	"github.com/containernetworking/cni/pkg/version"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/core/sweep"
+	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/store/logging"
+)
+
+// Main answers the runtime's call and returns the exit status.
+func Main() int {
+	if os.Getenv("CNI_COMMAND") == "DEL" {
+		// DEL never enters the container, so no netns may make skel fail it.
+		_ = os.Setenv("CNI_NETNS_OVERRIDE", "1")
+	}
+	verbs := skel.CNIFuncs{Add: verb(add), Del: verb(del), Check: verb(check), GC: verb(gc), Status: verb(status)}
+	failure := skel.PluginMainFuncsWithError(verbs, version.PluginSupports("0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"), "")
+	if failure == nil {
+		return 0
+	}
+	_ = withRemedy(failure).Print()
+	return 1
+}
+
+// Invocation is one call by the runtime.
+type Invocation struct {
+	*skel.CmdArgs
+	config.Call
+	Node *node.Node
+}
+
+// NewInvocation reads a call. It does not judge the settings.
+func NewInvocation(args *skel.CmdArgs, stdin []byte) (Invocation, error) {
+	call, err := config.ParseCall(stdin)
+	if err != nil {
+		return Invocation{}, err
+	}
+	return Invocation{args, call, node.Open(call.DataDir, logging.ToFile(call.LogFile, call.LogLevel))}, nil
+}
+
+// Attachment returns the three names.
+func (i Invocation) Attachment() names.Attachment {
+	return names.Attachment{Network: i.Name, ContainerID: i.ContainerID, IfName: i.IfName}
+}
+
+// Request returns the ADD for a main plugin's result.
+func (i Invocation) Request(result []byte) (node.Request, error) {
+	req := node.Request{Network: i.Name, ContainerID: i.ContainerID, IfName: i.IfName, Entry: i.Entry, HasHostPorts: i.HasPortMappings}
+	var err error
+	if req.Result, err = parseResult(result); err == nil {
+		req.Container, err = i.Container(i.Args)
+	}
+	return req, err
+}
+
+// Orders returns what a GC call says about the network's containers.
+func (i Invocation) Orders() sweep.Orders {
+	return sweep.Orders{Valid: i.ValidAttachments, HasValid: i.HasValidAttachments}
+}
+
+func verb(run func(Invocation) error) func(*skel.CmdArgs) error {
+	return func(args *skel.CmdArgs) error {
+		i, err := NewInvocation(args, args.StdinData)
+		if err == nil {
+			err = run(i)
+		}
+		return Coded(err)
+	}
+}
+
+// parseResult reads the fields that every version from 0.3.0 on has in common.
+func parseResult(data []byte) (*types100.Result, error) {
+	var result types100.Result
+	if err := json.Unmarshal(data, &result); err != nil {
+		return nil, types.NewError(types.ErrDecodingFailure, fmt.Sprintf("prevResult cannot be read: %v", err), "fix the plugin that runs before ip-masq")
+	}
+	return &result, nil
+}
+
+func add(i Invocation) error {
+	if i.PrevResult == nil {
+		return types.NewError(types.ErrInvalidNetworkConfig, "prevResult is missing",
+			`ip-masq is a chained plugin: list it in "plugins" after bridge, ptp or flannel`)
+	}
+	// skel looks for this only after the ADD has been made.
+	if override := strings.ToUpper(i.NetnsOverride); override != "1" && override != "TRUE" {
+		if own, _ := ns.CheckNetNS(i.Netns); own {
+			return types.NewError(types.ErrInvalidNetNS, fmt.Sprintf("CNI_NETNS %q is the node's own namespace", i.Netns), "pass the container's")
+		}
+	}
+	req, err := i.Request(i.PrevResult)
+	if err != nil {
+		return err
+	}
+	reply, err := inVersion(i.CNIVersion, i.PrevResult, req.Result.CNIVersion)
+	if err != nil {
+		return types.NewError(types.ErrIncompatibleCNIVersion, fmt.Sprintf("prevResult cannot be passed on as version %s: %v", i.CNIVersion, err),
+			"fix the plugin that runs before ip-masq")
+	}
+	if err := i.Node.Add(req); err != nil {
+		return err
+	}
+	_, err = os.Stdout.Write(reply)
+	return err
+}
+
+// inVersion returns the result's own bytes where it can, so that fields that
+// we do not know pass through too.
+func inVersion(want string, result []byte, have string) ([]byte, error) {
+	if have == want {
+		return result, nil
+	}
+	if have == "" {
+		var fields map[string]json.RawMessage
+		if err := json.Unmarshal(result, &fields); err != nil {
+			return nil, err
+		}
+		fields["cniVersion"] = json.RawMessage(`"` + want + `"`)
+		return json.Marshal(fields)
+	}
+	parsed, err := create.Create(have, result)
+	if err == nil {
+		parsed, err = parsed.GetAsVersion(want)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return json.Marshal(parsed)
+}
+
+func del(i Invocation) error {
+	i.Node.Del(i.Attachment())
+	return nil
+}
+
+func check(i Invocation) error {
+	if i.PrevResult == nil {
+		return i.Node.Check(i.Attachment(), nil)
+	}
+	result, err := parseResult(i.PrevResult)
+	if err != nil {
+		return err
+	}
+	return i.Node.Check(i.Attachment(), result)
+}
+
+func gc(i Invocation) error { return i.Node.GC(i.Name, i.Entry, false, i.Orders()) }
+
+func status(i Invocation) error { return NotAvailable(i.Node.Status(i.Name, i.Entry, false)) }

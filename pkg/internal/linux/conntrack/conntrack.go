@@ -1,0 +1,144 @@
+// Package conntrack reads and deletes connection-tracking entries.
+package conntrack
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"ip-masq/pkg/internal/linux/nfnetlink"
+	"ip-masq/pkg/policy"
+)
+
+// From linux/netfilter/nfnetlink_conntrack.h.
+const (
+	msgGet    = unix.NFNL_SUBSYS_CTNETLINK<<8 | 1
+	msgDelete = unix.NFNL_SUBSYS_CTNETLINK<<8 | 2
+	groupNew  = 1
+
+	attrOriginal, attrReply, attrStatus, attrID, attrZone = 1, 2, 3, 12, 18
+	tupleIP, tupleProto                                   = 1, 2
+	ip4Source, ip4Destination, ip6Source, ip6Destination  = 1, 2, 3, 4
+	protoNumber, protoSourcePort, protoDestinationPort    = 1, 2, 3
+
+	statusDestinationNAT = 1 << 5
+)
+
+// ErrUnsupported means that the kernel has no nf_conntrack_netlink.
+var ErrUnsupported = errors.New("this kernel has no conntrack netlink interface; load nf_conntrack_netlink")
+
+// Tuple is one direction of a flow. Ports are 0 where the protocol has none.
+type Tuple struct {
+	Source, Destination netip.AddrPort
+}
+
+// Flow is a conntrack entry. The far end is Reply.Source, and it sees the
+// flow as coming from Reply.Destination.
+type Flow struct {
+	Protocol        policy.Protocol
+	Original, Reply Tuple
+	DNATed          bool
+}
+
+// Involves reports whether addr is the real client or the real server.
+func (f Flow) Involves(addr netip.Addr) bool {
+	return f.Original.Source.Addr() == addr || f.Reply.Source.Addr() == addr
+}
+
+func decode(attrs nfnetlink.Attrs) Flow {
+	original, status := attrs.Get(attrOriginal), attrs.Get(attrStatus).Uint()
+	return Flow{
+		Protocol: policy.Protocol(original.Get(tupleProto).Get(protoNumber).Uint()),
+		Original: decodeTuple(original),
+		Reply:    decodeTuple(attrs.Get(attrReply)),
+		DNATed:   status&statusDestinationNAT != 0,
+	}
+}
+
+func decodeTuple(tuple nfnetlink.Attrs) Tuple {
+	ip, proto := tuple.Get(tupleIP), tuple.Get(tupleProto)
+	end := func(ip4, ip6, port uint16) netip.AddrPort {
+		addr, ok := netip.AddrFromSlice(ip.Get(ip4))
+		if !ok {
+			addr, _ = netip.AddrFromSlice(ip.Get(ip6))
+		}
+		return netip.AddrPortFrom(addr, uint16(proto.Get(port).Uint()))
+	}
+	return Tuple{end(ip4Source, ip6Source, protoSourcePort), end(ip4Destination, ip6Destination, protoDestinationPort)}
+}
+
+func dump(conn *nfnetlink.Conn, visit func(nfnetlink.Message)) error {
+	err := conn.Do(nfnetlink.Message{Type: msgGet, Flags: unix.NLM_F_DUMP}, visit)
+	if nfnetlink.Unsupported(err) {
+		return ErrUnsupported
+	}
+	if err != nil {
+		return fmt.Errorf("listing conntrack entries: %w", err)
+	}
+	return nil
+}
+
+// Each passes every flow of both families to visit, holding none in memory.
+func Each(visit func(Flow)) error {
+	var conn nfnetlink.Conn
+	defer conn.Close()
+	return dump(&conn, func(m nfnetlink.Message) { visit(decode(m.Attrs)) })
+}
+
+// Delete removes the flows that match and returns their number. It uses the
+// caller's socket, since closing one can stall behind an nftables delete.
+func Delete(conn *nfnetlink.Conn, match func(Flow) bool) (int, error) {
+	var doomed []nfnetlink.Message
+	err := dump(conn, func(m nfnetlink.Message) {
+		original := m.Attrs.Get(attrOriginal)
+		// A delete that names no tuple would empty the whole table.
+		if original == nil || !match(decode(m.Attrs)) {
+			return
+		}
+		request := nfnetlink.Attrs{}.Nest(attrOriginal, original)
+		for _, kind := range []uint16{attrID, attrZone} {
+			if value := m.Attrs.Get(kind); value != nil {
+				request = request.Put(kind, value)
+			}
+		}
+		doomed = append(doomed, nfnetlink.Message{Type: msgDelete, Family: m.Family, Attrs: request})
+	})
+	if err != nil {
+		return 0, err
+	}
+	for i, request := range doomed {
+		if err := conn.Do(request, nil); err != nil && !errors.Is(err, unix.ENOENT) {
+			return i, fmt.Errorf("deleting a conntrack entry: %w", err)
+		}
+	}
+	return len(doomed), nil
+}
+
+// Follow passes each new flow to visit until ctx ends. It calls ready once it
+// listens, and lost each time that the kernel had to drop events.
+func Follow(ctx context.Context, ready func(), visit func(Flow), lost func()) error {
+	const queueBytes, pollMS = 16 << 20, 100
+	var conn nfnetlink.Conn
+	defer conn.Close()
+	// A request loads the module, where a subscription alone would hear nothing.
+	if err := dump(&conn, nil); err != nil {
+		return err
+	}
+	conn.Close()
+	if err := conn.Subscribe(groupNew, queueBytes); err != nil {
+		return fmt.Errorf("subscribing to conntrack events: %w", err)
+	}
+	ready()
+	for ctx.Err() == nil {
+		err := conn.Events(pollMS, func(m nfnetlink.Message) { visit(decode(m.Attrs)) })
+		if errors.Is(err, unix.ENOBUFS) {
+			lost()
+		} else if err != nil {
+			return fmt.Errorf("reading conntrack events: %w", err)
+		}
+	}
+	return nil
+}

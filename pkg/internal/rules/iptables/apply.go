@@ -1,0 +1,192 @@
+package iptables
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/internal/rules/xtables"
+)
+
+// edit takes one table from the chains that it has to those that are wanted.
+type edit struct {
+	xtables.Script
+	have, want xtables.Chains
+	// used holds our chains that stay.
+	used map[string]bool
+}
+
+func newEdit(have xtables.Chains) *edit {
+	return &edit{have: have, want: xtables.Chains{}, used: map[string]bool{}}
+}
+
+func (v *view) Apply(c kernel.Change, s kernel.Stamp) (kernel.Stamp, error) {
+	nat, filter := newEdit(v.dump.NAT), newEdit(v.dump.Filter)
+	edits := [plan.Hooks]*edit{nat, nat, filter}
+	dispatch := v.dispatchKept(c)
+	for i := range c.Put {
+		e := &c.Put[i]
+		nat.want[ContainerChain(e.Key)] = containerRules(e)
+		for _, a := range e.Addresses {
+			for h := range plan.Hooks {
+				if a.Program[h] != nil {
+					renderShared(edits[h].want, a.Program[h], e.Lacks)
+					dispatch[h][a.Addr] = dispatchRule(e, a, h)
+				}
+			}
+		}
+	}
+	nat.writeChains()
+	filter.writeChains()
+	for h := range plan.Hooks {
+		edits[h].writeHook(h, v.dispatch[h], dispatch[h])
+	}
+
+	next := stampFor(s.Place, dispatch)
+	if nat.Empty() && filter.Empty() && v.Intact(s) {
+		next = s
+	} else if next.Last.IsValid() {
+		next.Epoch = kernel.NewEpoch()
+		nat.Reset(epochPrefix + next.Epoch)
+	}
+	nat.used[epochPrefix+next.Epoch] = true
+	nat.deleteUnused()
+	filter.deleteUnused()
+
+	// Tables commit one by one. The epoch is in nat, so that goes last.
+	script := append(filter.For("filter"), nat.For("nat")...)
+	if len(script) == 0 {
+		return next, nil
+	}
+	_, err := v.tool.Restore(script)
+	return next, err
+}
+
+func stampFor(place kernel.Place, dispatch [plan.Hooks]map[netip.Addr]xtables.Rule) kernel.Stamp {
+	s := kernel.Stamp{Place: place, Drops: len(dispatch[plan.Invalid]) > 0}
+	for addr, early := range dispatch[plan.Early] {
+		s.Last, s.Chains = addr, []string{early.Target()}
+		if late, found := dispatch[plan.Late][addr]; found {
+			s.Chains = append(s.Chains, late.Target())
+			break
+		}
+	}
+	return s
+}
+
+// dispatchKept returns the dispatch rules that the change leaves alone. The
+// node chain says who owns an address; the other two follow it.
+func (v *view) dispatchKept(c kernel.Change) (kept [plan.Hooks]map[netip.Addr]xtables.Rule) {
+	replaced, taken := c.Keys(), c.Addresses()
+	for h := range plan.Hooks {
+		kept[h] = map[netip.Addr]xtables.Rule{}
+	}
+	for addr, rules := range v.dispatch[plan.Early] {
+		// The newest rule for an address stands first, and hides any other.
+		if key, ok := ownerOf(rules[0]); !ok || !addr.IsValid() || replaced[key] || taken[addr] {
+			continue
+		}
+		for h := range plan.Hooks {
+			if rules := v.dispatch[h][addr]; len(rules) > 0 {
+				kept[h][addr] = rules[0]
+			}
+		}
+	}
+	return kept
+}
+
+func (e *edit) writeChains() {
+	for _, name := range slices.Sorted(maps.Keys(e.want)) {
+		e.used[name] = true
+		if len(chainFaults(e.have, name, e.want[name])) > 0 {
+			e.Reset(name)
+			for _, rule := range e.want[name] {
+				e.Do("-A", name, rule)
+			}
+		}
+	}
+}
+
+// writeHook edits a node-wide chain and the jump to it, or drops both.
+func (e *edit) writeHook(h plan.Hook, have map[netip.Addr][]xtables.Rule, want map[netip.Addr]xtables.Rule) {
+	hook := hookOf(h)
+	if len(want) == 0 || !inPlace(e.have, h) {
+		for _, jump := range jumps(e.have, h) {
+			e.Do("-D", hook.builtIn, jump)
+		}
+		switch {
+		case len(want) == 0:
+			return
+		case h == plan.Late:
+			e.Do("-A", hook.builtIn, hook.jump)
+		default:
+			e.Do("-I", hook.builtIn, hook.jump)
+		}
+	}
+	e.used[hook.chain] = true
+
+	var stale []xtables.Rule
+	current := map[netip.Addr]bool{}
+	for addr, rules := range have {
+		if current[addr] = len(rules) == 1 && same(rules[0], want[addr]); !current[addr] {
+			stale = append(stale, rules...)
+		}
+	}
+	// Each delete searches the chain, so past a few it is quicker to start afresh.
+	const maxDeletes = 16
+	if _, exists := e.have[hook.chain]; !exists || len(stale) > maxDeletes {
+		e.Reset(hook.chain)
+		stale, current = nil, nil
+	}
+	for _, rule := range stale {
+		e.Do("-D", hook.chain, rule)
+	}
+	for _, addr := range slices.SortedFunc(maps.Keys(want), netip.Addr.Compare) {
+		e.markUsed(want[addr].Target())
+		if !current[addr] {
+			e.Do("-I", hook.chain, want[addr])
+		}
+	}
+}
+
+// markUsed keeps a chain that the change does not mention, and all it leads to.
+func (e *edit) markUsed(name string) {
+	if e.used[name] || !strings.HasPrefix(name, Prefix) {
+		return
+	}
+	e.used[name] = true
+	for _, rule := range e.have[name] {
+		e.markUsed(rule.Target())
+	}
+}
+
+func (e *edit) deleteUnused() {
+	// A chain that someone else jumps to cannot go, and trying would fail the rest.
+	for name, rules := range e.have {
+		if strings.HasPrefix(name, Prefix) {
+			continue
+		}
+		for _, rule := range rules {
+			if strings.Contains(string(rule), Prefix) && !isHookJump(name, rule) {
+				e.markUsed(rule.Target())
+			}
+		}
+	}
+	for name := range e.have {
+		if strings.HasPrefix(name, Prefix) && !e.used[name] {
+			e.Delete(name)
+		}
+	}
+}
+
+func isHookJump(chain string, rule xtables.Rule) bool {
+	for h := range plan.Hooks {
+		if hook := hookOf(h); hook.builtIn == chain && hook.chain == rule.Target() {
+			return true
+		}
+	}
+	return false
+}

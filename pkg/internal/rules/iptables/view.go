@@ -1,0 +1,150 @@
+package iptables
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/internal/rules/xtables"
+)
+
+type view struct {
+	tool *xtables.Tool
+	dump *xtables.Dump
+	// dispatch holds the rules of each node-wide chain by container address.
+	dispatch [plan.Hooks]map[netip.Addr][]xtables.Rule
+	// faults remembers what was wrong with each shared program that was compared.
+	faults map[string][]string
+}
+
+// Read implements kernel.Table.
+func (t Table) Read() (kernel.View, error) {
+	dump, err := t.Tool.Save()
+	if err != nil {
+		return nil, err
+	}
+	v := &view{tool: t.Tool, dump: dump, faults: map[string][]string{}}
+	for h := range plan.Hooks {
+		v.dispatch[h] = map[netip.Addr][]xtables.Rule{}
+		for _, rule := range v.chains(h)[hookOf(h).chain] {
+			addr := rule.Source()
+			v.dispatch[h][addr] = append(v.dispatch[h][addr], rule)
+		}
+	}
+	return v, nil
+}
+
+// chains returns the table that a hook is in.
+func (v *view) chains(h plan.Hook) xtables.Chains {
+	if h == plan.Invalid {
+		return v.dump.Filter
+	}
+	return v.dump.NAT
+}
+
+func ownerOf(rule xtables.Rule) (names.Key, bool) {
+	name, found := strings.CutPrefix(rule.Target(), containerPrefix)
+	key, valid := names.ParseKey(name)
+	return key, found && valid
+}
+
+func (v *view) Held() []kernel.Held {
+	return kernel.Group(func(add func(names.Key, string, netip.Addr)) {
+		for addr, rules := range v.dispatch[plan.Early] {
+			for _, rule := range rules {
+				if key, ok := ownerOf(rule); ok && addr.IsValid() {
+					add(key, rule.Value("--comment"), addr)
+				}
+			}
+		}
+	})
+}
+
+func (v *view) Debris() bool {
+	isOurs := func(chain string) bool { return strings.HasPrefix(chain, Prefix) }
+	return len(v.dispatch[plan.Early]) == 0 && slices.ContainsFunc(slices.Collect(maps.Keys(v.dump.NAT)), isOurs)
+}
+
+func (v *view) Intact(s kernel.Stamp) bool {
+	if _, inEpoch := v.dump.NAT[epochPrefix+s.Epoch]; !inEpoch || len(v.dispatch[plan.Early][s.Last]) == 0 {
+		return false
+	}
+	for h := range plan.Hooks {
+		if (h != plan.Invalid || s.Drops) && (len(jumps(v.chains(h), h)) == 0 || len(v.dispatch[h]) == 0) {
+			return false
+		}
+	}
+	for name, rules := range v.dump.NAT {
+		if len(rules) == 0 && (strings.HasPrefix(name, sharedPrefix) || strings.HasPrefix(name, containerPrefix)) {
+			return false
+		}
+	}
+	return len(v.dispatch[plan.Late]) == len(v.dispatch[plan.Early])
+}
+
+func (v *view) InPlace() bool {
+	for h := range plan.Hooks {
+		if len(v.dispatch[h]) > 0 && !inPlace(v.chains(h), h) {
+			return false
+		}
+	}
+	return true
+}
+
+func (v *view) Diff(e kernel.Entry) ([]string, error) {
+	faults := chainFaults(v.dump.NAT, ContainerChain(e.Key), containerRules(&e))
+	for _, a := range e.Addresses {
+		for h := range plan.Hooks {
+			if a.Program[h] == nil {
+				continue
+			}
+			hook := hookOf(h)
+			if !slices.ContainsFunc(jumps(v.chains(h), h), func(r xtables.Rule) bool { return same(r, hook.jump) }) {
+				faults = append(faults, fmt.Sprintf("the jump from %s to %s is missing", hook.builtIn, hook.chain))
+			}
+			if got, want := v.dispatch[h][a.Addr], dispatchRule(&e, a, h); len(got) != 1 || !same(got[0], want) {
+				faults = append(faults, fmt.Sprintf("the rule for %s in chain %s is missing or changed", a.Addr, hook.chain))
+			}
+			if strangers := v.dispatch[h][netip.Addr{}]; len(strangers) > 0 {
+				faults = append(faults, fmt.Sprintf("chain %s holds %q, which is not ours", hook.chain, strangers[0]))
+			}
+			faults = append(faults, v.programFaults(h, a.Program[h], e.Lacks)...)
+		}
+	}
+	slices.Sort(faults)
+	return slices.Compact(faults), nil
+}
+
+func (v *view) programFaults(h plan.Hook, top *plan.Chain, lacks kernel.Lacks) []string {
+	faults, compared := v.faults[top.Hash]
+	if !compared {
+		want := xtables.Chains{}
+		renderShared(want, top, lacks)
+		for name, rules := range want {
+			faults = append(faults, chainFaults(v.chains(h), name, rules)...)
+		}
+		v.faults[top.Hash] = faults
+	}
+	return faults
+}
+
+func chainFaults(chains xtables.Chains, name string, want []xtables.Rule) []string {
+	got, found := chains[name]
+	if !found {
+		return []string{"chain " + name + " is missing"}
+	}
+	for i := range want {
+		if i >= len(got) || !same(got[i], want[i]) {
+			return []string{fmt.Sprintf("rule %d of chain %s is missing or changed: it should be %q", i+1, name, want[i])}
+		}
+	}
+	if len(got) > len(want) {
+		return []string{fmt.Sprintf("chain %s holds %q, which is not ours", name, got[len(want)])}
+	}
+	return nil
+}

@@ -1,0 +1,184 @@
+// Package kernel is what the back ends have in common: the terms in which the
+// node asks for rules, and in which they report what they hold.
+package kernel
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/rules/plan"
+)
+
+// Backend names a back end, as records and users do.
+type Backend string
+
+// The back ends.
+const (
+	NFTables       Backend = "nftables"
+	IPTablesNFT    Backend = "iptables-nft"
+	IPTablesLegacy Backend = "iptables-legacy"
+)
+
+// Place is a rule set that changes atomically. For nftables, which holds both
+// families in one table, Family is 0.
+type Place struct {
+	Backend Backend     `json:"backend"`
+	Family  plan.Family `json:"family,omitempty"`
+}
+
+// Places lists every place where rules can be.
+func Places() []Place {
+	return []Place{
+		{NFTables, 0},
+		{IPTablesNFT, plan.IPv4}, {IPTablesNFT, plan.IPv6},
+		{IPTablesLegacy, plan.IPv4}, {IPTablesLegacy, plan.IPv6},
+	}
+}
+
+// PlaceOf returns where a back end keeps the rules of a family.
+func PlaceOf(backend Backend, family plan.Family) Place {
+	if backend == NFTables {
+		family = 0
+	}
+	return Place{backend, family}
+}
+
+func (p Place) String() string {
+	if p.Family == 0 {
+		return string(p.Backend)
+	}
+	return fmt.Sprintf("%s IPv%d", p.Backend, p.Family)
+}
+
+// Lacks lists what iptables rules must do without. The zero value lacks nothing.
+type Lacks struct {
+	Comments bool `json:"comments,omitempty"`
+	NETMAP   bool `json:"netmap,omitempty"`
+	Random   bool `json:"randomFully,omitempty"`
+}
+
+// Entry is the rules that one attachment should have in one place.
+type Entry struct {
+	Names     names.Attachment
+	Key       names.Key
+	Lacks     Lacks
+	Addresses []Address
+}
+
+// Address is a container address and the program that decides its flows.
+type Address struct {
+	Addr    netip.Addr
+	Program plan.Program
+}
+
+// Held is an attachment as found in the kernel. Names is zero where no
+// comment gives them.
+type Held struct {
+	Key       names.Key
+	Names     names.Attachment
+	Addresses []netip.Addr
+}
+
+// Change is applied as a whole. Put takes its addresses from whoever has them.
+// Attachments that it does not mention stay, and unused shared objects go.
+type Change struct {
+	Put    []Entry
+	Remove []names.Key
+	// Thorough also compares the elements of sets, which is slow for long ones.
+	Thorough bool
+}
+
+// Keys returns the attachments whose present rules the change replaces or removes.
+func (c Change) Keys() map[names.Key]bool {
+	keys := make(map[names.Key]bool, len(c.Put)+len(c.Remove))
+	for _, e := range c.Put {
+		keys[e.Key] = true
+	}
+	for _, key := range c.Remove {
+		keys[key] = true
+	}
+	return keys
+}
+
+// Addresses returns the addresses that the change gives rules to.
+func (c Change) Addresses() map[netip.Addr]bool {
+	addrs := make(map[netip.Addr]bool, len(c.Put))
+	for _, e := range c.Put {
+		for _, a := range e.Addresses {
+			addrs[a.Addr] = true
+		}
+	}
+	return addrs
+}
+
+// Stamp is enough to tell whether the latest change is still in the kernel.
+//
+// A delete costs 10 ms in nf_tables, so the usual ADD cannot replace a serial
+// number. Instead every other change starts a new epoch, which is an empty
+// chain, and within an epoch the last address added is the witness.
+type Stamp struct {
+	Place Place `json:"place"`
+	// Epoch is empty when the place holds nothing of ours.
+	Epoch string     `json:"epoch"`
+	Last  netip.Addr `json:"last"`
+	// Chains, which only iptables needs, must all be in use and not empty.
+	Chains []string `json:"chains,omitempty"`
+	// Drops is set while the hook for dropInvalid exists.
+	Drops bool `json:"drops,omitempty"`
+}
+
+// NewEpoch returns a name that no saved rule set is likely to hold.
+func NewEpoch() string { return fmt.Sprintf("%012x", rand.Uint64()>>16) }
+
+// ErrReadFirst is Table.Add's answer when the short way is closed.
+var ErrReadFirst = errors.New("the rules must be read first")
+
+// Table is our rules in one place. The caller holds the node lock.
+type Table interface {
+	// Add is the short way: it checks the stamp and adds a new attachment whose
+	// shared rules exist, without listing the others. With a nil entry it only
+	// checks. After ErrReadFirst the entry may or may not be there.
+	Add(e *Entry, s Stamp) (Stamp, error)
+	// Read returns all that is ours.
+	Read() (View, error)
+}
+
+// View is a Table at one moment.
+type View interface {
+	Held() []Held
+	// Debris reports whether there are objects of ours but no attachment, as a
+	// killed probe or a flush leaves. Any Apply clears them away.
+	Debris() bool
+	// Intact reports whether the shared rules and the latest change are there.
+	Intact(s Stamp) bool
+	// InPlace reports whether our jumps stand where they should.
+	InPlace() bool
+	// Diff names each way in which the kernel differs from e.
+	Diff(e Entry) ([]string, error)
+	// Apply commits the change, unless the kernel agrees with it and with s.
+	// The view still shows the moment before.
+	Apply(c Change, s Stamp) (Stamp, error)
+}
+
+// Group collects addresses by attachment, in a fixed order.
+func Group(each func(add func(names.Key, string, netip.Addr))) []Held {
+	var held []Held
+	index := map[names.Key]int{}
+	each(func(key names.Key, label string, addr netip.Addr) {
+		i, known := index[key]
+		if !known {
+			i, index[key] = len(held), len(held)
+			held = append(held, Held{Key: key, Names: names.ParseLabel(label, key)})
+		}
+		held[i].Addresses = append(held[i].Addresses, addr)
+	})
+	for _, h := range held {
+		slices.SortFunc(h.Addresses, netip.Addr.Compare)
+	}
+	slices.SortFunc(held, func(a, b Held) int { return a.Addresses[0].Compare(b.Addresses[0]) })
+	return held
+}

@@ -1,0 +1,231 @@
+package nftables
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/plan"
+)
+
+// transaction builds the batch that takes a view to the wanted state.
+type transaction struct {
+	batch
+	*view
+	thorough bool
+	// used holds the chains and sets that are wanted afterwards.
+	used map[string]bool
+}
+
+func (v *view) Apply(c kernel.Change, s kernel.Stamp) (kernel.Stamp, error) {
+	t := transaction{batch: batch{table: Ours()}, view: v, thorough: c.Thorough, used: map[string]bool{}}
+	want := v.membersAfter(c)
+	next := kernel.Stamp{Place: s.Place}
+	for _, f := range plan.Families() {
+		for _, e := range want[mapName(plan.Early, f)] {
+			next.Last = e.addr()
+		}
+		next.Drops = next.Drops || len(want[mapName(plan.Invalid, f)]) > 0
+	}
+	if !next.Last.IsValid() {
+		if !v.exists {
+			return next, nil
+		}
+		t.deleteTable()
+		return next, t.commit()
+	}
+
+	if !v.exists || v.dormant {
+		t.addTable()
+	}
+	t.ensureHooks(next.Drops)
+	for _, e := range c.Put {
+		for _, a := range e.Addresses {
+			for _, chain := range a.Program {
+				if err := t.ensureProgram(chain); err != nil {
+					return s, err
+				}
+			}
+		}
+	}
+	t.replaceMembers(want)
+	t.used[epochPrefix+s.Epoch] = true
+	if len(t.messages) == 0 && len(t.unused()) == 0 && v.Intact(s) {
+		return s, nil
+	}
+	delete(t.used, epochPrefix+s.Epoch)
+	next.Epoch = kernel.NewEpoch()
+	t.addChain(epochPrefix + next.Epoch)
+	t.deleteUnused()
+	return next, t.commit()
+}
+
+func (t *transaction) commit() error {
+	if err := t.conn.Commit(t.messages); err != nil {
+		return fmt.Errorf("changing nftables table inet %s: %w", Ours().Name, err)
+	}
+	return nil
+}
+
+// membersAfter returns the per-address elements that the change leaves. The
+// early map says who owns an address; the other sets follow it.
+func (v *view) membersAfter(c kernel.Change) map[string]map[string]element {
+	replaced, taken := c.Keys(), c.Addresses()
+	want := map[string]map[string]element{}
+	for _, f := range plan.Families() {
+		sets := perAddressSets(f)
+		for _, set := range sets {
+			want[set] = make(map[string]element, len(v.members[set]))
+		}
+		for key, early := range v.members[mapName(plan.Early, f)] {
+			if owner, _, ok := early.owner(); !ok || replaced[owner] || taken[early.addr()] {
+				continue
+			}
+			for _, set := range sets {
+				member := key
+				if set == selfName(f) {
+					member = key + key
+				}
+				if e, found := v.members[set][member]; found {
+					want[set][member] = e
+				}
+			}
+		}
+	}
+	for i := range c.Put {
+		for _, p := range elementsOf(&c.Put[i]) {
+			want[p.set][p.key] = p.element
+		}
+	}
+	return want
+}
+
+func (t *transaction) ensureHooks(drops bool) {
+	ensureSet := func(name string, flags, keyType, keyLen uint32) {
+		if t.used[name] = true; !t.sets[name] {
+			t.addSet(name, flags, keyType, keyLen)
+		}
+	}
+	for _, f := range plan.Families() {
+		const concatShift = 6 // how nft packs the types of a concatenation
+		h := headerOf(f)
+		ensureSet(selfName(f), 0, h.keyType<<concatShift|h.keyType, 2*h.length)
+		for _, hook := range hooksOf(drops) {
+			ensureSet(mapName(hook, f), unix.NFT_SET_MAP, h.keyType, h.length)
+		}
+	}
+	for _, hook := range hooksOf(drops) {
+		if t.unhooked(hook) {
+			t.flushChain(hook.String())
+			t.deleteChain(hook.String())
+			delete(t.chains, hook.String())
+		}
+		t.ensureChain(hook.String(), hookRules(hook), func() { t.addHook(hook) })
+	}
+}
+
+func (t *transaction) ensureChain(name string, rules []exprs, create func()) {
+	t.used[name] = true
+	if len(t.chainFaults(name, rules)) == 0 {
+		return
+	}
+	if _, found := t.chains[name]; found {
+		t.flushChain(name)
+	} else {
+		create()
+	}
+	t.addRules(name, rules)
+}
+
+func (t *transaction) ensureProgram(c *plan.Chain) error {
+	if c == nil || t.used[chainName(c)] {
+		return nil
+	}
+	for _, r := range c.Rules {
+		if err := t.ensureRanges(r.ToSet); err != nil {
+			return err
+		}
+		if err := t.ensureProgram(r.Chain); err != nil {
+			return err
+		}
+	}
+	t.ensureChain(chainName(c), chainRules(c), func() { t.addChain(chainName(c)) })
+	return nil
+}
+
+func (t *transaction) ensureRanges(s *plan.Set) error {
+	if s == nil || t.used[setName(s)] {
+		return nil
+	}
+	name := setName(s)
+	t.used[name] = true
+	switch {
+	case !t.sets[name]:
+		t.addSet(name, unix.NFT_SET_INTERVAL, headerOf(s.Family).keyType, headerOf(s.Family).length)
+	case !t.thorough:
+		return nil
+	default:
+		if faults, err := t.setFaults(s); err != nil || len(faults) == 0 {
+			return err
+		}
+		t.flushSet(name)
+	}
+	t.addElements(name, intervalElements(s))
+	return nil
+}
+
+func (t *transaction) replaceMembers(want map[string]map[string]element) {
+	for set, members := range want {
+		for key, e := range t.members[set] {
+			if members[key] != e {
+				t.deleteElement(set, key)
+			}
+		}
+		var added []element
+		for key, e := range members {
+			t.markUsed(e.chain)
+			if t.members[set][key] != e {
+				added = append(added, e)
+			}
+		}
+		t.addElements(set, added)
+	}
+}
+
+// markUsed keeps a chain that the change does not mention, and all it leads to.
+func (t *transaction) markUsed(chain string) {
+	if chain == "" || t.used[chain] {
+		return
+	}
+	t.used[chain] = true
+	for _, rule := range t.chains[chain] {
+		next, set := rule.uses()
+		t.used[set] = true
+		t.markUsed(next)
+	}
+}
+
+func (t *transaction) unused() []string {
+	all := slices.AppendSeq(slices.Collect(maps.Keys(t.chains)), maps.Keys(t.sets))
+	return slices.DeleteFunc(all, func(name string) bool { return t.used[name] })
+}
+
+// deleteUnused empties all chains first, since they may refer to each other.
+func (t *transaction) deleteUnused() {
+	unused := t.unused()
+	for _, name := range unused {
+		if len(t.chains[name]) > 0 {
+			t.flushChain(name)
+		}
+	}
+	for _, name := range unused {
+		if t.sets[name] {
+			t.deleteSet(name)
+		} else {
+			t.deleteChain(name)
+		}
+	}
+}

@@ -1,0 +1,119 @@
+// Package nftables is the native back end: one inet table, written over netlink.
+package nftables
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"ip-masq/pkg/internal/linux/nfnetlink"
+	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/plan"
+)
+
+// Ours returns the table that holds our rules.
+func Ours() TableID { return TableID{unix.NFPROTO_INET, "cni_ip_masq"} }
+
+const epochPrefix = "epoch_"
+
+// Table is the nftables back end.
+type Table struct {
+	Conn *nfnetlink.Conn
+}
+
+// Add implements kernel.Table with a few lookups and one transaction, which
+// deletes nothing and so does not make the socket's close wait.
+func (t Table) Add(e *kernel.Entry, s kernel.Stamp) (kernel.Stamp, error) {
+	if s.Epoch == "" || !t.holds(s) {
+		return s, kernel.ErrReadFirst
+	}
+	if e == nil {
+		return s, nil
+	}
+	for _, a := range e.Addresses {
+		for _, chain := range a.Program {
+			if chain != nil && !t.hasRules(chainName(chain), len(chain.Rules)) {
+				return s, kernel.ErrReadFirst
+			}
+		}
+	}
+	b := batch{table: Ours()}
+	for _, p := range elementsOf(e) {
+		b.addElements(p.set, []element{p.element})
+	}
+	if err := t.Conn.Commit(b.messages); err != nil {
+		// Most likely the address is taken. The long way says so if not.
+		return s, kernel.ErrReadFirst
+	}
+	s.Last = e.Addresses[0].Addr
+	return s, nil
+}
+
+func (t Table) holds(s kernel.Stamp) bool {
+	const awakeFlags = 0
+	var flags uint64
+	if t.Conn.Do(Ours().message(unix.NFT_MSG_GETTABLE, 0, nil), func(m nfnetlink.Message) {
+		flags = m.Attrs.Get(unix.NFTA_TABLE_FLAGS).Uint()
+	}) != nil || flags != awakeFlags {
+		return false
+	}
+	witness := elementList(mapName(plan.Early, plan.FamilyOf(s.Last)), []element{{key: string(s.Last.AsSlice())}})
+	if t.Conn.Do(Ours().message(unix.NFT_MSG_GETCHAIN, 0, namedChain(epochPrefix+s.Epoch)), nil) != nil ||
+		t.Conn.Do(Ours().message(unix.NFT_MSG_GETSETELEM, 0, witness), nil) != nil {
+		return false
+	}
+	return !slices.ContainsFunc(hooksOf(s.Drops), func(hook plan.Hook) bool {
+		hooked := false
+		err := t.Conn.Do(Ours().message(unix.NFT_MSG_GETCHAIN, 0, namedChain(hook.String())), func(m nfnetlink.Message) {
+			hooked = isHooked(m.Attrs, hook)
+		})
+		return err != nil || !hooked || !t.hasRules(hook.String(), len(hookRules(hook)))
+	})
+}
+
+func hooksOf(drops bool) []plan.Hook {
+	if drops {
+		return []plan.Hook{plan.Early, plan.Late, plan.Invalid}
+	}
+	return []plan.Hook{plan.Early, plan.Late}
+}
+
+func (t Table) hasRules(chain string, n int) bool {
+	return len(Ours().Targets(t.Conn, chain)) == n
+}
+
+// ErrUnsupported means that this kernel cannot run the back end.
+var ErrUnsupported = errors.New("this kernel has no nftables NAT in the inet family")
+
+// Probe finds out whether the back end works, with a transaction that makes a
+// table with each kind of rule that we need and removes it again.
+func Probe(conn *nfnetlink.Conn) error {
+	var uts unix.Utsname
+	if err := unix.Uname(&uts); err != nil {
+		return fmt.Errorf("reading the kernel's version: %w", err)
+	}
+	if release := unix.ByteSliceToString(uts.Release[:]); natChainIsHarmful(release) {
+		return fmt.Errorf("%w: on Linux %s an nftables NAT chain would switch off iptables NAT", ErrUnsupported, release)
+	}
+	b := batch{table: TableID{unix.NFPROTO_INET, "cni_ip_masq_probe"}}
+	b.addTable()
+	b.addHook(plan.Early)
+	b.addRules(plan.Early.String(), chainRules(&plan.Chain{
+		Family: plan.IPv4,
+		Rules:  []plan.Rule{{DNATed: true, Action: plan.Keep}, {Action: plan.Masquerade, Random: true}},
+	}))
+	b.deleteTable()
+	err := conn.Commit(b.messages)
+	if errors.Is(err, unix.ENOENT) || nfnetlink.Unsupported(err) {
+		return fmt.Errorf("%w (%w)", ErrUnsupported, err)
+	}
+	return err
+}
+
+func natChainIsHarmful(release string) bool {
+	var major, minor int
+	_, err := fmt.Sscanf(release, "%d.%d", &major, &minor)
+	return err != nil || major < 4 || major == 4 && minor < 18
+}

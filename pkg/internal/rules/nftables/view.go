@@ -1,0 +1,254 @@
+package nftables
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/linux/nfnetlink"
+	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/plan"
+)
+
+type view struct {
+	conn            *nfnetlink.Conn
+	exists, dormant bool
+	hooked          [plan.Hooks]bool
+	chains          map[string][]exprs
+	sets            map[string]bool
+	// members holds the elements of the dispatch maps and the self sets, by key.
+	members map[string]map[string]element
+	// faults remembers what was wrong with each chain and set that was compared.
+	faults map[string][]string
+}
+
+// perAddressSets lists the sets that hold one element for each container address.
+func perAddressSets(f plan.Family) []string {
+	return []string{mapName(plan.Early, f), mapName(plan.Late, f), mapName(plan.Invalid, f), selfName(f)}
+}
+
+// Read implements kernel.Table.
+func (t Table) Read() (kernel.View, error) {
+	v := &view{
+		conn: t.Conn, chains: map[string][]exprs{}, sets: map[string]bool{},
+		members: map[string]map[string]element{}, faults: map[string][]string{},
+	}
+	tables, err := Ours().dump(t.Conn, unix.NFT_MSG_GETTABLE, nil)
+	if err != nil || len(tables) == 0 {
+		return v, err
+	}
+	v.exists, v.dormant = true, tables[0].Get(unix.NFTA_TABLE_FLAGS).Uint()&unix.NFT_TABLE_F_DORMANT != 0
+
+	chains, err := Ours().dump(t.Conn, unix.NFT_MSG_GETCHAIN, nil)
+	if err != nil {
+		return nil, err
+	}
+	for _, chain := range chains {
+		name := chain.Get(unix.NFTA_CHAIN_NAME).Text()
+		v.chains[name] = nil
+		for hook := range plan.Hooks {
+			v.hooked[hook] = v.hooked[hook] || name == hook.String() && isHooked(chain, hook)
+		}
+	}
+	rules, err := Ours().Rules(t.Conn, "")
+	if err != nil {
+		return nil, err
+	}
+	for _, rule := range rules {
+		v.chains[rule.Chain] = append(v.chains[rule.Chain], rule.exprs)
+	}
+	sets, err := Ours().dump(t.Conn, unix.NFT_MSG_GETSET, nil)
+	if err != nil {
+		return nil, err
+	}
+	for _, set := range sets {
+		// An anonymous set, in a rule that someone added, goes with its rule.
+		if set.Get(unix.NFTA_SET_FLAGS).Uint()&unix.NFT_SET_ANONYMOUS == 0 {
+			v.sets[set.Get(unix.NFTA_SET_NAME).Text()] = true
+		}
+	}
+	return v, v.readMembers()
+}
+
+func (v *view) readMembers() error {
+	for _, set := range slices.Concat(perAddressSets(plan.IPv4), perAddressSets(plan.IPv6)) {
+		if !v.sets[set] {
+			continue
+		}
+		elements, err := Ours().elements(v.conn, set)
+		if err != nil {
+			return err
+		}
+		v.members[set] = make(map[string]element, len(elements))
+		for _, e := range elements {
+			v.members[set][e.key] = e
+		}
+	}
+	return nil
+}
+
+func (e element) owner() (key names.Key, label string, ok bool) {
+	first, label, _ := strings.Cut(e.comment, " ")
+	key, ok = names.ParseKey(first)
+	return key, label, ok
+}
+
+func (v *view) Held() []kernel.Held {
+	return kernel.Group(func(add func(names.Key, string, netip.Addr)) {
+		for _, f := range plan.Families() {
+			for _, e := range v.members[mapName(plan.Early, f)] {
+				if key, label, ok := e.owner(); ok {
+					add(key, label, e.addr())
+				}
+			}
+		}
+	})
+}
+
+func (v *view) Debris() bool {
+	return v.exists && len(v.members[mapName(plan.Early, plan.IPv4)])+len(v.members[mapName(plan.Early, plan.IPv6)]) == 0
+}
+
+func (v *view) Intact(s kernel.Stamp) bool {
+	_, inEpoch := v.chains[epochPrefix+s.Epoch]
+	_, witnessed := v.members[mapName(plan.Early, plan.FamilyOf(s.Last))][string(s.Last.AsSlice())]
+	return inEpoch && witnessed && len(v.hookFaults(s.Drops)) == 0 && !v.hasFlushedChain()
+}
+
+func (v *view) hasFlushedChain() bool {
+	for name, rules := range v.chains {
+		if len(rules) == 0 && !strings.HasPrefix(name, epochPrefix) {
+			return true
+		}
+	}
+	return false
+}
+
+// InPlace is always true: a base chain's priority fixes its place.
+func (v *view) InPlace() bool { return true }
+
+func (v *view) Diff(e kernel.Entry) ([]string, error) {
+	if !v.exists {
+		return []string{"table inet " + Ours().Name + " is missing"}, nil
+	}
+	faults := v.hookFaults(slices.ContainsFunc(e.Addresses, func(a kernel.Address) bool { return a.Program[plan.Invalid] != nil }))
+	for _, want := range elementsOf(&e) {
+		addr, _ := netip.AddrFromSlice([]byte(want.key))
+		if want.chain == "" {
+			addr, _ = netip.AddrFromSlice([]byte(want.key[:len(want.key)/2]))
+		}
+		switch got, found := v.members[want.set][want.key]; {
+		case !found:
+			faults = append(faults, fmt.Sprintf("%s is missing from %s", addr, want.set))
+		case got != want.element:
+			faults = append(faults, fmt.Sprintf("%s in %s leads to %s for %q, not to %s", addr, want.set, got.chain, got.comment, want.chain))
+		}
+	}
+	for _, a := range e.Addresses {
+		for _, chain := range a.Program {
+			found, err := v.programFaults(chain)
+			if err != nil {
+				return nil, err
+			}
+			faults = append(faults, found...)
+		}
+	}
+	slices.Sort(faults)
+	return slices.Compact(faults), nil
+}
+
+func (v *view) hookFaults(drops bool) []string {
+	var faults []string
+	if v.dormant {
+		faults = append(faults, "table inet "+Ours().Name+" is dormant")
+	}
+	for _, hook := range hooksOf(drops) {
+		if _, compared := v.faults[hook.String()]; !compared {
+			v.faults[hook.String()] = v.chainFaults(hook.String(), hookRules(hook))
+		}
+		faults = append(faults, v.faults[hook.String()]...)
+		if v.unhooked(hook) {
+			faults = append(faults, "chain "+hook.String()+" has lost its hook or priority")
+		}
+	}
+	return faults
+}
+
+func (v *view) unhooked(hook plan.Hook) bool {
+	_, found := v.chains[hook.String()]
+	return found && !v.hooked[hook]
+}
+
+func (v *view) chainFaults(name string, want []exprs) []string {
+	got, found := v.chains[name]
+	if !found {
+		return []string{"chain " + name + " is missing"}
+	}
+	for i := range want {
+		if i >= len(got) || got[i].meaning() != want[i].meaning() {
+			return []string{fmt.Sprintf("rule %d of chain %s is missing or changed", i+1, name)}
+		}
+	}
+	if len(got) > len(want) {
+		return []string{fmt.Sprintf("chain %s has a rule that is not ours after rule %d", name, len(want))}
+	}
+	return nil
+}
+
+// programFaults compares a chain and all that it leads to.
+func (v *view) programFaults(c *plan.Chain) ([]string, error) {
+	if c == nil {
+		return nil, nil
+	}
+	name := chainName(c)
+	if faults, compared := v.faults[name]; compared {
+		return faults, nil
+	}
+	faults := v.chainFaults(name, chainRules(c))
+	for _, r := range c.Rules {
+		ofSet, err := v.setFaults(r.ToSet)
+		if err != nil {
+			return nil, err
+		}
+		further, err := v.programFaults(r.Chain)
+		if err != nil {
+			return nil, err
+		}
+		faults = slices.Concat(faults, ofSet, further)
+	}
+	v.faults[name] = faults
+	return faults, nil
+}
+
+func (v *view) setFaults(s *plan.Set) ([]string, error) {
+	if s == nil {
+		return nil, nil
+	}
+	name := setName(s)
+	if faults, compared := v.faults[name]; compared {
+		return faults, nil
+	}
+	elements, err := Ours().elements(v.conn, name)
+	if err != nil {
+		return nil, err
+	}
+	// nft adds an end at address zero when it loads a set.
+	elements = slices.DeleteFunc(elements, func(e element) bool { return e.endsInterval && e.addr().IsUnspecified() })
+	got := make(map[element]bool, len(elements))
+	for _, e := range elements {
+		got[e] = true
+	}
+	want := intervalElements(s)
+	var faults []string
+	if i := slices.IndexFunc(want, func(e element) bool { return !got[e] }); i >= 0 {
+		faults = []string{fmt.Sprintf("set %s lacks the range at %s", name, want[i].addr())}
+	} else if len(got) > len(want) {
+		faults = []string{"set " + name + " holds ranges that are not ours"}
+	}
+	v.faults[name] = faults
+	return faults, nil
+}

@@ -1,0 +1,130 @@
+// Package plan compiles a policy into chains of simple rules. Both back ends
+// render these, so the policy is written once.
+//
+// A chain's name is a hash of its content. Equal policies therefore share
+// kernel objects, and a changed policy never edits a chain that is in use.
+package plan
+
+import (
+	"encoding/binary"
+	"net/netip"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/policy"
+)
+
+// Family is an IP version: 4 or 6.
+type Family uint8
+
+// The two families.
+const (
+	IPv4 Family = 4
+	IPv6 Family = 6
+)
+
+// Families lists both families.
+func Families() []Family { return []Family{IPv4, IPv6} }
+
+// FamilyOf returns an address's family.
+func FamilyOf(addr netip.Addr) Family {
+	if addr.Is4() {
+		return IPv4
+	}
+	return IPv6
+}
+
+// Hook is a place where a container's packets meet our rules.
+type Hook uint8
+
+const (
+	// Early comes before the node's other NAT rules.
+	Early Hook = iota
+	// Late comes after them.
+	Late
+	// Invalid sees packets that conntrack found invalid.
+	Invalid
+	// Hooks is their number.
+	Hooks
+)
+
+func (h Hook) String() string { return [Hooks]string{"early", "late", "invalid"}[h] }
+
+// Program holds the first chain for each hook. Invalid may be nil. A back end
+// must itself pass over NAT for packets addressed to their own source.
+type Program [Hooks]*Chain
+
+// Chain is a list of rules. The first that ends the packet's way wins.
+type Chain struct {
+	// Role says what the chain is for; Hash says which one it is.
+	Role, Hash string
+	Family     Family
+	Rules      []Rule
+}
+
+// Action is what a matching rule does.
+type Action uint8
+
+// The actions. Return, Jump and Goto mean what they do in netfilter.
+const (
+	Return Action = iota
+	Jump
+	Goto
+	Keep
+	Masquerade
+	SNAT
+	Drop
+)
+
+// Rule is a set of matches, all of which must hold, and an action. The zero
+// value of a match holds for every packet.
+type Rule struct {
+	AnyMark uint32
+	To      netip.Prefix
+	// ToSet is never combined with another match.
+	ToSet    *Set
+	DNATed   bool
+	Out      string
+	Protocol policy.Protocol
+	Ports    policy.PortRange
+	// The rule matches Chance times in OutOf.
+	Chance, OutOf uint32
+
+	Action      Action
+	Chain       *Chain
+	Source      netip.Addr
+	SourcePorts policy.PortRange
+	Random      bool
+}
+
+const contentHashLen = 12
+
+// appendTo writes all that tells r from another rule.
+func (r *Rule) appendTo(b []byte) []byte {
+	flag := func(on bool) uint32 {
+		if on {
+			return 1
+		}
+		return 0
+	}
+	for _, n := range []uint32{
+		r.AnyMark, flag(r.DNATed), uint32(r.Protocol), uint32(r.Ports.First), uint32(r.Ports.Last), r.Chance, r.OutOf,
+		uint32(r.Action), uint32(r.SourcePorts.First), uint32(r.SourcePorts.Last), flag(r.Random),
+	} {
+		b = binary.BigEndian.AppendUint32(b, n)
+	}
+	b = append(r.To.AppendTo(b), 0)
+	b = append(r.Source.AppendTo(b), 0)
+	b = append(append(b, r.Out...), 0)
+	if r.ToSet != nil {
+		b = append(b, r.ToSet.Hash...)
+	}
+	b = append(b, 0)
+	if r.Chain != nil {
+		b = append(b, r.Chain.Hash...)
+	}
+	return append(b, 0)
+}
+
+func contentHash(network string, content []byte) string {
+	return names.NetworkHash(network) + names.Hash(content, contentHashLen)
+}

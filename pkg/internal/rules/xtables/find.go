@@ -1,0 +1,137 @@
+package xtables
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/plan"
+)
+
+// Program is what asking an iptables binary found out. It is remembered for
+// the boot, for as long as the path leads to the same file.
+type Program struct {
+	Path     string         `json:"path"`
+	Identity string         `json:"identity"`
+	Family   plan.Family    `json:"family"`
+	Backend  kernel.Backend `json:"backend"`
+	Version  string         `json:"version"`
+	// RestoreLocks is set if restore takes the xtables lock and can wait for it.
+	RestoreLocks bool `json:"restoreLocks"`
+	// Lacks is nil until a probe has found NAT to work.
+	Lacks *kernel.Lacks `json:"lacks,omitempty"`
+}
+
+func (p Program) isSince162() bool {
+	version, _ := versionIn("v" + p.Version)
+	return slices.Compare(version, []int{1, 6, 2}) >= 0
+}
+
+// KnowsRandomFully reports whether MASQUERADE has the flag --random-fully.
+func (p Program) KnowsRandomFully() bool { return p.isSince162() }
+
+// Programs holds the programs met so far.
+type Programs []Program
+
+// ErrNoProgram means that the node lacks the iptables that is needed.
+var ErrNoProgram = errors.New("no usable iptables")
+
+// SearchPath returns PATH and then the folders that a runtime's PATH may lack.
+func SearchPath() []string {
+	dirs := append(filepath.SplitList(os.Getenv("PATH")), "/usr/local/sbin", "/usr/sbin", "/sbin", "/usr/bin", "/bin")
+	return slices.DeleteFunc(dirs, func(dir string) bool { return !filepath.IsAbs(dir) })
+}
+
+// LookPath returns the first executable of that name, or "".
+func LookPath(name string) string {
+	for _, dir := range SearchPath() {
+		path := filepath.Join(dir, name)
+		if info, err := os.Stat(path); err == nil && !info.IsDir() && info.Mode()&0o111 != 0 {
+			return path
+		}
+	}
+	return ""
+}
+
+// Command returns iptables or ip6tables.
+func Command(f plan.Family) string {
+	if f == plan.IPv6 {
+		return "ip6tables"
+	}
+	return "iptables"
+}
+
+// Find returns the program for a variant, or with "" the node's own.
+func (known *Programs) Find(backend kernel.Backend, f plan.Family) (Program, error) {
+	candidates := []string{Command(f)}
+	if backend != "" {
+		candidates = append(candidates, Command(f)+strings.TrimPrefix(string(backend), "iptables"))
+	}
+	failure := fmt.Errorf(`%w: %s is neither on PATH nor in /usr/sbin or /sbin; install it, or set "backend": "nftables"`,
+		ErrNoProgram, candidates[len(candidates)-1])
+	for _, name := range candidates {
+		path := LookPath(name)
+		if path == "" {
+			continue
+		}
+		program, err := known.at(path, f)
+		if err != nil {
+			failure = fmt.Errorf("%w: %w", ErrNoProgram, err)
+		} else if backend == "" || program.Backend == backend {
+			return program, nil
+		}
+	}
+	return Program{}, failure
+}
+
+// Remember replaces what was known of a program.
+func (known *Programs) Remember(p Program) {
+	*known = append(slices.DeleteFunc(*known, func(old Program) bool { return old.Path == p.Path }), p)
+}
+
+func (known *Programs) at(path string, f plan.Family) (Program, error) {
+	info, err := os.Stat(path)
+	if err != nil {
+		return Program{}, err
+	}
+	// Stat follows links, so this changes when update-alternatives switches.
+	identity := fmt.Sprintf("%d-%d", info.Size(), info.ModTime().UnixNano())
+	if i := slices.IndexFunc(*known, func(p Program) bool { return p.Path == path && p.Identity == identity }); i >= 0 {
+		return (*known)[i], nil
+	}
+	banner, err := run(queryLimit, nil, nil, path, "--version")
+	if err != nil {
+		return Program{}, err
+	}
+	version, ok := versionIn(banner)
+	if !ok {
+		return Program{}, fmt.Errorf("%s --version printed %q, which holds no version", path, banner)
+	}
+	p := Program{
+		Path: path, Identity: identity, Family: f, Backend: kernel.IPTablesLegacy,
+		Version: fmt.Sprintf("%d.%d.%d", version[0], version[1], version[2]),
+	}
+	p.RestoreLocks = p.isSince162()
+	if strings.Contains(banner, "nf_tables") {
+		p.Backend = kernel.IPTablesNFT
+	}
+	if p.Version == "1.4.21" {
+		// RHEL 7's has restore's lock backported, together with --version. The
+		// original ignores the flag and reads stdin, which is empty here.
+		banner, _ := run(queryLimit, nil, nil, path+"-restore", "--version")
+		_, p.RestoreLocks = versionIn(banner)
+	}
+	known.Remember(p)
+	return p, nil
+}
+
+func versionIn(banner string) ([]int, bool) {
+	version := make([]int, 3)
+	_, err := fmt.Sscanf(regexp.MustCompile(`v\d+\.\d+\.\d+`).FindString(banner), "v%d.%d.%d", &version[0], &version[1], &version[2])
+	return version, err == nil
+}

@@ -1,0 +1,213 @@
+package records
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/rules/kernel"
+)
+
+// Store is a dataDir. Methods that write need the node lock.
+type Store struct{ Dir string }
+
+var (
+	// ErrNewer marks a file that a later release wrote. It is never changed.
+	ErrNewer = errors.New("it was written by a newer ip-masq and is left alone; install that version again")
+	// ErrCorrupt marks a file that cannot be understood.
+	ErrCorrupt = errors.New("it is damaged")
+)
+
+const recordSuffix, tempSuffix = ".json", ".tmp"
+
+func (s Store) recordDir() string { return filepath.Join(s.Dir, "attachments") }
+
+func (s Store) indexDir() string { return filepath.Join(s.Dir, "addresses") }
+
+// Path returns where an attachment's record is kept.
+func (s Store) Path(key names.Key) string {
+	return filepath.Join(s.recordDir(), string(key)+recordSuffix)
+}
+
+// versionOf tells a newer file, whose fields may have any type, from a damaged one.
+func versionOf(data []byte) error {
+	var file struct {
+		Version int `json:"version"`
+	}
+	if json.Unmarshal(data, &file) == nil && file.Version > Version {
+		return fmt.Errorf("has format version %d: %w", file.Version, ErrNewer)
+	}
+	return fmt.Errorf("cannot be read: %w", ErrCorrupt)
+}
+
+// Load returns a record, or nil if there is none.
+func (s Store) Load(key names.Key) (*Record, error) {
+	data, err := os.ReadFile(s.Path(key))
+	if errors.Is(err, os.ErrNotExist) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, fmt.Errorf("reading a record: %w", err)
+	}
+	var r Record
+	if json.Unmarshal(data, &r) != nil || !r.valid(key) {
+		return nil, fmt.Errorf("record %s %w", s.Path(key), versionOf(data))
+	}
+	return &r, nil
+}
+
+func (r *Record) valid(key names.Key) bool {
+	known := func(p kernel.Place) bool { return p.Backend == r.Backend }
+	invalid := func(p netip.Prefix) bool { return !p.IsValid() }
+	return r.Version == Version && r.Key() == key && r.BootID != "" &&
+		slices.ContainsFunc(kernel.Places(), known) && !slices.ContainsFunc(r.Addresses, invalid)
+}
+
+// Unreadable is a record that Load refused.
+type Unreadable struct {
+	Key names.Key
+	Err error
+}
+
+// All returns every record, oldest first, and those that cannot be read.
+func (s Store) All() ([]*Record, []Unreadable, error) {
+	files, err := os.ReadDir(s.recordDir())
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return nil, nil, fmt.Errorf("listing the records: %w", err)
+	}
+	var all []*Record
+	var unreadable []Unreadable
+	for _, file := range files {
+		stem, isRecord := strings.CutSuffix(file.Name(), recordSuffix)
+		key, isKey := names.ParseKey(stem)
+		if !isRecord || !isKey {
+			continue
+		}
+		if r, err := s.Load(key); err != nil {
+			unreadable = append(unreadable, Unreadable{key, err})
+		} else if r != nil {
+			all = append(all, r)
+		}
+	}
+	slices.SortStableFunc(all, func(a, b *Record) int { return a.Added.Compare(b.Added) })
+	return all, unreadable, nil
+}
+
+// Save writes a record.
+func (s Store) Save(r *Record) error {
+	r.Version = Version
+	data, err := json.Marshal(r)
+	if err != nil {
+		return fmt.Errorf("encoding the record of %s: %w", r.Attachment, err)
+	}
+	return writeByRename(s.Path(r.Key()), append(data, '\n'))
+}
+
+// inDir runs create, making dir first if that turns out to be missing.
+func inDir(dir string, create func() error) error {
+	err := create()
+	if errors.Is(err, os.ErrNotExist) {
+		if err = os.MkdirAll(dir, 0o700); err == nil {
+			err = create()
+		}
+	}
+	return err
+}
+
+// writeByRename uses a fixed temporary name, so that DEL can find what a kill left.
+func writeByRename(path string, data []byte) error {
+	temp := path + tempSuffix
+	err := inDir(filepath.Dir(path), func() error { return os.WriteFile(temp, data, 0o600) })
+	// ext4 writes a file out when it is renamed over another, but not on an exchange.
+	if err == nil && unix.Renameat2(unix.AT_FDCWD, temp, unix.AT_FDCWD, path, unix.RENAME_EXCHANGE) != nil {
+		if err = unix.Rename(temp, path); err == nil {
+			return nil
+		}
+		err = &os.PathError{Op: "rename", Path: temp, Err: err}
+	}
+	_ = unix.Unlink(temp)
+	return err
+}
+
+func removeFile(path string) error {
+	// On a read-only disk even removing what is not there would fail.
+	if _, err := os.Lstat(path); errors.Is(err, os.ErrNotExist) {
+		return nil
+	}
+	return os.Remove(path)
+}
+
+// Remove deletes an attachment's record and its claims on the addresses.
+func (s Store) Remove(key names.Key, addrs []netip.Addr) error {
+	return errors.Join(s.Unclaim(key, addrs), removeFile(s.Path(key)+tempSuffix), removeFile(s.Path(key)))
+}
+
+func (s Store) indexPath(addr netip.Addr) string { return filepath.Join(s.indexDir(), addr.String()) }
+
+// Claimant returns the attachment that last claimed addr, or "". The index is
+// a hint that spares ADD reading every record: check it against the record.
+func (s Store) Claimant(addr netip.Addr) names.Key {
+	target, _ := os.Readlink(s.indexPath(addr))
+	if key, ok := names.ParseKey(strings.TrimSuffix(filepath.Base(target), recordSuffix)); ok {
+		return key
+	}
+	return ""
+}
+
+// Claim points the index at an attachment.
+func (s Store) Claim(key names.Key, addrs []netip.Addr) error {
+	for _, addr := range addrs {
+		link := func() error { return os.Symlink("../attachments/"+string(key)+recordSuffix, s.indexPath(addr)) }
+		err := inDir(s.indexDir(), link)
+		if errors.Is(err, os.ErrExist) {
+			if s.Claimant(addr) == key {
+				continue
+			}
+			if err = os.Remove(s.indexPath(addr)); err == nil {
+				err = link()
+			}
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Unclaim drops those of the addresses from the index that point at no other key.
+func (s Store) Unclaim(key names.Key, addrs []netip.Addr) error {
+	var errs []error
+	for _, addr := range addrs {
+		if claimant := s.Claimant(addr); claimant == key || claimant == "" {
+			errs = append(errs, removeFile(s.indexPath(addr)))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// Tidy removes what a killed writer or a deleted record left behind.
+func (s Store) Tidy() error {
+	errs := []error{removeFile(s.mappingPath() + tempSuffix)}
+	files, _ := os.ReadDir(s.recordDir())
+	for _, file := range files {
+		if strings.HasSuffix(file.Name(), tempSuffix) {
+			errs = append(errs, removeFile(filepath.Join(s.recordDir(), file.Name())))
+		}
+	}
+	claims, _ := os.ReadDir(s.indexDir())
+	for _, claim := range claims {
+		path := filepath.Join(s.indexDir(), claim.Name())
+		if _, err := os.Stat(path); errors.Is(err, os.ErrNotExist) || claim.Type() != os.ModeSymlink {
+			errs = append(errs, removeFile(path))
+		}
+	}
+	return errors.Join(errs...)
+}

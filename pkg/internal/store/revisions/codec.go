@@ -1,0 +1,183 @@
+package revisions
+
+import (
+	"encoding/binary"
+	"net/netip"
+
+	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/policy"
+)
+
+// codec writes or reads a revision. One walk serves both ways, so they cannot
+// drift apart. Every ADD reads a revision in a new process, where JSON or gob
+// would spend longer on reflection than the whole of this takes.
+type codec struct {
+	data    []byte
+	reading bool
+	// short is set when reading runs out of data; the rest then reads as zeros.
+	short bool
+	// lastFile spares each origin a copy of its file's name.
+	lastFile string
+}
+
+func number[T ~int | ~int64 | ~uint8 | ~uint16 | ~uint32](c *codec, value *T) {
+	if !c.reading {
+		c.data = binary.AppendVarint(c.data, int64(*value))
+		return
+	}
+	read, size := binary.Varint(c.data)
+	c.short = c.short || size <= 0
+	c.data = c.data[max(size, 0):]
+	*value = T(read)
+}
+
+// length codes a count of things that each take a byte or more.
+func (c *codec) length(count int) int {
+	if number(c, &count); c.reading && (count < 0 || count > len(c.data)) {
+		c.short, c.data = true, nil
+		return 0
+	}
+	return count
+}
+
+// bytes returns what was written or read; the latter is part of c.data.
+func (c *codec) bytes(value []byte) []byte {
+	count := c.length(len(value))
+	if c.reading {
+		value, c.data = c.data[:count:count], c.data[count:]
+	} else {
+		c.data = append(c.data, value...)
+	}
+	return value
+}
+
+func text[T ~string](c *codec, value *T) { set(c, value, T(c.bytes([]byte(*value)))) }
+
+// set leaves the value alone when writing, as others may be reading it.
+func set[T any](c *codec, target *T, value T) {
+	if c.reading {
+		*target = value
+	}
+}
+
+func flag(c *codec, value *bool) {
+	bit := 0
+	if *value {
+		bit = 1
+	}
+	number(c, &bit)
+	set(c, value, bit == 1)
+}
+
+func list[T any](c *codec, items *[]T, each func(*codec, *T)) {
+	if count := c.length(len(*items)); c.reading && count > 0 {
+		*items = make([]T, count)
+	}
+	for i := range *items {
+		each(c, &(*items)[i])
+	}
+}
+
+func option[T any](c *codec, o *config.Option[T], value func(*codec, *T)) {
+	if flag(c, &o.Set); o.Set {
+		value(c, &o.Value)
+	}
+}
+
+func address(c *codec, addr *netip.Addr) {
+	if c.reading {
+		*addr, _ = netip.AddrFromSlice(c.bytes(nil))
+	} else {
+		c.bytes(addr.AsSlice())
+	}
+}
+
+func prefix(c *codec, p *netip.Prefix) {
+	addr, bits := p.Addr(), p.Bits()
+	address(c, &addr)
+	number(c, &bits)
+	set(c, p, netip.PrefixFrom(addr, bits))
+}
+
+func origin(c *codec, o *policy.Origin) {
+	same := o.File == c.lastFile
+	if flag(c, &same); !same {
+		text(c, &o.File)
+		c.lastFile = o.File
+	}
+	set(c, &o.File, c.lastFile)
+	number(c, &o.Line)
+}
+
+func ports(c *codec, ranges *[]policy.PortRange) {
+	list(c, ranges, func(c *codec, r *policy.PortRange) {
+		number(c, &r.First)
+		number(c, &r.Last)
+	})
+}
+
+func lists(c *codec, l *policy.Lists) {
+	each := func(c *codec, r *policy.Range) {
+		prefix(c, &r.Prefix)
+		origin(c, &r.Origin)
+	}
+	list(c, &l.Keep, each)
+	list(c, &l.Masquerade, each)
+}
+
+func snat(c *codec, s *policy.SNAT) {
+	address(c, &s.To)
+	list(c, &s.Destinations, prefix)
+	number(c, &s.Protocol)
+	ports(c, &s.Ports)
+	text(c, &s.Layer)
+	origin(c, &s.Origin)
+}
+
+func workload(c *codec, w *config.Workload) {
+	list(c, &w.Match, func(c *codec, condition *config.Condition) {
+		text(c, &condition.Key)
+		text(c, &condition.Glob)
+	})
+	lists(c, &w.Lists)
+	list(c, &w.SNAT, snat)
+	option(c, &w.RandomFully, flag)
+	origin(c, &w.Origin)
+}
+
+// source is the stored format: a change here needs a new formatVersion.
+func source(c *codec, s *config.Source) {
+	list(c, &s.Files, func(c *codec, f *config.FileSummary) {
+		text(c, &f.Name)
+		flag(c, &f.Empty)
+	})
+	list(c, &s.Warnings, func(c *codec, w *config.Warning) {
+		origin(c, &w.Origin)
+		text(c, &w.Message)
+	})
+	lists(c, &s.Lists)
+	list(c, &s.SNAT, snat)
+	list(c, &s.Interfaces, text)
+	list(c, &s.Workloads, workload)
+	list(c, &s.AllowRequests.Keep, prefix)
+	list(c, &s.AllowRequests.Masquerade, prefix)
+	list(c, &s.AllowRequests.SNATTo, prefix)
+	for _, o := range []*config.Option[bool]{
+		&s.Masquerade, &s.MasqLinkLocal, &s.MasqLinkLocalIPv6, &s.EnableIPv6, &s.RandomFully, &s.DropInvalid, &s.Sweep,
+	} {
+		option(c, o, flag)
+	}
+	origin(c, &s.MasqueradeOrigin)
+	option(c, &s.ToPorts, ports)
+	option(c, &s.YieldMark, number)
+	for _, o := range []*config.Option[string]{&s.Backend, &s.Comments, &s.DataDir, &s.LogFile} {
+		option(c, o, text)
+	}
+	option(c, &s.ResyncInterval, number)
+	option(c, &s.LogLevel, number)
+	option(c, &s.ConfigPaths, func(c *codec, paths *[]string) { list(c, paths, text) })
+	flag(c, &s.NamesExemptions)
+	text(c, &s.AgentFile)
+	number(c, &s.Bytes)
+	number(c, &s.Ranges)
+}

@@ -1,0 +1,186 @@
+package revisions
+
+import (
+	"bytes"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"reflect"
+	"testing"
+
+	. "github.com/onsi/gomega"
+
+	"ip-masq/pkg/internal/input/config"
+)
+
+// site is a store and a folder of policy files.
+type site struct {
+	*WithT
+	Store
+	policies string
+}
+
+func newSite(t *testing.T) site {
+	return site{WithT: NewWithT(t), Store: Store{Dir: t.TempDir() + "/policies"}, policies: t.TempDir()}
+}
+
+func (s site) put(name, text string) {
+	s.Expect(os.WriteFile(filepath.Join(s.policies, name), []byte(text), 0o600)).To(Succeed())
+}
+
+func (s site) entry(more string) []byte {
+	return fmt.Appendf(nil, `{"configPaths": [%q]%s}`, s.policies, more)
+}
+
+// add does with the store what an ADD does.
+func (s site) add(network, more string) *Revision {
+	r, err := s.Resolve(network, s.entry(more), false)
+	s.Expect(err).NotTo(HaveOccurred())
+	s.Expect(s.Save(network, r)).To(Succeed())
+	return r
+}
+
+func kept(r *Revision) (ranges []string) {
+	for _, item := range r.Settings.Base.Network.Keep {
+		ranges = append(ranges, item.Prefix.String())
+	}
+	return ranges
+}
+
+func TestTheSecondAddParsesNothing(t *testing.T) {
+	s := newSite(t)
+	s.put("a", "nonMasqueradeCIDRs: [10.1.0.1/16]")
+	_, err := s.Resolve("pods", s.entry(""), false)
+	s.Expect(err).NotTo(HaveOccurred())
+	s.Expect(s.Dir).NotTo(BeADirectory(), "Resolve writes nothing")
+
+	first := s.add("pods", "")
+	written, _ := os.Stat(s.revisionPath(first.ID))
+	second := s.add("pods", "")
+	s.Expect([]bool{first.Fresh, second.Fresh}).To(Equal([]bool{true, false}))
+	s.Expect(second.Settings).To(Equal(first.Settings))
+	s.Expect(second.Warnings).To(And(HaveLen(1), Equal(first.Warnings)))
+	now, _ := os.Stat(s.revisionPath(first.ID))
+	s.Expect(os.SameFile(written, now)).To(BeTrue())
+}
+
+func TestEveryInputChangesTheID(t *testing.T) {
+	s := newSite(t)
+	s.put("a", "sweep: yes")
+	ids := map[string]bool{s.add("pods", "").ID: true, s.add("pods", `,"sweep":true`).ID: true}
+	s.put("a", "sweep: off")
+	ids[s.add("pods", "").ID] = true
+	s.Expect(os.Rename(s.policies+"/a", s.policies+"/b")).To(Succeed())
+	ids[s.add("pods", "").ID] = true
+	wrapped, err := s.Resolve("pods", s.entry(""), true)
+	s.Expect(err).NotTo(HaveOccurred())
+	ids[wrapped.ID] = true
+	s.Expect(ids).To(HaveLen(5))
+}
+
+func TestTheLastGoodPolicyStays(t *testing.T) {
+	for text, fault := range map[string]string{
+		"":                          "a: the file is suddenly empty",
+		"# ranges of the\n":         "a: the file is suddenly empty",
+		"nonMasqueradeCIDRs: [10.1": "not valid YAML",
+		"masqueradeCIDRs: 10.9.0.1": "is in both",
+	} {
+		s := newSite(t)
+		const own = `,"nonMasqueradeCIDRs":"10.9.0.1"`
+		s.put("a", "")
+		s.Expect(s.add("pods", own).Fault).NotTo(HaveOccurred(), "empty from the start")
+		s.put("a", "nonMasqueradeCIDRs: [10.1.0.0/16]")
+		good := s.add("pods", own)
+
+		s.put("a", text)
+		for range 2 {
+			r := s.add("pods", own)
+			s.Expect(r.Fault).To(MatchError(ContainSubstring(fault)))
+			s.Expect(r.ID).To(Equal(good.ID))
+		}
+		edited := s.add("pods", `,"nonMasqueradeCIDRs":"10.9.0.1,10.9.0.2"`)
+		s.Expect(edited.Fault).To(HaveOccurred())
+		s.Expect(kept(edited)).To(Equal([]string{"10.9.0.1/32", "10.9.0.2/32", "10.1.0.0/16"}))
+
+		s.put("a", "{}")
+		mended := s.add("pods", own)
+		s.Expect(mended.Fault).NotTo(HaveOccurred())
+		s.Expect(kept(mended)).To(Equal([]string{"10.9.0.1/32"}))
+	}
+}
+
+func TestWhatTheLastGoodPolicyDoesNotCover(t *testing.T) {
+	s := newSite(t)
+	s.put("a", "nonMasqueradeCIDRs: [10.1.0.0/16]")
+	s.add("pods", "")
+	_, err := s.Resolve("pods", s.entry(`,"sweep":"x"`), false)
+	s.Expect(err).To(MatchError(ContainSubstring(`conflist: invalid sweep "x"`)))
+
+	s.put("a", "\nmasquerade: 9")
+	_, err = s.Resolve("another", s.entry(""), false)
+	s.Expect(err).To(MatchError(ContainSubstring(`/a:2: invalid masquerade "9"`)))
+
+	s.Expect(os.Remove(s.policies + "/a")).To(Succeed())
+	s.Expect(kept(s.add("pods", ""))).To(BeEmpty(), "deleting a file is meant")
+}
+
+func TestATornRevisionIsParsedAfreshAndRewritten(t *testing.T) {
+	s := newSite(t)
+	s.put("a", "nonMasqueradeCIDRs: [10.1.0.0/16]")
+	id := s.add("pods", "").ID
+	whole, _ := os.ReadFile(s.revisionPath(id))
+	flipped := bytes.Replace(whole, []byte{10, 1, 0, 0}, []byte{10, 2, 0, 0}, 1)
+	for _, torn := range [][]byte{nil, whole[:len(magic)], whole[:len(whole)-1], make([]byte, len(whole)), flipped} {
+		s.Expect(os.WriteFile(s.revisionPath(id), torn, 0o600)).To(Succeed())
+		s.Expect(os.WriteFile(s.networkPath("pods"), nil, 0o600)).To(Succeed())
+		s.Expect(s.Load(id)).Error().To(MatchError(ErrTorn))
+		s.Expect(kept(s.add("pods", ""))).To(Equal([]string{"10.1.0.0/16"}))
+		s.Expect(s.LastGood("pods")).To(HaveField("ID", id))
+	}
+	s.Expect(os.WriteFile(s.revisionPath(id), []byte(magic+"2\n"), 0o600)).To(Succeed())
+	s.Expect(s.Load(id)).Error().To(MatchError(ContainSubstring(`format version "2"`)))
+	s.Expect(s.Load("../lock")).Error().To(MatchError(fs.ErrNotExist))
+}
+
+func TestPrune(t *testing.T) {
+	s := newSite(t)
+	s.Expect(s.Prune(nil)).To(Succeed())
+	unused, used := s.add("b", `,"yieldMark":1`), s.add("b", `,"yieldMark":2`)
+	latest, other := s.add("b", ""), s.add("a", `,"yieldMark":3`)
+	s.Expect(s.Prune(map[string]bool{used.ID: true})).To(Succeed())
+	s.Expect(s.Load(unused.ID)).Error().To(MatchError(fs.ErrNotExist))
+	for _, r := range []*Revision{used, latest, other} {
+		s.Expect(s.Load(r.ID)).To(HaveField("Entry", r.Entry))
+	}
+	s.Expect(s.Networks()).To(Equal([]string{"a", "b"}))
+
+	s.Expect(s.Save("b", unused)).To(Succeed())
+	s.Expect(s.LastGood("b")).To(HaveField("ID", unused.ID), "pruned between Resolve and Save")
+}
+
+// A field added to config.Source fails here until the codec stores it.
+func TestTheCodecStoresEveryField(t *testing.T) {
+	g := NewWithT(t)
+	entry, err := config.ParseEntry([]byte(`{"nonMasqueradeCIDRs": "10.0.0.1/8, fd00::/8", "masqueradeCIDRs": "10.1.0.0/16",
+		"masquerade": true, "masqLinkLocal": true, "masqLinkLocalIPv6": false, "enableIPv6": true, "randomFully": false,
+		"toPorts": "1-9,65535", "masqueradeInterfaces": "a,b*", "dropInvalid": true, "backend": "nftables", "comments": "on",
+		"snat": {"to": "192.0.2.9", "destinations": "10.0.0.0/8", "protocol": "sctp", "ports": "9"},
+		"workloads": {"match": {"A": "b"}, "masqueradeCIDRs": "::/0", "snat": {"to": "fd00::9"}, "randomFully": true},
+		"allowRequests": {"nonMasqueradeCIDRs": "10.0.0.1", "masqueradeCIDRs": "10.0.0.2", "snatTo": "10.0.0.3"},
+		"yieldMark": "0xffffffff", "sweep": false, "resyncInterval": "9h", "dataDir": "/d", "logFile": "/l", "logLevel": "debug",
+		"configPaths": "/c"}`))
+	g.Expect(err).NotTo(HaveOccurred())
+	entry.Files = []config.FileSummary{{Name: "a", Empty: true}}
+	for field, value := range reflect.ValueOf(*entry).Fields() {
+		g.Expect(value.IsZero()).To(BeFalse(), "this test must set "+field.Name)
+	}
+	files, err := config.ParseFiles([]config.File{{Name: "a", Data: []byte("\nmasqueradeCIDRs: 10.2.0.0/16")}})
+	g.Expect(err).NotTo(HaveOccurred())
+
+	got, err := decode("id", (&Revision{Wrapped: true, entry: *entry, files: *files}).encode())
+	g.Expect(err).NotTo(HaveOccurred())
+	g.Expect(got.entry).To(Equal(*entry))
+	g.Expect(got.files).To(Equal(*files))
+	g.Expect(got.Wrapped).To(BeTrue())
+}

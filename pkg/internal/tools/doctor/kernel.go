@@ -1,0 +1,98 @@
+package doctor
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/store/records"
+)
+
+func (e *exam) checkBackends() {
+	const check = "backend"
+	if e.NFTablesFault == "" {
+		e.add(OK, check, "nftables works", "")
+	} else {
+		e.add(OK, check, "nftables is not used: "+e.NFTablesFault, "")
+	}
+	for _, own := range e.Own {
+		e.add(OK, check, fmt.Sprintf("%s is %s %s%s", own.Path, own.Backend, own.Version, describeLacks(own)), "")
+	}
+	if e.NFTablesFault != "" && !slices.ContainsFunc(e.Own, func(own node.OwnIPTables) bool { return !own.NoNAT }) {
+		e.add(Fault, check, "neither nftables nor iptables can do NAT here; install iptables if it is missing, and load its modules",
+			"modprobe -a iptable_nat xt_MASQUERADE xt_conntrack xt_mark")
+		return
+	}
+	for _, network := range e.Networks {
+		if network.Unusable != nil {
+			e.add(Fault, check, fmt.Sprintf("network %s cannot add containers: %v", network.Name, network.Unusable),
+				e.writePolicy(network.Name, "zz-backend.yaml", "{backend: auto, comments: auto}"))
+		}
+	}
+}
+
+func describeLacks(own node.OwnIPTables) string {
+	switch {
+	case own.NoNAT:
+		return ", and cannot do NAT"
+	case own.Lacks == nil:
+		return ", not probed yet"
+	}
+	var text string
+	if own.Lacks.Comments {
+		text += "; no xt_comment, so rules are untagged"
+	}
+	if own.Lacks.NETMAP {
+		text += "; no NETMAP, so exemptions use ACCEPT"
+	}
+	if own.Lacks.Random {
+		text += "; no --random-fully"
+	}
+	return text
+}
+
+func sysctl(name string) (int, error) {
+	text, err := os.ReadFile("/proc/sys/" + strings.ReplaceAll(name, ".", "/"))
+	if err != nil {
+		return 0, err
+	}
+	return strconv.Atoi(strings.TrimSpace(string(text)))
+}
+
+func (e *exam) checkForwarding() {
+	const check = "forwarding"
+	for _, family := range []struct {
+		name, setting string
+		has           func(netip.Addr) bool
+	}{{"IPv4", "net.ipv4.ip_forward", netip.Addr.Is4}, {"IPv6", "net.ipv6.conf.all.forwarding", netip.Addr.Is6}} {
+		needed := slices.ContainsFunc(e.Live, func(r *records.Record) bool { return slices.ContainsFunc(r.Owned(), family.has) })
+		if on, err := sysctl(family.setting); needed && err == nil && on == 0 {
+			e.add(Warning, check, family.name+" forwarding is off, so containers cannot reach beyond the node", "sysctl -w "+family.setting+"=1")
+		}
+	}
+	e.otherwise(check, "on wherever a container needs it")
+}
+
+func (e *exam) checkConntrack() {
+	const check, limitSetting, nearlyFullPercent = "conntrack", "net.netfilter.nf_conntrack_max", 80
+	used, err := sysctl("net.netfilter.nf_conntrack_count")
+	limit, limitErr := sysctl(limitSetting)
+	switch usage := fmt.Sprintf("%d of %d entries in use", used, limit); {
+	case err != nil || limitErr != nil:
+		e.add(OK, check, "not loaded yet", "")
+		return
+	case limit > 0 && 100*used >= nearlyFullPercent*limit:
+		e.add(Warning, check, usage+"; when the table is full, new connections are dropped", fmt.Sprintf("sysctl -w %s=%d", limitSetting, 2*max(limit, used)))
+	default:
+		e.add(OK, check, usage, "")
+	}
+	if errors.Is(conntrack.Each(func(conntrack.Flow) {}), conntrack.ErrUnsupported) {
+		e.add(OK, check, "no nf_conntrack_netlink, so a removed container's flows are left to time out", "")
+	}
+}

@@ -1,0 +1,124 @@
+package doctor
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/rules/foreign"
+	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/store/records"
+	"ip-masq/pkg/policy"
+)
+
+// writePolicy returns the commands that add a policy file to a network.
+func (e *exam) writePolicy(network, name, content string) string {
+	var paths []string
+	if i := slices.IndexFunc(e.Networks, func(n node.NetworkSurvey) bool { return n.Name == network && n.Current != nil }); i >= 0 {
+		paths = e.Networks[i].Current.Settings.ConfigPaths
+	}
+	var lastFile policy.Origin
+	for _, path := range paths {
+		if isFolder(path) {
+			return fmt.Sprintf("mkdir -p %s && echo %s > %s && %s", quote(path), quote(content), quote(filepath.Join(path, name)), e.command("sync"))
+		}
+		lastFile.File = path
+	}
+	// The network reads no folder, so a new file would go unseen.
+	return e.edit(lastFile) + " # add " + content
+}
+
+// isFolder goes by the name if nothing is there yet.
+func isFolder(path string) bool {
+	if info, err := os.Stat(path); err == nil {
+		return info.IsDir()
+	}
+	return filepath.Ext(path) == "" || filepath.Ext(path) == ".d"
+}
+
+// edit returns the commands that open a policy file at a line, and apply it.
+// A runtime does not say which conflist it read, and only it can apply one.
+func (e *exam) edit(at policy.Origin) string {
+	if at.File == "" || at.File == config.ConflistOrigin {
+		return `find /etc/cni/net.d -type f -exec grep -q '"ip-masq"' {} ';' -exec ${EDITOR:-vi} {} ';'`
+	}
+	if _, err := os.Lstat(at.File); err != nil && isFolder(at.File) {
+		return "mkdir -p " + quote(at.File) + " && " + e.command("sync")
+	}
+	return fmt.Sprintf("${EDITOR:-vi} +%d %s && %s", max(at.Line, 1), quote(at.File), e.command("sync"))
+}
+
+func (e *exam) checkPolicies() {
+	const check = "policy"
+	for _, n := range e.Networks {
+		if n.Fault != nil {
+			var at policy.Origin
+			if bad, ok := errors.AsType[*config.Error](n.Fault); ok {
+				at = bad.Origin
+			}
+			e.add(Fault, check, fmt.Sprintf("network %s stays on its last good policy: %v", n.Name, n.Fault), e.edit(at))
+		} else {
+			for _, warning := range n.Current.Warnings {
+				e.add(Warning, check, fmt.Sprintf("network %s: %s", n.Name, warning), e.edit(warning.Origin))
+			}
+		}
+		if n.Outdated > 0 {
+			e.add(Warning, check, fmt.Sprintf("network %s has %s on an older policy than its files give", n.Name, count(n.Outdated, "container")), e.command("sync"))
+		}
+	}
+	e.otherwise(check, "the files of "+count(len(e.Networks), "network")+" are good and in force")
+}
+
+func (e *exam) checkDrift() {
+	const check = "drift"
+	for _, place := range kernel.Places() {
+		if drift := e.Drift[place]; len(drift) > 0 {
+			e.add(Fault, check, fmt.Sprintf("%s differs from the records: %s", place, node.Summary(drift)), e.command("sync"))
+		}
+	}
+	for _, u := range e.Unreadable {
+		if errors.Is(u.Err, records.ErrCorrupt) {
+			e.add(Warning, check, fmt.Sprintf("%v; the container keeps its rules, but sync cannot reach it until it restarts", u.Err),
+				"rm "+quote(e.node.Store().Path(u.Key)))
+		} else {
+			e.add(OK, check, "not checked: "+u.Err.Error(), "")
+		}
+	}
+	e.otherwise(check, "the kernel agrees with the records of "+count(len(e.Live), "attachment"))
+}
+
+func (e *exam) checkStale() {
+	const check = "stale"
+	claims := map[foreign.HostPort]int{}
+	for _, rules := range e.Others {
+		for _, port := range rules.HostPorts {
+			claims[port]++
+		}
+	}
+	dead := slices.DeleteFunc(slices.Clone(e.Suspects), func(f node.Finding) bool { return !f.Removed })
+	for _, f := range dead {
+		for _, port := range f.HostPorts {
+			claims[port]--
+		}
+	}
+	harmless := 0
+	for _, f := range dead {
+		if i := slices.IndexFunc(f.HostPorts, func(port foreign.HostPort) bool { return claims[port] > 0 }); i >= 0 {
+			e.add(Fault, check, fmt.Sprintf("%s of dead container %s holds port %d, which a live one has too (%s)",
+				f.Object, f.ContainerID, f.HostPorts[i].Port, f.Reason), e.command("gc"))
+		} else {
+			harmless++
+		}
+	}
+	if harmless > 0 {
+		e.add(Warning, check, "dead containers have left "+count(harmless, "chain")+" or records; gc --dry-run lists them", e.command("gc"))
+	}
+	if doubtful := len(e.Suspects) - len(dead); doubtful > 0 {
+		e.add(OK, check, count(doubtful, "suspect")+" kept for want of proof; gc --dry-run says why", "")
+	}
+	e.otherwise(check, "no rules of dead containers")
+}

@@ -1,0 +1,156 @@
+// Package explain says what becomes of one connection, and which setting
+// decides it. The decision itself is policy.Decide's.
+package explain
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/store/records"
+	"ip-masq/pkg/policy"
+)
+
+// Answer is the fate of a connection.
+type Answer struct {
+	names.Attachment
+	config.Identity
+	Source      netip.Addr `json:"source"`
+	Destination netip.Addr `json:"destination"`
+	Port        uint16     `json:"port,omitempty"`
+	Interface   string     `json:"outInterface,omitempty"`
+
+	Verdict policy.Verdict `json:"verdict"`
+	// SeenAs is the source at the far end; zero where it cannot be told.
+	SeenAs netip.Addr         `json:"seenAs,omitzero"`
+	Ports  []policy.PortRange `json:"sourcePorts,omitempty"`
+	// Late is set when another program's NAT rule would come first.
+	Late bool `json:"late"`
+
+	Setting string       `json:"setting"`
+	Layer   policy.Layer `json:"layer,omitempty"`
+	Range   netip.Prefix `json:"range,omitzero"`
+	policy.Origin
+
+	// Drift names each way in which the kernel differs from the record.
+	Drift []string `json:"drift"`
+	Notes []string `json:"notes"`
+}
+
+// OwnAddress is the Setting of a connection to the node itself.
+const OwnAddress = "the node's own address"
+
+// Running explains a flow from the container that query names: by its ID or
+// the start of it, its pod's or job's name, or an address. It fills in the
+// flow's Source, and its OutInterface if that is empty.
+func Running(n *node.Node, query string, flow policy.Flow) (*Answer, error) {
+	live, err := n.Live()
+	if err != nil {
+		return nil, err
+	}
+	attachments, err := findContainer(live, query)
+	if err != nil {
+		return nil, err
+	}
+	var r *records.Record
+	if r, flow.Source = chooseSource(attachments, query, flow.Destination); r == nil {
+		return nil, fmt.Errorf("%q has no address in the family of %s", query, flow.Destination)
+	}
+	p, err := n.Policy(r)
+	if err != nil {
+		return nil, err
+	}
+	a := decide(&p, r.Subject(), flow)
+	a.Attachment, a.Identity = r.Attachment, r.Container.Identity()
+	if len(attachments) > 1 {
+		a.note("the container has %d interfaces; name an address to choose another", len(attachments))
+	}
+	a.compareWithToday(n, r)
+	return a, nil
+}
+
+// compareWithToday adds how the kernel and the policy files differ from r.
+func (a *Answer) compareWithToday(n *node.Node, r *records.Record) {
+	drift, err := n.Drift(r)
+	if a.Drift = append(a.Drift, drift...); err != nil {
+		a.note("the kernel's rules could not be checked: %v", err)
+	}
+	rev, err := n.Revision(r)
+	if err != nil {
+		return // Running has reported it
+	}
+	if _, err := rev.Settings.Policy(r.Container); err != nil {
+		a.note("the container's request is no longer allowed, and is not in force: %v", err)
+	}
+	switch today, err := n.Revisions().Resolve(r.Network, rev.Entry, rev.Wrapped); {
+	case err != nil || today.Fault != nil:
+		if err == nil {
+			err = today.Fault
+		}
+		a.note("the policy files are bad: %v", err)
+	case today.ID != r.Revision:
+		a.note("the policy files have changed since this container got its rules; ip-masq sync applies them")
+	}
+}
+
+// WhatIf explains a flow from a container that conflist would give the address
+// own. An own of full length takes the length of the conflist's subnet.
+func WhatIf(conflist *config.Conflist, own netip.Prefix, c config.Container, flow policy.Flow) (*Answer, error) {
+	p, err := conflist.Settings.Policy(c)
+	if err != nil {
+		return nil, err
+	}
+	flow.Source = own.Addr()
+	if i := slices.IndexFunc(conflist.Subnets, func(subnet netip.Prefix) bool { return subnet.Contains(own.Addr()) }); i >= 0 && own.IsSingleIP() {
+		own = netip.PrefixFrom(own.Addr(), conflist.Subnets[i].Bits())
+	}
+	a := decide(&p, policy.Container{Addresses: []netip.Prefix{own}, Routes: conflist.Routes}, flow)
+	a.Network, a.Identity = conflist.Name, c.Identity()
+	if own.IsSingleIP() {
+		a.note("the conflist has no subnet that holds %s; write the address with its length, as in %[1]s/24", own.Addr())
+	}
+	for _, warning := range conflist.Warnings {
+		a.note("%s", warning)
+	}
+	return a, nil
+}
+
+func decide(p *policy.Policy, c policy.Container, flow policy.Flow) *Answer {
+	w := findWay(flow.Source, flow.Destination, flow.Mark)
+	if flow.OutInterface != "" && flow.OutInterface != w.device {
+		w = way{device: flow.OutInterface}
+	}
+	flow.OutInterface = w.device
+	d := p.Decide(c, flow)
+	if w.local { // it never passes POSTROUTING
+		d = policy.Decision{Verdict: policy.Keep, Setting: OwnAddress}
+	}
+	a := &Answer{
+		Source: flow.Source, Destination: flow.Destination, Port: flow.Port, Interface: w.device,
+		Verdict: d.Verdict, Ports: d.Ports, Late: d.Late, Setting: d.Setting, Layer: d.Layer, Range: d.Range, Origin: d.Origin,
+		Drift: []string{}, Notes: []string{},
+	}
+	switch d.Verdict {
+	case policy.Keep:
+		a.SeenAs = flow.Source
+	case policy.Masquerade, policy.FixedSource:
+		a.SeenAs = cmp.Or(d.To, w.masqueradeAs)
+		byPort := func(s policy.SNAT) bool { return len(s.Ports) > 0 && s.Protocol == flow.Protocol }
+		if flow.Port == 0 && slices.ContainsFunc(p.SNAT, byPort) {
+			a.note("some snat entries go by port; give the destination's")
+		}
+	case policy.Yield:
+	}
+	if w == (way{}) {
+		a.note("this machine has no route to %s", flow.Destination)
+	}
+	return a
+}
+
+func (a *Answer) note(format string, args ...any) {
+	a.Notes = append(a.Notes, fmt.Sprintf(format, args...))
+}

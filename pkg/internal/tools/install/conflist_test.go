@@ -1,0 +1,212 @@
+package install
+
+import (
+	"encoding/json"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/containernetworking/cni/libcni"
+	. "github.com/onsi/gomega"
+
+	"ip-masq/pkg/internal/input/config"
+)
+
+const shippedEntry = `{"type": "ip-masq", "capabilities": {"portMappings": true, "io.kubernetes.cri.pod-annotations": true}}`
+
+// lists holds a conflist of each kind, as the programs that own them write it.
+var lists = map[string]string{
+	"one plugin to a line": `{
+  "cniVersion": "1.0.0",
+  "name": "lan",
+  "plugins": [
+    {"type": "bridge", "ipMasq": true, "ipam": {"type": "host-local", "ranges": [[{"subnet": "10.1.0.0/24"}], [{"subnet": "fd01::/64"}]]}},
+    {"type": "portmap", "capabilities": {"portMappings": true}}
+  ]
+}
+`,
+	"flannel, with the version last": `{
+  "name":"overlay",
+  "plugins":[
+    {
+      "type":"flannel",
+      "delegate":{
+        "hairpinMode":true
+      }
+    },
+    {
+      "type":"bandwidth"
+    }
+  ],
+  "cniVersion":"0.3.1"
+}`,
+	"loopback first, with tabs": "\n{\n\t\"cniVersion\": \"0.4.0\",\n\t\"name\": \"jobs\",\n\t\"plugins\": [\n\t\t{\n\t\t\t\"type\": \"loopback\"\n\t\t},\n" +
+		"\t\t{\n\t\t\t\"type\": \"bridge\"\n\t\t} ,\n\t\t{\n\t\t\t\"type\": \"firewall\"\n\t\t}\n\t]\n}\n\n",
+	"minified":            `{"cniVersion":"1.1.0","name":"a","plugins":[{"type":"ptp"}]}`,
+	"several versions":    `{"cniVersions": ["0.2.0", "1.0.0"], "name": "a", "plugins": [ {"Type": "ptp"} ]}`,
+	"brackets in strings": `{"cniVersion": "1.0.0", "x": {"plugins": []}, "name": "a", "plugins": [{"type": "ptp", "note": "é\"]}, ip-masq \\"}], "y": "]"}`,
+	"the key twice":       `{"cniVersion": "1.0.0", "name": "a", "plugins": [{"type": "old"}], "plug\u0069ns": [{"type": "ptp"}]}`,
+}
+
+func mustParse(t *testing.T, text string) conflist {
+	t.Helper()
+	c, err := parseConflist(text)
+	NewWithT(t).Expect(err).NotTo(HaveOccurred())
+	return c
+}
+
+func mustAdd(t *testing.T, text string) conflist {
+	t.Helper()
+	c, err := mustParse(t, text).withEntry(config.DefaultDataDir)
+	NewWithT(t).Expect(err).NotTo(HaveOccurred())
+	return c
+}
+
+// pluginsSeenByARuntime returns each plugin's input, as libcni reads the list.
+func pluginsSeenByARuntime(t *testing.T, text string) (plugins []string) {
+	t.Helper()
+	list, err := libcni.NetworkConfFromBytes([]byte(text))
+	NewWithT(t).Expect(err).NotTo(HaveOccurred())
+	for _, plugin := range list.Plugins {
+		plugins = append(plugins, string(plugin.Bytes))
+	}
+	return plugins
+}
+
+func TestTheEntryGoesLastAndComesOutWithoutATrace(t *testing.T) {
+	for kind, list := range lists {
+		for _, text := range []string{list, strings.ReplaceAll(list, "\n", "\r\n")} {
+			t.Run(kind, func(t *testing.T) {
+				g := NewWithT(t)
+				g.Expect(mustParse(t, text).checkChainable()).To(Succeed())
+				edited := mustAdd(t, text)
+
+				before, after := pluginsSeenByARuntime(t, text), pluginsSeenByARuntime(t, edited.text)
+				g.Expect(after[:len(after)-1]).To(Equal(before))
+				g.Expect(after[len(after)-1]).To(MatchJSON(shippedEntry))
+				g.Expect(mustAdd(t, edited.text).text).To(Equal(edited.text))
+
+				restored, err := edited.withoutEntry()
+				g.Expect(err).NotTo(HaveOccurred())
+				g.Expect(restored.text).To(Equal(text))
+			})
+		}
+	}
+}
+
+func TestTheEntryIsIndentedLikeItsNeighbour(t *testing.T) {
+	edited := mustAdd(t, "{\"name\": \"a\", \"plugins\": [\r\n\t{\"type\": \"ptp\"}\r\n]}")
+	NewWithT(t).Expect(edited.text).To(Equal("{\"name\": \"a\", \"plugins\": [\r\n\t{\"type\": \"ptp\"},\r\n\t" + shippedEntry + "\r\n]}"))
+}
+
+func TestALonePluginBecomesAList(t *testing.T) {
+	edited := mustAdd(t, "{\n  \"cniVersion\": \"0.4.0\", \"name\": \"solo\",\n  \"type\": \"ptp\"\n}\n")
+	NewWithT(t).Expect(edited.text).To(Equal(`{
+  "cniVersion": "0.4.0",
+  "name": "solo",
+  "plugins": [
+    {
+      "cniVersion": "0.4.0", "name": "solo",
+      "type": "ptp"
+    },
+    ` + shippedEntry + `
+  ]
+}
+`))
+}
+
+func TestAnEntryWrittenByHandIsKeptAndRemovedWhereverItStands(t *testing.T) {
+	g := NewWithT(t)
+	const text = `{"name": "a", "plugins": [{"type": "ip-masq"}, {"type": "ptp"}, {"type": "ip-masq", "masquerade": false}, {"type": "portmap"}]}`
+	g.Expect(mustAdd(t, text).text).To(Equal(text))
+	restored, err := mustParse(t, text).withoutEntry()
+	g.Expect(err).NotTo(HaveOccurred())
+	g.Expect(restored.text).To(Equal(`{"name": "a", "plugins": [{"type": "ptp"}, {"type": "portmap"}]}`))
+}
+
+func TestAnotherDataDirGoesIntoTheEntryAsText(t *testing.T) {
+	g := NewWithT(t)
+	const dir = `/srv/a "b"\c`
+	edited, err := mustParse(t, lists["minified"]).withEntry(dir)
+	g.Expect(err).NotTo(HaveOccurred())
+	g.Expect(edited.call(nil)).To(HaveField("DataDir", dir))
+}
+
+func TestOnlyDeclaredCapabilitiesReachTheEntry(t *testing.T) {
+	g := NewWithT(t)
+	args := map[string]json.RawMessage{"io.kubernetes.cri.pod-annotations": []byte(`{"ip-masq/snat-to": "192.0.2.9"}`)}
+	for text, requests := range map[string]int{
+		mustAdd(t, lists["minified"]).text:                                 1,
+		`{"name": "a", "plugins": [{"type": "ptp"}, {"type": "ip-masq"}]}`: 0,
+	} {
+		call, err := mustParse(t, text).call(args)
+		g.Expect(err).NotTo(HaveOccurred())
+		g.Expect(call.Container("")).To(HaveField("Request.SNATTo", HaveLen(requests)))
+	}
+}
+
+func TestBadConflistsAreRefusedWithTheCause(t *testing.T) {
+	for text, cause := range map[string]string{
+		" \n":                        "empty",
+		"\uFEFF" + lists["minified"]: "byte-order mark",
+		"\xff\xfe{\x00}\x00":         "UTF-8",
+		"{\n\"name\": \"a\",\n}":     "line 3: invalid character '}'",
+		"{\n// why\n}":               "line 2: invalid character '/'",
+		`{"name": "a", "plugins": [`: "line 1: unexpected end",
+		strings.Repeat("[", 20000):   "max depth",
+		`[{"type": "ptp"}]`:          "not a CNI network configuration",
+		`{"nonMasqueradeCIDRs": []}`: "not a CNI network configuration",
+		`{"type": "ptp"}`:            `no "name"`,
+
+		`{"name": "a", "plugins": [{"type": "ptp"}, null]}`:       `plugins[1] has no "type"`,
+		`{"name": "a", "cniVersion": "1.0.0", "plugins": []}`:     "no plugin here gives containers an address",
+		`{"name": "a", "cniVersion": "1.0.0", "type":"loopback"}`: "no plugin here gives containers an address",
+		`{"name": "a", "cniVersion": "0.2.0", "type": "ptp"}`:     `cniVersion "0.2.0"`,
+		`{"name": "../a", "type": "ptp"}`:                         `invalid name "../a"`,
+		`{"name": "a", "type": "flannel"}`:                        `cniVersion ""`,
+	} {
+		c, err := parseConflist(text)
+		if err == nil {
+			err = c.checkChainable()
+		}
+		NewWithT(t).Expect(err).To(MatchError(ContainSubstring(cause)), "%.60q", text)
+	}
+}
+
+func TestTheDiffAppliesWithGit(t *testing.T) {
+	texts := []string{`{"name": "a",` + "\n" + `"type": "ptp"}`}
+	for _, list := range lists {
+		texts = append(texts, list)
+	}
+	for _, text := range texts {
+		g, dir, edited := NewWithT(t), t.TempDir(), mustAdd(t, text)
+		g.Expect(os.WriteFile(filepath.Join(dir, "net"), []byte(text), 0o644)).To(Succeed())
+		apply := exec.CommandContext(t.Context(), "git", "apply")
+		apply.Dir, apply.Stdin = dir, strings.NewReader(unifiedDiff("a/net", text, "b/net", edited.text))
+		output, err := apply.CombinedOutput()
+		g.Expect(err).NotTo(HaveOccurred(), "%s", output)
+		g.Expect(os.ReadFile(filepath.Join(dir, "net"))).To(BeEquivalentTo(edited.text))
+	}
+}
+
+func FuzzEditing(f *testing.F) {
+	for _, list := range lists {
+		f.Add(list)
+	}
+	f.Add(`{"name": "a", "type": "ptp"}`)
+	f.Fuzz(func(t *testing.T, text string) {
+		c, err := parseConflist(text)
+		if err != nil || !c.mainPlugin().Exists() || c.entry().Exists() {
+			return
+		}
+		edited, err := c.withEntry(config.DefaultDataDir)
+		if err != nil || !isOurs(edited.plugins[len(c.plugins)]) {
+			t.Fatalf("the entry is not last in %q: %v", edited.text, err)
+		}
+		if restored, err := edited.withoutEntry(); err != nil || !c.lone && restored.text != text {
+			t.Fatalf("got back %q: %v", restored.text, err)
+		}
+	})
+}

@@ -1,0 +1,82 @@
+// Package install puts the plugin into a node's network, and takes it out, in
+// an order that at no point keeps a container from starting or stopping.
+package install
+
+import (
+	"cmp"
+	"fmt"
+	"log/slog"
+	"path/filepath"
+
+	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/input/config"
+)
+
+// Installer holds what the operator chose. Paths that are empty are looked for.
+type Installer struct {
+	Conflist, BinDir, DataDir string
+	DryRun, Force             bool
+
+	Binary *Binary
+	Layout Layout
+	Report Reporter
+	Log    *slog.Logger
+}
+
+// Reporter is told what happens, in whole sentences.
+type Reporter interface {
+	// Change comes before the change is made, and in a dry run instead of it.
+	// diff is empty unless a conflist is edited.
+	Change(text, diff string)
+	Note(text string)
+	Warn(text string)
+}
+
+func (in Installer) change(text, diff string, apply func() error) error {
+	in.Report.Change(text, diff)
+	if in.DryRun {
+		return nil
+	}
+	return apply()
+}
+
+// dataDirOf returns the folder of the network's records. An entry that exists
+// knows better than the flag, which must not contradict it.
+func (in Installer) dataDirOf(file conflistFile) (string, error) {
+	if !file.entry().Exists() {
+		return cmp.Or(in.DataDir, config.DefaultDataDir), nil
+	}
+	call, err := file.call(nil)
+	if err != nil {
+		return "", fmt.Errorf("%s: %w", file.path, err)
+	}
+	if in.DataDir != "" && filepath.Clean(in.DataDir) != filepath.Clean(call.DataDir) {
+		return "", fmt.Errorf("%s keeps its records in %s, not in %s; leave out --data-dir", file.path, call.DataDir, in.DataDir)
+	}
+	return call.DataDir, nil
+}
+
+// network is a conflist and the node that keeps its records.
+type network struct {
+	conflist
+	node *node.Node
+}
+
+func (in Installer) openNetwork(dataDir string, c conflist) network {
+	return network{c, node.Open(dataDir, in.Log)}
+}
+
+func (in Installer) placeBinary(dir string) error {
+	path := filepath.Join(dir, pluginType)
+	if in.Binary.isAt(path) {
+		return nil
+	}
+	return in.change("Copying the plugin to "+path, "", func() error { return in.Binary.copyTo(path) })
+}
+
+func countContainers(n int) string {
+	if n == 1 {
+		return "1 running container"
+	}
+	return fmt.Sprintf("%d running containers", n)
+}

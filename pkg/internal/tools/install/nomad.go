@@ -1,0 +1,134 @@
+package install
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/input/config"
+)
+
+const (
+	defaultWrapperDir = "/opt/cni/ip-masq"
+	defaultNomadPath  = "/opt/cni/bin"
+)
+
+// wrappedPlugins ends with bridge, the one that changes what containers see.
+func wrappedPlugins() []string { return []string{"firewall", "portmap", "bridge"} }
+
+// InstallNomad makes the wrapper's links. Nothing changes for an allocation
+// until Nomad restarts with the new cni_path; its CHECK then adopts it.
+func (in Installer) InstallNomad() error {
+	dir, err := in.wrapperDir()
+	if err != nil {
+		return err
+	}
+	policies := node.Open(config.DefaultDataDir, in.Log).Revisions()
+	if _, err := policies.Resolve("nomad", []byte("{}"), true); err != nil {
+		return fmt.Errorf("not installing, because allocations would fail to start: %w", err)
+	}
+	if err := in.placeBinary(dir); err != nil {
+		return err
+	}
+	for _, name := range wrappedPlugins() {
+		link := filepath.Join(dir, name)
+		if exists(link) {
+			continue
+		}
+		if err := in.change("Linking "+link+" to it", "", func() error { return os.Symlink(pluginType, link) }); err != nil {
+			return err
+		}
+	}
+	realDir := append(holding(in.Layout.binDirsFor("/opt/cni/config"), "bridge"), defaultNomadPath)[0]
+	in.Report.Note(fmt.Sprintf("Put this in the client block of Nomad's configuration, and restart the agent:\n\n  cni_path = %q\n", dir+":"+realDir))
+	return nil
+}
+
+// UninstallNomad hands each allocation back to bridge's ipMasq and removes the
+// links, whereupon Nomad finds the real plugins further along its path.
+func (in Installer) UninstallNomad() error {
+	dir, err := in.wrapperDir()
+	if err != nil {
+		return err
+	}
+	host := node.Open(cmp.Or(in.DataDir, config.DefaultDataDir), in.Log)
+	if err := in.handBack(host); err != nil {
+		return err
+	}
+	var removed bool
+	for _, name := range slices.Backward(append([]string{pluginType}, wrappedPlugins()...)) {
+		path := filepath.Join(dir, name)
+		if !exists(path) {
+			continue
+		}
+		if name == pluginType {
+			if user := in.conflistThatMayUse(); user != "" {
+				in.Report.Note(fmt.Sprintf("Keeping %s: %s may use it.", path, user))
+				continue
+			}
+		}
+		if err := in.change("Removing "+path, "", func() error { return os.Remove(path) }); err != nil {
+			return err
+		}
+		removed = true
+	}
+	if !removed || in.DryRun {
+		return nil
+	}
+	// An allocation may have started while the links were going.
+	if err := in.handBack(host); err != nil {
+		return err
+	}
+	if tagged, err := host.HasComments(); err == nil && !tagged {
+		in.Report.Warn("This kernel has no xt_comment, so without the wrapper no new bridge-mode allocation can start.")
+	}
+	in.Report.Note(fmt.Sprintf("Take %s out of Nomad's cni_path before you delete that folder.", dir))
+	return nil
+}
+
+func (in Installer) handBack(host *node.Node) error {
+	all, err := host.Records()
+	if err != nil {
+		return err
+	}
+	var networks []string
+	for _, r := range all {
+		if r.Wrapped && !slices.Contains(networks, r.Network) {
+			networks = append(networks, r.Network)
+		}
+	}
+	for _, name := range networks {
+		text := fmt.Sprintf("Handing the allocations of the network %q back to bridge's ipMasq", name)
+		if err := in.change(text, "", func() error { return host.HandBack(name) }); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// conflistThatMayUse returns a conflist that names ip-masq while no usual
+// folder holds it: Nomad would then have been finding it beside the links.
+func (in Installer) conflistThatMayUse() string {
+	for _, path := range in.Layout.conflists() {
+		file, err := readConflist(path)
+		if err == nil && file.entry().Exists() && len(holding(in.Layout.binDirsFor(filepath.Dir(path)), pluginType)) == 0 {
+			return path
+		}
+	}
+	return ""
+}
+
+// wrapperDir refuses a folder that holds the real plugins.
+func (in Installer) wrapperDir() (string, error) {
+	dir := cmp.Or(in.BinDir, defaultWrapperDir)
+	for _, name := range wrappedPlugins() {
+		path := filepath.Join(dir, name)
+		if target, _ := os.Readlink(path); exists(path) && filepath.Base(target) != pluginType {
+			return "", fmt.Errorf("%s is not a link to ip-masq; the wrapper needs a folder of its own, such as %s", path, defaultWrapperDir)
+		}
+	}
+	return dir, nil
+}

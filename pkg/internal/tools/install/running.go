@@ -1,0 +1,81 @@
+package install
+
+import (
+	"encoding/json"
+	"net/netip"
+	"slices"
+	"time"
+
+	types100 "github.com/containernetworking/cni/pkg/types/100"
+	"go4.org/netipx"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/linux/links"
+)
+
+// container is an attachment that the runtime or the IPAM knows of.
+type container struct {
+	names.Attachment
+	result *types100.Result
+
+	// The rest is known only from libcni's cache.
+	cniArgs        string
+	capabilityArgs map[string]json.RawMessage
+	startedWith    string
+	started        time.Time
+}
+
+func (c container) addresses() (addresses []netip.Addr) {
+	for _, ip := range c.result.IPs {
+		if addr, ok := netipx.FromStdIP(ip.Address.IP); ok && !addr.IsLoopback() {
+			addresses = append(addresses, addr)
+		}
+	}
+	return addresses
+}
+
+func (c container) hostLinks() (hostSide []string) {
+	for _, link := range c.result.Interfaces {
+		if link.Sandbox == "" {
+			hostSide = append(hostSide, link.Name)
+		}
+	}
+	return hostSide
+}
+
+// stillRunning returns the candidates whose host-side links exist or, where
+// none is known, whose address answers. Earlier candidates overrule later ones
+// with the same name or address.
+func stillRunning(candidates []container) []container {
+	isGone := func(name string) bool { return links.Find(name) == links.Link{} }
+	candidates = distinct(slices.DeleteFunc(slices.Clone(candidates), func(c container) bool {
+		return slices.ContainsFunc(c.hostLinks(), isGone)
+	}))
+
+	var doubtful []netip.Addr
+	for _, c := range candidates {
+		if len(c.hostLinks()) == 0 {
+			doubtful = append(doubtful, c.addresses()...)
+		}
+	}
+	answers := links.Answering(doubtful)
+	return slices.DeleteFunc(candidates, func(c container) bool {
+		return len(c.hostLinks()) == 0 && !slices.ContainsFunc(c.addresses(), func(addr netip.Addr) bool { return answers[addr] })
+	})
+}
+
+func distinct(candidates []container) (kept []container) {
+	named, taken := map[names.Attachment]bool{}, map[netip.Addr]bool{}
+	for _, c := range candidates {
+		addresses := c.addresses()
+		if len(addresses) == 0 || named[c.Attachment] || slices.ContainsFunc(addresses, func(addr netip.Addr) bool { return taken[addr] }) {
+			continue
+		}
+		named[c.Attachment] = true
+		for _, addr := range addresses {
+			taken[addr] = true
+		}
+		kept = append(kept, c)
+	}
+	return kept
+}

@@ -1,0 +1,105 @@
+package metrics
+
+import (
+	"errors"
+	"log/slog"
+
+	"ip-masq/pkg/internal/base/buildinfo"
+	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/store/records"
+	"ip-masq/pkg/internal/tools/flows"
+	"ip-masq/pkg/policy"
+)
+
+// Collect returns the metrics of the node whose records are in dataDir. It
+// takes no lock and changes nothing.
+func Collect(dataDir string) (string, error) {
+	n := node.Open(dataDir, slog.New(slog.DiscardHandler))
+	bootID, err := records.BootID()
+	if err != nil {
+		return "", err
+	}
+	all, unreadable, err := n.Store().All()
+	if err != nil {
+		return "", err
+	}
+	tracked, err := countFlows(n, all)
+	if err != nil {
+		return "", err
+	}
+	faults, err := policyFaults(n)
+	if err != nil {
+		return "", err
+	}
+	state, lastSync := n.Store().State(bootID), uint64(0)
+	if !state.LastGoodSync.IsZero() {
+		lastSync = uint64(state.LastGoodSync.Unix())
+	}
+	return render(
+		single("ip_masq_build_info", gauge, "Always 1.", 1, "version", buildinfo.Version),
+		countAttachments(all, bootID),
+		single("ip_masq_unreadable_records", gauge, "Records that are damaged, or from a newer version.", uint64(len(unreadable))),
+		tracked,
+		faults,
+		single("ip_masq_policy_errors_total", counter, "Times since boot that a policy could not be loaded.", state.PolicyErrors),
+		single("ip_masq_sweep_removals_total", counter, "Leftovers of dead containers removed since boot.", state.SweepRemovals),
+		single("ip_masq_drift_repairs_total", counter, "Times since boot that lost or changed rules were put back.", state.DriftRepairs),
+		single("ip_masq_last_good_sync_timestamp_seconds", gauge, "When a sync last ended with no fault; 0 if none has since boot.", lastSync),
+	), nil
+}
+
+func countAttachments(all []*records.Record, bootID string) *family {
+	f := newFamily("ip_masq_attachments", gauge, "Container interfaces that have a record.")
+	for _, r := range all {
+		state := "live"
+		if r.Death(bootID) != "" {
+			state = "dead"
+		}
+		f.add(1, "backend", string(r.Backend), "network", r.Network, "state", state)
+	}
+	return f
+}
+
+// countFlows gives no samples, rather than zeros, where the kernel cannot tell.
+func countFlows(n *node.Node, all []*records.Record) (*family, error) {
+	type series struct {
+		network string
+		verdict policy.Verdict
+	}
+	counts := map[series]uint64{}
+	for _, r := range all {
+		for _, verdict := range []policy.Verdict{policy.Keep, policy.Masquerade, policy.FixedSource} {
+			counts[series{r.Network, verdict}] = 0
+		}
+	}
+	f := newFamily("ip_masq_flows", gauge, "Connections from containers that conntrack holds now.")
+	if len(all) == 0 {
+		return f, nil
+	}
+	err := flows.Each(n, func(flow flows.Flow) { counts[series{flow.Network, flow.Verdict}]++ })
+	if errors.Is(err, conntrack.ErrUnsupported) {
+		return f, nil
+	}
+	for s, count := range counts {
+		f.add(count, "network", s.network, "verdict", string(s.verdict))
+	}
+	return f, err
+}
+
+func policyFaults(n *node.Node) (*family, error) {
+	f := newFamily("ip_masq_policy_fault", gauge, "1 while a network's policy files are bad.")
+	networks, err := n.Revisions().Networks()
+	for _, network := range networks {
+		rev, err := n.Revisions().LastGood(network)
+		if err == nil {
+			rev, err = n.Revisions().Resolve(network, rev.Entry, rev.Wrapped)
+		}
+		var bad uint64
+		if err != nil || rev.Fault != nil {
+			bad = 1
+		}
+		f.add(bad, "network", network)
+	}
+	return f, err
+}

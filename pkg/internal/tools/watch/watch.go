@@ -1,0 +1,169 @@
+// Package watch repeats a sync whenever there is a reason to.
+//
+// It polls. A few stat calls ten times a second cost next to nothing, and
+// unlike inotify they follow link swaps and folders that do not exist yet.
+package watch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/input/config"
+)
+
+const (
+	poll            = 100 * time.Millisecond
+	defaultInterval = time.Minute
+	retryAfter      = 5 * time.Second
+	// Longer than a sync that waits out every lock.
+	stuckAfter = 5 * time.Minute
+)
+
+// Watcher keeps one node in sync.
+type Watcher struct {
+	DataDir    string
+	FlushFlows bool
+	Log        *slog.Logger
+
+	beat     atomic.Int64
+	paths    []string
+	interval time.Duration
+	// said holds the last sync's complaints, which are not repeated.
+	said []string
+}
+
+// Health returns an error if the loop has stopped turning. A bad policy file
+// does not count: restarting us would not mend it.
+func (w *Watcher) Health() error {
+	if beat := w.beat.Load(); beat != 0 && time.Since(time.Unix(beat, 0)) > stuckAfter {
+		return errors.New("a sync has been running for over " + stuckAfter.String())
+	}
+	return nil
+}
+
+// Run returns when ctx ends. A sync that is still waiting is abandoned, which
+// is safe at any instant.
+func (w *Watcher) Run(ctx context.Context) {
+	const grace = 2 * time.Second
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		w.loop(ctx)
+	}()
+	<-ctx.Done()
+	select {
+	case <-done:
+	case <-time.After(grace):
+	}
+}
+
+func (w *Watcher) loop(ctx context.Context) {
+	w.paths = []string{config.DefaultConfigPath}
+	probe := node.Open(w.DataDir, w.Log)
+	var synced, previous string
+	var due time.Time
+	// stuck keeps a flush that we cannot mend from making us spin.
+	stuck := false
+	for tick := time.Tick(poll); ctx.Err() == nil; <-tick {
+		w.beat.Store(time.Now().Unix())
+		// Files must stand still for one poll, so as not to be read half written.
+		files := w.signature()
+		edited := files != synced && files == previous
+		previous = files
+		flushed := probe.LooksFlushed()
+		if stuck = stuck && flushed; edited || time.Now().After(due) || flushed && !stuck {
+			err := w.sync()
+			stuck = probe.LooksFlushed()
+			if synced, due = files, time.Now().Add(w.interval); stuck || err != nil {
+				due = time.Now().Add(min(retryAfter, w.interval))
+			}
+			debug.FreeOSMemory()
+		}
+	}
+}
+
+func (w *Watcher) sync() error {
+	// A new Node each time, so that old revisions do not pile up in memory.
+	report, err := node.Open(w.DataDir, slog.New(slog.DiscardHandler)).Sync(w.FlushFlows)
+	w.tell(report, err)
+
+	var intervals []time.Duration
+	for _, settings := range report.Settings {
+		intervals = append(intervals, settings.ResyncInterval)
+		for _, path := range settings.ConfigPaths {
+			if !slices.Contains(w.paths, path) {
+				w.paths = append(w.paths, path)
+			}
+		}
+	}
+	if w.interval = defaultInterval; len(intervals) > 0 {
+		w.interval = slices.Min(intervals)
+	}
+	return err
+}
+
+func (w *Watcher) tell(report node.SyncReport, err error) {
+	if len(report.Moved) > 0 {
+		w.Log.Info("moved to the current policy", "containers", len(report.Moved))
+	}
+	for _, repair := range report.Repaired {
+		w.Log.Info("repaired", "place", repair.Place, "drift", repair.Drift)
+	}
+	for _, f := range report.Swept {
+		w.Log.Info("swept", "network", f.Network, "containerID", f.ContainerID, "plugin", f.Plugin, "object", f.Object, "proof", f.Reason)
+	}
+	if report.FlushedFlows > 0 {
+		w.Log.Info("flushed", "flows", report.FlushedFlows)
+	}
+	if err != nil {
+		report.Faults = append(report.Faults, err.Error())
+	}
+	for _, warning := range report.Warnings {
+		if !slices.Contains(w.said, warning) {
+			w.Log.Warn(warning)
+		}
+	}
+	for _, fault := range report.Faults {
+		if !slices.Contains(w.said, fault) {
+			w.Log.Error(fault)
+		}
+	}
+	w.said = slices.Concat(report.Warnings, report.Faults)
+}
+
+// signature changes when a policy file does, or when an ADD stores a revision,
+// which may bring a new network with paths of its own.
+func (w *Watcher) signature() string {
+	var text strings.Builder
+	describe := func(path string) (isDir bool) {
+		info, err := os.Stat(path)
+		if err != nil {
+			return false
+		}
+		if stat, ok := info.Sys().(*syscall.Stat_t); ok {
+			fmt.Fprintln(&text, path, stat.Ino, stat.Size, stat.Mtim, stat.Ctim)
+		}
+		return info.IsDir()
+	}
+	describe(filepath.Join(w.DataDir, "policies"))
+	for _, path := range w.paths {
+		if describe(path) {
+			files, _ := os.ReadDir(path)
+			for _, file := range files {
+				describe(filepath.Join(path, file.Name()))
+			}
+		}
+	}
+	return text.String()
+}
