@@ -14,8 +14,8 @@ import (
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/iptables"
-	"ip-masq/pkg/internal/rules/kernel"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/store/revisions"
 	"ip-masq/pkg/policy"
@@ -142,7 +142,7 @@ func (a *addition) run(rev *revisions.Revision, p *policy.Policy) error {
 	a.warnAbout(a.log, rev, p)
 	a.log.Info("added", "addresses", r.Addrs(), "backend", r.Backend, "backendReason", reason, "comments", !r.Untagged(), "revision", r.Revision)
 
-	a.checkOtherPlaces(r.Places())
+	a.checkOtherPlaces(r.RuleSets())
 	a.sweepIfDue(rev.Settings, len(losers) > 0)
 	return nil
 }
@@ -182,8 +182,8 @@ func (a *addition) earlierOwners() ([]*records.Record, error) {
 
 // makeRoom takes away rules that the new ones would not replace by themselves.
 func (a *addition) makeRoom(losers []*records.Record) error {
-	elsewhere := func(r *records.Record) []kernel.Place {
-		return slices.DeleteFunc(r.Places(), func(p kernel.Place) bool { return slices.Contains(a.record.Places(), p) })
+	elsewhere := func(r *records.Record) []backend.RuleSet {
+		return slices.DeleteFunc(r.RuleSets(), func(p backend.RuleSet) bool { return slices.Contains(a.record.RuleSets(), p) })
 	}
 	var inherited []netip.Addr
 	for _, loser := range losers {
@@ -193,7 +193,7 @@ func (a *addition) makeRoom(losers []*records.Record) error {
 		inherited = append(inherited, loser.Lost...)
 		places := elsewhere(loser)
 		if loser.Death(a.bootID) == "" {
-			if err := a.converge(loser, loser.Places()); err != nil {
+			if err := a.converge(loser, loser.RuleSets()); err != nil {
 				return err
 			}
 		} else if err := a.removeFrom(places, []names.Key{loser.Key()}); err != nil {
@@ -238,9 +238,9 @@ func (a *addition) write() error {
 		}
 	}
 	if !a.usual {
-		return a.converge(r, r.Places())
+		return a.converge(r, r.RuleSets())
 	}
-	for _, place := range r.Places() {
+	for _, place := range r.RuleSets() {
 		e, err := a.entry(r, place)
 		if err != nil {
 			return err
@@ -262,9 +262,9 @@ func (a *addition) undo(cause error) {
 	if a.old != nil && a.old.Death(a.bootID) == "" {
 		err = errors.Join(a.store.Unclaim(r.Key(), onlyIn(r, a.old)), a.store.Save(a.old), a.store.Claim(r.Key(), a.old.Owned()))
 		if err == nil && !stalled(cause) {
-			err = a.converge(a.old, slices.Concat(a.old.Places(), r.Places()))
+			err = a.converge(a.old, slices.Concat(a.old.RuleSets(), r.RuleSets()))
 		}
-	} else if cleared := !stalled(cause) && a.removeFrom(r.Places(), []names.Key{r.Key()}) == nil; cleared || len(r.Places()) <= 1 {
+	} else if cleared := !stalled(cause) && a.removeFrom(r.RuleSets(), []names.Key{r.Key()}) == nil; cleared || len(r.RuleSets()) <= 1 {
 		// One place changes as a whole, so there the failure left nothing.
 		err = a.removeRecords([]doomed{{key: r.Key(), addrs: r.Addrs()}})
 	} else {

@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/iptables"
-	"ip-masq/pkg/internal/rules/kernel"
 	"ip-masq/pkg/internal/rules/nftables"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/xtables"
@@ -40,23 +40,23 @@ func (t *turn) nftablesFault() (string, error) {
 }
 
 // chooseBackend turns the setting into a back end, and says why.
-func (t *turn) chooseBackend(setting string) (backend kernel.Backend, reason string, err error) {
+func (t *turn) chooseBackend(setting string) (name backend.Name, reason string, err error) {
 	reason = "it is the backend setting"
-	if setting == "auto" || setting == string(kernel.NFTables) {
+	if setting == "auto" || setting == string(backend.NFTables) {
 		fault, err := t.nftablesFault()
 		switch {
 		case err != nil:
 			return "", "", err
 		case fault == "" && setting == "auto":
-			return kernel.NFTables, "auto: an inet NAT chain works", nil
+			return backend.NFTables, "auto: an inet NAT chain works", nil
 		case fault == "":
-			return kernel.NFTables, reason, nil
+			return backend.NFTables, reason, nil
 		case setting != "auto":
 			return "", "", cannot(`backend "nftables"`, errors.New(fault), `set "backend": "auto"`)
 		}
 		setting, reason = "iptables", "auto: "+fault
 	}
-	wanted := kernel.Backend(setting)
+	wanted := backend.Name(setting)
 	if setting == "iptables" {
 		wanted = ""
 	}
@@ -65,27 +65,27 @@ func (t *turn) chooseBackend(setting string) (backend kernel.Backend, reason str
 }
 
 // lacks returns what a place cannot do, probing it once for each boot.
-func (t *turn) lacks(place kernel.Place) (kernel.Lacks, error) {
-	if place.Backend == kernel.NFTables {
-		return kernel.Lacks{}, nil
+func (t *turn) lacks(place backend.RuleSet) (backend.Missing, error) {
+	if place.Backend == backend.NFTables {
+		return backend.Missing{}, nil
 	}
 	tool, err := t.tool(place)
 	if err != nil {
-		return kernel.Lacks{}, err
+		return backend.Missing{}, err
 	}
-	if tool.Lacks == nil {
+	if tool.Missing == nil {
 		if t.readOnly {
-			return kernel.Lacks{}, nil
+			return backend.Missing{}, nil
 		}
 		lacks, err := iptables.Probe(tool)
 		t.forget(place)
 		if err != nil {
 			return lacks, err
 		}
-		tool.Lacks = &lacks
+		tool.Missing = &lacks
 		t.state.Programs.Remember(tool.Program)
 	}
-	return *tool.Lacks, nil
+	return *tool.Missing, nil
 }
 
 // families returns the families in which a record needs rules.
@@ -102,16 +102,16 @@ func families(r *records.Record, p *policy.Policy) []plan.Family {
 // fit notes in the record what its rules must do without, or refuses.
 func (t *turn) fit(r *records.Record, settings *config.Settings, p *policy.Policy) error {
 	for _, f := range families(r, p) {
-		lacks, err := t.usable(kernel.PlaceOf(r.Backend, f), settings, p)
+		lacks, err := t.usable(backend.RuleSetOf(r.Backend, f), settings, p)
 		if err != nil {
 			return err
 		}
-		*r.Lacks(f) = lacks
+		*r.Missing(f) = lacks
 	}
 	return nil
 }
 
-func (t *turn) usable(place kernel.Place, settings *config.Settings, p *policy.Policy) (kernel.Lacks, error) {
+func (t *turn) usable(place backend.RuleSet, settings *config.Settings, p *policy.Policy) (backend.Missing, error) {
 	lacks, err := t.lacks(place)
 	switch {
 	case place.Family == plan.IPv6 && (errors.Is(err, iptables.ErrNoNAT) || errors.Is(err, xtables.ErrNoProgram)):
@@ -125,7 +125,7 @@ func (t *turn) usable(place kernel.Place, settings *config.Settings, p *policy.P
 	case lacks.Random && p.RandomFully == policy.RandomOn:
 		return lacks, cannot("randomFully true", errors.New("--random-fully needs iptables 1.6.2"), "leave randomFully out")
 	}
-	lacks.Comments = lacks.Comments || settings.Comments == "off" && place.Backend != kernel.NFTables
+	lacks.Comments = lacks.Comments || settings.Comments == "off" && place.Backend != backend.NFTables
 	return lacks, nil
 }
 
@@ -148,9 +148,9 @@ func (n *Node) Status(network string, entry []byte, wrapped bool) error {
 }
 
 func (t *turn) canAdd(settings *config.Settings) error {
-	backend, _, err := t.chooseBackend(settings.Backend)
+	name, _, err := t.chooseBackend(settings.Backend)
 	if err == nil {
-		_, err = t.usable(kernel.PlaceOf(backend, plan.IPv4), settings, &settings.Base)
+		_, err = t.usable(backend.RuleSetOf(name, plan.IPv4), settings, &settings.Base)
 	}
 	return err
 }
@@ -182,11 +182,11 @@ func (n *Node) HasComments() (bool, error) {
 	return true, nil
 }
 
-func (t *turn) ownIPTablesLacks() (lacks kernel.Lacks, known bool, err error) {
+func (t *turn) ownIPTablesLacks() (lacks backend.Missing, known bool, err error) {
 	program, err := t.state.Programs.Find("", plan.IPv4)
 	if err != nil {
 		return lacks, false, err
 	}
-	lacks, err = t.lacks(kernel.PlaceOf(program.Backend, plan.IPv4))
-	return lacks, program.Lacks != nil || !t.readOnly, err
+	lacks, err = t.lacks(backend.RuleSetOf(program.Backend, plan.IPv4))
+	return lacks, program.Missing != nil || !t.readOnly, err
 }

@@ -10,7 +10,7 @@ import (
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/records"
 )
 
@@ -76,7 +76,7 @@ func (n *Node) Drift(r *records.Record) ([]string, error) {
 
 func (t *turn) drift(r *records.Record) ([]string, error) {
 	var faults []string
-	for _, place := range r.Places() {
+	for _, place := range r.RuleSets() {
 		e, err := t.entry(r, place)
 		if err != nil {
 			return nil, err
@@ -93,7 +93,7 @@ func (t *turn) drift(r *records.Record) ([]string, error) {
 	return faults, nil
 }
 
-func (t *turn) diff(place kernel.Place, e *kernel.Entry) ([]string, error) {
+func (t *turn) diff(place backend.RuleSet, e *backend.Entry) ([]string, error) {
 	view, err := t.view(place)
 	if err != nil {
 		return nil, err

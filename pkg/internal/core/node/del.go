@@ -9,8 +9,8 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/iptables"
-	"ip-masq/pkg/internal/rules/kernel"
 	"ip-masq/pkg/internal/rules/xtables"
 	"ip-masq/pkg/internal/store/nodelock"
 	"ip-masq/pkg/internal/store/records"
@@ -63,8 +63,8 @@ func (t *turn) del(key names.Key, r *records.Record) (found bool, err error) {
 	if r != nil {
 		d.addrs = r.Addrs()
 	}
-	places, err := t.placesWhere(func(p kernel.Place) (bool, error) {
-		if r != nil && !slices.Contains(r.Places(), p) {
+	places, err := t.placesWhere(func(p backend.RuleSet) (bool, error) {
+		if r != nil && !slices.Contains(r.RuleSets(), p) {
 			return false, nil
 		}
 		return t.mayHoldOurs(p)
@@ -89,8 +89,8 @@ func (t *turn) del(key names.Key, r *records.Record) (found bool, err error) {
 		if err != nil {
 			return false, err
 		}
-		debris = debris || view.Debris()
-		for _, held := range view.Held() {
+		debris = debris || view.HasOrphans()
+		for _, held := range view.Installed() {
 			if held.Key == key {
 				found, unrecorded = true, append(unrecorded, held.Addresses...)
 			}
@@ -113,11 +113,11 @@ type doomed struct {
 	addrs []netip.Addr
 }
 
-func (t *turn) removeFrom(places []kernel.Place, keys []names.Key) error {
+func (t *turn) removeFrom(places []backend.RuleSet, keys []names.Key) error {
 	for _, place := range places {
 		holds, err := t.mayHoldOurs(place)
 		if err == nil && holds {
-			err = t.change(place, kernel.Change{Remove: keys})
+			err = t.change(place, backend.Change{Remove: keys})
 		}
 		if err != nil {
 			return err

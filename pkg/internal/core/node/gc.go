@@ -11,9 +11,9 @@ import (
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/foreign"
 	"ip-masq/pkg/internal/rules/iptables"
-	"ip-masq/pkg/internal/rules/kernel"
 	"ip-masq/pkg/internal/store/records"
 )
 
@@ -34,7 +34,7 @@ type Finding struct {
 	HostPorts []foreign.HostPort `json:"-"`
 }
 
-func ourFinding(o sweep.Ours, places []kernel.Place, v sweep.Verdict) Finding {
+func ourFinding(o sweep.Ours, places []backend.RuleSet, v sweep.Verdict) Finding {
 	var parts []string
 	for _, place := range places {
 		parts = append(parts, place.String())
@@ -51,7 +51,7 @@ func ourFinding(o sweep.Ours, places []kernel.Place, v sweep.Verdict) Finding {
 func otherFinding(r foreign.Rules, v sweep.Verdict) Finding {
 	return Finding{
 		Removed: v.Dead, Plugin: r.Plugin, Network: r.Network, ContainerID: r.ContainerID, Reason: v.Reason,
-		Object: r.Chain + " (" + r.Place.String() + ")", Addresses: append([]netip.Addr{}, r.Addresses...), HostPorts: r.HostPorts,
+		Object: r.Chain + " (" + r.RuleSet.String() + ")", Addresses: append([]netip.Addr{}, r.Addresses...), HostPorts: r.HostPorts,
 	}
 }
 

@@ -5,8 +5,8 @@ import (
 	"net/netip"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/foreign"
-	"ip-masq/pkg/internal/rules/kernel"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/xtables"
 	"ip-masq/pkg/internal/store/records"
@@ -80,7 +80,7 @@ func (t *turn) writeBridgeRules(running []*records.Record, f plan.Family) error 
 	if err != nil {
 		return err
 	}
-	place := kernel.PlaceOf(program.Backend, f)
+	place := backend.RuleSetOf(program.Backend, f)
 	lacks, err := t.lacks(place)
 	if err != nil {
 		return err

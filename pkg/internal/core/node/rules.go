@@ -9,14 +9,14 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/xtables"
 	"ip-masq/pkg/internal/store/records"
 )
 
 // entry returns the rules that a record should have in a place; nil for none.
-func (t *turn) entry(r *records.Record, place kernel.Place) (*kernel.Entry, error) {
+func (t *turn) entry(r *records.Record, place backend.RuleSet) (*backend.Entry, error) {
 	if r.Backend != place.Backend {
 		return nil, nil
 	}
@@ -24,20 +24,20 @@ func (t *turn) entry(r *records.Record, place kernel.Place) (*kernel.Entry, erro
 	if err != nil {
 		return nil, err
 	}
-	e := &kernel.Entry{Names: r.Attachment, Key: r.Key()}
+	e := &backend.Entry{Names: r.Attachment, Key: r.Key()}
 	for _, f := range families(r, &p) {
-		if kernel.PlaceOf(r.Backend, f) != place {
+		if backend.RuleSetOf(r.Backend, f) != place {
 			continue
 		}
-		e.Lacks = *r.Lacks(f)
-		target := plan.Target{Network: r.Network, Family: f, Random: !e.Lacks.Random, SplitHooks: r.Backend == kernel.NFTables}
-		if e.Lacks.NETMAP {
+		e.Missing = *r.Missing(f)
+		target := plan.Target{Network: r.Network, Family: f, Random: !e.Missing.Random, SplitHooks: r.Backend == backend.NFTables}
+		if e.Missing.NETMAP {
 			target.Variant = "accept"
 		}
 		program := plan.Compile(&p, r.Subject(), target, &t.sets)
 		for _, addr := range r.Owned() {
 			if plan.FamilyOf(addr) == f {
-				e.Addresses = append(e.Addresses, kernel.Address{Addr: addr, Program: program})
+				e.Addresses = append(e.Addresses, backend.Address{Addr: addr, Program: program})
 			}
 		}
 	}
@@ -48,15 +48,15 @@ func (t *turn) entry(r *records.Record, place kernel.Place) (*kernel.Entry, erro
 }
 
 // converge makes the kernel follow one record, in those places.
-func (t *turn) converge(r *records.Record, places []kernel.Place) error {
+func (t *turn) converge(r *records.Record, places []backend.RuleSet) error {
 	for _, place := range places {
 		e, err := t.entry(r, place)
 		if err != nil {
 			return err
 		}
-		change := kernel.Change{Remove: []names.Key{r.Key()}}
+		change := backend.Change{Remove: []names.Key{r.Key()}}
 		if e != nil {
-			change = kernel.Change{Put: []kernel.Entry{*e}}
+			change = backend.Change{Put: []backend.Entry{*e}}
 		} else if holds, err := t.mayHoldOurs(place); err != nil {
 			return err
 		} else if !holds {
@@ -71,7 +71,7 @@ func (t *turn) converge(r *records.Record, places []kernel.Place) error {
 
 // addQuickly tries the short way for a new entry, or with nil only checks a
 // place, and takes the long way if it must.
-func (t *turn) addQuickly(place kernel.Place, e *kernel.Entry) error {
+func (t *turn) addQuickly(place backend.RuleSet, e *backend.Entry) error {
 	table, err := t.table(place)
 	if err != nil {
 		return err
@@ -82,17 +82,17 @@ func (t *turn) addQuickly(place kernel.Place, e *kernel.Entry) error {
 	case err == nil:
 		t.state.SetStamp(stamp)
 		return nil
-	case !errors.Is(err, kernel.ErrReadFirst):
+	case !errors.Is(err, backend.ErrReadFirst):
 		return err
 	case e == nil:
-		return t.change(place, kernel.Change{})
+		return t.change(place, backend.Change{})
 	}
-	return t.change(place, kernel.Change{Put: []kernel.Entry{*e}})
+	return t.change(place, backend.Change{Put: []backend.Entry{*e}})
 }
 
 // change reads a place and applies c. If the rules there were flushed,
 // restored or pushed out of place, it also puts back every live container's.
-func (t *turn) change(place kernel.Place, c kernel.Change) error {
+func (t *turn) change(place backend.RuleSet, c backend.Change) error {
 	// Other programs may change or flush rules between our reading and writing.
 	const attempts = 3
 	var err error
@@ -109,7 +109,7 @@ func (t *turn) change(place kernel.Place, c kernel.Change) error {
 	return nil
 }
 
-func (t *turn) changeOnce(place kernel.Place, c kernel.Change) error {
+func (t *turn) changeOnce(place backend.RuleSet, c backend.Change) error {
 	view, err := t.view(place)
 	if err != nil {
 		return err
@@ -130,7 +130,7 @@ func (t *turn) changeOnce(place kernel.Place, c kernel.Change) error {
 	t.state.SetStamp(next)
 
 	t.lostRules = t.lostRules || !intact
-	if !intact && len(view.Held()) > 0 {
+	if !intact && len(view.Installed()) > 0 {
 		// Restored rules may be those of dead containers.
 		for _, network := range t.state.Networks {
 			network.Swept = time.Time{}
@@ -145,18 +145,18 @@ func (t *turn) changeOnce(place kernel.Place, c kernel.Change) error {
 	return nil
 }
 
-func (t *turn) withEveryLive(place kernel.Place, c kernel.Change) (kernel.Change, error) {
+func (t *turn) withEveryLive(place backend.RuleSet, c backend.Change) (backend.Change, error) {
 	all, _, err := t.store.All()
 	return t.with(liveAmong(all, t.bootID), place, c), err
 }
 
 // with adds the records that c does not mention. Where two claim one address,
 // c's or else the newer has it.
-func (t *turn) with(live []*records.Record, place kernel.Place, c kernel.Change) kernel.Change {
+func (t *turn) with(live []*records.Record, place backend.RuleSet, c backend.Change) backend.Change {
 	mentioned, taken := c.Keys(), c.Addresses()
 	c.Put, c.Remove = slices.Clone(c.Put), slices.Clone(c.Remove)
 	for _, r := range slices.Backward(live) {
-		if mentioned[r.Key()] || !slices.Contains(r.Places(), place) {
+		if mentioned[r.Key()] || !slices.Contains(r.RuleSets(), place) {
 			continue
 		}
 		e, err := t.entry(r, place)
@@ -165,7 +165,7 @@ func (t *turn) with(live []*records.Record, place kernel.Place, c kernel.Change)
 			continue
 		}
 		if e != nil {
-			e.Addresses = slices.DeleteFunc(e.Addresses, func(a kernel.Address) bool { return taken[a.Addr] })
+			e.Addresses = slices.DeleteFunc(e.Addresses, func(a backend.Address) bool { return taken[a.Addr] })
 		}
 		if e == nil || len(e.Addresses) == 0 {
 			c.Remove = append(c.Remove, r.Key())
@@ -185,10 +185,10 @@ func (t *turn) with(live []*records.Record, place kernel.Place, c kernel.Change)
 }
 
 // placesInUse lists the places that have a stamp or one of the records.
-func (t *turn) placesInUse(live []*records.Record) []kernel.Place {
-	return slices.DeleteFunc(kernel.Places(), func(place kernel.Place) bool {
+func (t *turn) placesInUse(live []*records.Record) []backend.RuleSet {
+	return slices.DeleteFunc(backend.RuleSets(), func(place backend.RuleSet) bool {
 		needs := func(r *records.Record) bool {
-			if !slices.Contains(r.Places(), place) {
+			if !slices.Contains(r.RuleSets(), place) {
 				return false
 			}
 			e, _ := t.entry(r, place)
@@ -200,7 +200,7 @@ func (t *turn) placesInUse(live []*records.Record) []kernel.Place {
 
 // checkOtherPlaces extends an ADD's repairs to the places that it did not use.
 // Their faults are not this container's, so they do not fail it.
-func (t *turn) checkOtherPlaces(done []kernel.Place) {
+func (t *turn) checkOtherPlaces(done []backend.RuleSet) {
 	var live []*records.Record
 	if t.lostRules {
 		// The state may have been lost too, so the stamps do not list them all.

@@ -9,9 +9,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/foreign"
 	"ip-masq/pkg/internal/rules/iptables"
-	"ip-masq/pkg/internal/rules/kernel"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/xtables"
 	"ip-masq/pkg/internal/store/records"
@@ -24,7 +24,7 @@ type Survey struct {
 	Unreadable []records.Unreadable
 	Networks   []NetworkSurvey
 	// Drift holds what differs from the records, by place.
-	Drift map[kernel.Place][]string
+	Drift map[backend.RuleSet][]string
 	// Suspects is what a sweep would find.
 	Suspects []Finding
 	// Others holds all of bridge's and portmap's rules, dead or not.
@@ -57,7 +57,7 @@ type IPTablesSurvey struct {
 	NAT xtables.Chains
 }
 
-// OwnIPTables is a program, whose Lacks is nil if it could not be probed.
+// OwnIPTables is a program, whose Missing is nil if it could not be probed.
 type OwnIPTables struct {
 	xtables.Program
 	NoNAT bool
@@ -77,7 +77,7 @@ func (n *Node) Survey() (*Survey, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Survey{Live: liveAmong(found.records, t.bootID), Unreadable: found.unreadable, Others: found.others, Drift: map[kernel.Place][]string{}}
+	s := &Survey{Live: liveAmong(found.records, t.bootID), Unreadable: found.unreadable, Others: found.others, Drift: map[backend.RuleSet][]string{}}
 	s.Suspects, s.Unread = t.sweepGathered(*found, SweepOptions{DryRun: true}, true)
 	for _, place := range t.placesInUse(s.Live) {
 		drift, err := t.placeDrift(place, s.Live, nil)
@@ -85,7 +85,7 @@ func (n *Node) Survey() (*Survey, error) {
 			s.Drift[place] = drift
 		}
 	}
-	for _, place := range kernel.Places() {
+	for _, place := range backend.RuleSets() {
 		if loaded, _ := t.hasNAT(place); loaded && t.tools[place] != nil {
 			if dump, err := t.tools[place].Save(); err == nil {
 				s.IPTables = append(s.IPTables, IPTablesSurvey{t.tools[place].Program, dump.NAT})
@@ -108,11 +108,11 @@ func (t *turn) surveyOwnIPTables() []OwnIPTables {
 			continue
 		}
 		own := OwnIPTables{Program: program}
-		if own.Lacks == nil {
+		if own.Missing == nil {
 			inScratchNamespace(func() {
 				lacks, err := iptables.Probe(&xtables.Tool{Program: program})
 				if own.NoNAT = errors.Is(err, iptables.ErrNoNAT); err == nil {
-					own.Lacks = &lacks
+					own.Missing = &lacks
 				}
 			})
 		}

@@ -7,9 +7,9 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/sweep"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/foreign"
 	"ip-masq/pkg/internal/rules/iptables"
-	"ip-masq/pkg/internal/rules/kernel"
 	"ip-masq/pkg/internal/store/records"
 )
 
@@ -19,12 +19,12 @@ type suspects struct {
 	unreadable []records.Unreadable
 	ours       []sweep.Ours
 	// places says where each of ours has rules.
-	places map[names.Key][]kernel.Place
+	places map[names.Key][]backend.RuleSet
 	others []foreign.Rules
 	// sawOthers is set if other plugins' rules were looked for.
 	sawOthers bool
 	mapping   records.Mapping
-	debris    []kernel.Place
+	debris    []backend.RuleSet
 	// newer holds the records that must be left alone, with their rules.
 	newer []records.Unreadable
 	// unread says which places could not be read.
@@ -37,7 +37,7 @@ func (t *turn) gather(withOthers bool) (*suspects, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &suspects{records: all, unreadable: unreadable, places: map[names.Key][]kernel.Place{}}
+	s := &suspects{records: all, unreadable: unreadable, places: map[names.Key][]backend.RuleSet{}}
 	// Without the file, the records and leases still name most owners.
 	s.mapping, _ = t.store.Mapping()
 
@@ -81,10 +81,10 @@ func (t *turn) gatherOurRules(s *suspects, ours map[names.Key]*sweep.Ours) {
 			s.unread = errors.Join(s.unread, err)
 			continue
 		}
-		if view.Debris() {
+		if view.HasOrphans() {
 			s.debris = append(s.debris, place)
 		}
-		for _, held := range view.Held() {
+		for _, held := range view.Installed() {
 			o := ours[held.Key]
 			if o == nil {
 				o = &sweep.Ours{Key: held.Key}
@@ -103,8 +103,8 @@ func (t *turn) gatherOurRules(s *suspects, ours map[names.Key]*sweep.Ours) {
 
 func (t *turn) gatherOthers(s *suspects) {
 	native, err := foreign.InNFTables(&t.conn)
-	places, placesErr := t.placesWhere(func(p kernel.Place) (bool, error) {
-		if p.Backend == kernel.NFTables {
+	places, placesErr := t.placesWhere(func(p backend.RuleSet) (bool, error) {
+		if p.Backend == backend.NFTables {
 			return false, nil
 		}
 		return t.hasNAT(p)
@@ -140,11 +140,11 @@ func (s *suspects) networks() []string {
 // removeOthers deletes other plugins' rules, with one change for each place.
 func (t *turn) removeOthers(dead []foreign.Rules) error {
 	var errs []error
-	for _, place := range kernel.Places() {
-		here := slices.DeleteFunc(slices.Clone(dead), func(r foreign.Rules) bool { return r.Place != place })
+	for _, place := range backend.RuleSets() {
+		here := slices.DeleteFunc(slices.Clone(dead), func(r foreign.Rules) bool { return r.RuleSet != place })
 		switch {
 		case len(here) == 0:
-		case place.Backend == kernel.NFTables:
+		case place.Backend == backend.NFTables:
 			errs = append(errs, foreign.RemoveRules(&t.conn, here))
 		default:
 			errs = append(errs, foreign.RemoveChains(t.tools[place], here))

@@ -11,8 +11,8 @@ import (
 	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/foreign"
-	"ip-masq/pkg/internal/rules/kernel"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/policy"
 )
@@ -142,7 +142,7 @@ func (w *networkSweep) remove() error {
 	var others []foreign.Rules
 	var ours []doomed
 	var keys []names.Key
-	var places []kernel.Place
+	var places []backend.RuleSet
 	var addrs []netip.Addr
 	orphaned := func(id string, all []netip.Addr) []netip.Addr {
 		return slices.DeleteFunc(slices.Clone(all), func(addr netip.Addr) bool { return id == "" || w.evidence.IsAnothers(addr, id) })
@@ -159,7 +159,7 @@ func (w *networkSweep) remove() error {
 			addrs = append(addrs, orphaned(cmp.Or(o.Names.ContainerID, string(o.Key)), o.Addresses)...)
 		}
 	}
-	places = slices.DeleteFunc(kernel.Places(), func(p kernel.Place) bool { return !slices.Contains(places, p) })
+	places = slices.DeleteFunc(backend.RuleSets(), func(p backend.RuleSet) bool { return !slices.Contains(places, p) })
 	if err := errors.Join(w.removeOthers(others), w.removeFrom(places, keys)); err != nil {
 		return err
 	}

@@ -8,8 +8,8 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/iptables"
-	"ip-masq/pkg/internal/rules/kernel"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/store/revisions"
 )
@@ -200,12 +200,12 @@ func (s *syncing) move(r *records.Record) (*records.Record, error) {
 // fingerprint changes when a record's rules do, and not for an edited comment.
 func (t *turn) fingerprint(r *records.Record) []byte {
 	var hashes []byte
-	for _, place := range r.Places() {
+	for _, place := range r.RuleSets() {
 		e, _ := t.entry(r, place)
 		if e == nil {
 			continue
 		}
-		hashes = fmt.Append(hashes, e.Lacks)
+		hashes = fmt.Append(hashes, e.Missing)
 		for _, a := range e.Addresses {
 			for _, chain := range a.Program {
 				if chain != nil {
@@ -218,7 +218,7 @@ func (t *turn) fingerprint(r *records.Record) []byte {
 }
 
 // mend brings one place into line with the records, in one transaction.
-func (s *syncing) mend(place kernel.Place) error {
+func (s *syncing) mend(place backend.RuleSet) error {
 	drift, err := s.placeDrift(place, s.live, s.before)
 	if err != nil {
 		return err
@@ -227,7 +227,7 @@ func (s *syncing) mend(place kernel.Place) error {
 		return nil
 	}
 	repairs := s.state.DriftRepairs
-	err = s.change(place, s.with(s.live, place, kernel.Change{Thorough: true}))
+	err = s.change(place, s.with(s.live, place, backend.Change{Thorough: true}))
 	if err == nil && len(drift) > 0 {
 		s.state.DriftRepairs = repairs + 1
 		s.Repaired = append(s.Repaired, Repair{place.String(), Summary(drift)})
@@ -236,13 +236,13 @@ func (s *syncing) mend(place kernel.Place) error {
 }
 
 // placeDrift compares a place with the records, or with what they were before a move.
-func (t *turn) placeDrift(place kernel.Place, live []*records.Record, before map[names.Key]*records.Record) ([]string, error) {
+func (t *turn) placeDrift(place backend.RuleSet, live []*records.Record, before map[names.Key]*records.Record) ([]string, error) {
 	view, err := t.view(place)
 	if err != nil {
 		return nil, err
 	}
 	held := map[names.Key]bool{}
-	for _, h := range view.Held() {
+	for _, h := range view.Installed() {
 		held[h.Key] = true
 	}
 	var drift []string
@@ -281,13 +281,13 @@ func (n *Node) LooksFlushed() bool {
 		return false
 	}
 	defer t.end()
-	return slices.ContainsFunc(t.state.Stamps, func(stamp kernel.Stamp) bool {
-		switch stamp.Place.Backend {
-		case kernel.NFTables:
-			table, _ := t.table(stamp.Place)
+	return slices.ContainsFunc(t.state.Stamps, func(stamp backend.Stamp) bool {
+		switch stamp.RuleSet.Backend {
+		case backend.NFTables:
+			table, _ := t.table(stamp.RuleSet)
 			_, err := table.Add(nil, stamp)
 			return err != nil
-		case kernel.IPTablesNFT:
+		case backend.IPTablesNFT:
 			return !iptables.HoldsInNFTables(&t.conn, stamp, stamp.Chains)
 		default:
 			return false

@@ -9,8 +9,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/linux/nfnetlink"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/iptables"
-	"ip-masq/pkg/internal/rules/kernel"
 	"ip-masq/pkg/internal/rules/nftables"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/xtables"
@@ -27,8 +27,8 @@ type turn struct {
 	state    *records.State
 
 	conn  nfnetlink.Conn
-	tools map[kernel.Place]*xtables.Tool
-	views map[kernel.Place]kernel.View
+	tools map[backend.RuleSet]*xtables.Tool
+	views map[backend.RuleSet]backend.View
 	sets  plan.Sets
 
 	// flows is the deletion of conntrack entries, which runs beside the rest.
@@ -67,7 +67,7 @@ func (n *Node) newTurn(lock *nodelock.Lock, readOnly bool) (*turn, error) {
 	}
 	return &turn{
 		Node: n, lock: lock, readOnly: readOnly, bootID: bootID, state: n.store.State(bootID),
-		tools: map[kernel.Place]*xtables.Tool{}, views: map[kernel.Place]kernel.View{},
+		tools: map[backend.RuleSet]*xtables.Tool{}, views: map[backend.RuleSet]backend.View{},
 	}, nil
 }
 
@@ -100,7 +100,7 @@ func (t *turn) inNodeNamespace() error {
 	return nil
 }
 
-func (t *turn) tool(place kernel.Place) (*xtables.Tool, error) {
+func (t *turn) tool(place backend.RuleSet) (*xtables.Tool, error) {
 	if tool := t.tools[place]; tool != nil {
 		return tool, nil
 	}
@@ -112,15 +112,15 @@ func (t *turn) tool(place kernel.Place) (*xtables.Tool, error) {
 	return t.tools[place], nil
 }
 
-func (t *turn) table(place kernel.Place) (kernel.Table, error) {
-	if place.Backend == kernel.NFTables {
+func (t *turn) table(place backend.RuleSet) (backend.Table, error) {
+	if place.Backend == backend.NFTables {
 		return nftables.Table{Conn: &t.conn}, nil
 	}
 	tool, err := t.tool(place)
 	return iptables.Table{Tool: tool, Conn: &t.conn}, err
 }
 
-func (t *turn) view(place kernel.Place) (kernel.View, error) {
+func (t *turn) view(place backend.RuleSet) (backend.View, error) {
 	if view := t.views[place]; view != nil {
 		return view, nil
 	}
@@ -137,7 +137,7 @@ func (t *turn) view(place kernel.Place) (kernel.View, error) {
 }
 
 // forget makes the next look at a place read the kernel again.
-func (t *turn) forget(place kernel.Place) {
+func (t *turn) forget(place backend.RuleSet) {
 	delete(t.views, place)
 	if tool := t.tools[place]; tool != nil {
 		tool.Forget()
@@ -146,11 +146,11 @@ func (t *turn) forget(place kernel.Place) {
 
 // hasNAT reports, with no child process, whether a place has a table to read.
 // For nftables that is our own.
-func (t *turn) hasNAT(place kernel.Place) (bool, error) {
+func (t *turn) hasNAT(place backend.RuleSet) (bool, error) {
 	switch place.Backend {
-	case kernel.NFTables:
+	case backend.NFTables:
 		return nftables.Ours().Exists(&t.conn)
-	case kernel.IPTablesNFT:
+	case backend.IPTablesNFT:
 		return iptables.InNFTables(place.Family, "nat").Exists(&t.conn)
 	default:
 		return xtables.LegacyHasNAT(place.Family), nil
@@ -158,8 +158,8 @@ func (t *turn) hasNAT(place kernel.Place) (bool, error) {
 }
 
 // mayHoldOurs is hasNAT, made sharper where the kernel can say more.
-func (t *turn) mayHoldOurs(place kernel.Place) (bool, error) {
-	if place.Backend != kernel.IPTablesNFT {
+func (t *turn) mayHoldOurs(place backend.RuleSet) (bool, error) {
+	if place.Backend != backend.IPTablesNFT {
 		return t.hasNAT(place)
 	}
 	nat := iptables.InNFTables(place.Family, "nat")
@@ -170,9 +170,9 @@ func (t *turn) mayHoldOurs(place kernel.Place) (bool, error) {
 }
 
 // placesWhere lists the places that pass a test and that we have the means to read.
-func (t *turn) placesWhere(test func(kernel.Place) (bool, error)) ([]kernel.Place, error) {
+func (t *turn) placesWhere(test func(backend.RuleSet) (bool, error)) ([]backend.RuleSet, error) {
 	var errs []error
-	places := slices.DeleteFunc(kernel.Places(), func(place kernel.Place) bool {
+	places := slices.DeleteFunc(backend.RuleSets(), func(place backend.RuleSet) bool {
 		passes, err := test(place)
 		if passes {
 			// Someone else's table, on a node without its program, is not our concern.

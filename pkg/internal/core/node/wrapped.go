@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/foreign"
-	"ip-masq/pkg/internal/rules/kernel"
 	"ip-masq/pkg/internal/store/records"
 )
 
@@ -61,8 +61,8 @@ func (n *Node) Repair(a names.Attachment) error {
 	if err != nil || len(faults) == 0 {
 		return err
 	}
-	for _, place := range r.Places() {
-		change, err := t.withEveryLive(place, kernel.Change{Thorough: true})
+	for _, place := range r.RuleSets() {
+		change, err := t.withEveryLive(place, backend.Change{Thorough: true})
 		if err == nil && len(change.Put) > 0 {
 			err = t.change(place, change)
 		}

@@ -12,7 +12,7 @@ import (
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/input/config"
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/policy"
 )
@@ -23,11 +23,11 @@ func init() { register(newListCommand) }
 type listedAttachment struct {
 	names.Attachment
 	config.Identity
-	Addresses []netip.Addr   `json:"addresses"`
-	Backend   kernel.Backend `json:"backend"`
-	Wrapped   bool           `json:"wrapped"`
-	Added     time.Time      `json:"added"`
-	State     string         `json:"state"`
+	Addresses []netip.Addr `json:"addresses"`
+	Backend   backend.Name `json:"backend"`
+	Wrapped   bool         `json:"wrapped"`
+	Added     time.Time    `json:"added"`
+	State     string       `json:"state"`
 	// Reason says what shows that a container is dead.
 	Reason string `json:"reason,omitempty"`
 	Policy struct {

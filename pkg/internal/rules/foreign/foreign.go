@@ -9,7 +9,7 @@ import (
 	"slices"
 	"strings"
 
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/nftables"
 	"ip-masq/pkg/policy"
 )
@@ -22,8 +22,8 @@ const (
 
 // Rules is what one plugin holds for one container in one place.
 type Rules struct {
-	Plugin string
-	Place  kernel.Place
+	Plugin  string
+	RuleSet backend.RuleSet
 	// Chain is the container's own chain in iptables, and a table in nftables.
 	Chain string
 	// Network and ContainerID are empty where the rules do not give them.
@@ -132,6 +132,6 @@ func (n Network) complete(start string) string {
 
 // SameAs reports whether both stand for the same rules, claimed or not.
 func (r Rules) SameAs(other Rules) bool {
-	return r.Place == other.Place && r.Chain == other.Chain && slices.Equal(r.Addresses, other.Addresses) &&
+	return r.RuleSet == other.RuleSet && r.Chain == other.Chain && slices.Equal(r.Addresses, other.Addresses) &&
 		(r.nft == nil || r.ContainerID == other.ContainerID)
 }

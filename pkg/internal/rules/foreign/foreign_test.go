@@ -7,7 +7,7 @@ import (
 
 	"github.com/containernetworking/plugins/pkg/utils"
 
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/xtables"
 )
 
@@ -22,7 +22,7 @@ func TestACommentMustHashToItsChain(t *testing.T) {
 	chain := ChainName(Bridge, "pods", "web")
 	for id, want := range map[string]string{"web": "web", "db": ""} {
 		jump := xtables.Rule(fmt.Sprintf("-s 10.0.0.2/32 -m comment --comment %q -j %s", utils.FormatComment("pods", id), chain))
-		found := InIPTables(kernel.Place{}, xtables.Chains{chain: nil, "CNI-HOSTPORT-DNAT": nil, "POSTROUTING": {jump}})
+		found := InIPTables(backend.RuleSet{}, xtables.Chains{chain: nil, "CNI-HOSTPORT-DNAT": nil, "POSTROUTING": {jump}})
 		if len(found) != 1 || found[0].ContainerID != want || fmt.Sprint(found[0].Addresses) != "[10.0.0.2]" {
 			t.Errorf("comment for %s: got %+v", id, found)
 		}

@@ -10,7 +10,7 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/input/config"
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/xtables"
 )
@@ -30,11 +30,11 @@ func pluginOf(chain string) string {
 }
 
 // InIPTables returns the plugins' chains in a nat table.
-func InIPTables(place kernel.Place, nat xtables.Chains) []Rules {
+func InIPTables(place backend.RuleSet, nat xtables.Chains) []Rules {
 	found := map[string]*Rules{}
 	for chain, rules := range nat {
 		if plugin := pluginOf(chain); plugin != "" {
-			found[chain] = &Rules{Plugin: plugin, Place: place, Chain: chain}
+			found[chain] = &Rules{Plugin: plugin, RuleSet: place, Chain: chain}
 			for _, rule := range rules {
 				found[chain].readOwnRule(rule)
 			}

@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/linux/nfnetlink"
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/nftables"
 )
 
@@ -53,7 +53,7 @@ func InNFTables(conn *nfnetlink.Conn) ([]Rules, error) {
 }
 
 func readNFTRule(rule nftables.Rule) (Rules, bool) {
-	r := Rules{Place: kernel.Place{Backend: kernel.NFTables}, Chain: rule.Table.Name}
+	r := Rules{RuleSet: backend.RuleSet{Backend: backend.NFTables}, Chain: rule.Table.Name}
 	operands := rule.Operands()
 	if rule.Comment == "" || len(operands) == 0 {
 		return r, false

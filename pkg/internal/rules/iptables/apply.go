@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/xtables"
 )
@@ -23,7 +23,7 @@ func newEdit(have xtables.Chains) *edit {
 	return &edit{have: have, want: xtables.Chains{}, used: map[string]bool{}}
 }
 
-func (v *view) Apply(c kernel.Change, s kernel.Stamp) (kernel.Stamp, error) {
+func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 	nat, filter := newEdit(v.dump.NAT), newEdit(v.dump.Filter)
 	edits := [plan.Hooks]*edit{nat, nat, filter}
 	dispatch := v.dispatchKept(c)
@@ -33,7 +33,7 @@ func (v *view) Apply(c kernel.Change, s kernel.Stamp) (kernel.Stamp, error) {
 		for _, a := range e.Addresses {
 			for h := range plan.Hooks {
 				if a.Program[h] != nil {
-					renderShared(edits[h].want, a.Program[h], e.Lacks)
+					renderShared(edits[h].want, a.Program[h], e.Missing)
 					dispatch[h][a.Addr] = dispatchRule(e, a, h)
 				}
 			}
@@ -45,11 +45,11 @@ func (v *view) Apply(c kernel.Change, s kernel.Stamp) (kernel.Stamp, error) {
 		edits[h].writeHook(h, v.dispatch[h], dispatch[h])
 	}
 
-	next := stampFor(s.Place, dispatch)
+	next := stampFor(s.RuleSet, dispatch)
 	if nat.Empty() && filter.Empty() && v.Intact(s) {
 		next = s
 	} else if next.Last.IsValid() {
-		next.Epoch = kernel.NewEpoch()
+		next.Epoch = backend.NewEpoch()
 		nat.Reset(epochPrefix + next.Epoch)
 	}
 	nat.used[epochPrefix+next.Epoch] = true
@@ -65,8 +65,8 @@ func (v *view) Apply(c kernel.Change, s kernel.Stamp) (kernel.Stamp, error) {
 	return next, err
 }
 
-func stampFor(place kernel.Place, dispatch [plan.Hooks]map[netip.Addr]xtables.Rule) kernel.Stamp {
-	s := kernel.Stamp{Place: place, Drops: len(dispatch[plan.Invalid]) > 0}
+func stampFor(set backend.RuleSet, dispatch [plan.Hooks]map[netip.Addr]xtables.Rule) backend.Stamp {
+	s := backend.Stamp{RuleSet: set, Drops: len(dispatch[plan.Invalid]) > 0}
 	for addr, early := range dispatch[plan.Early] {
 		s.Last, s.Chains = addr, []string{early.Target()}
 		if late, found := dispatch[plan.Late][addr]; found {
@@ -79,7 +79,7 @@ func stampFor(place kernel.Place, dispatch [plan.Hooks]map[netip.Addr]xtables.Ru
 
 // dispatchKept returns the dispatch rules that the change leaves alone. The
 // node chain says who owns an address; the other two follow it.
-func (v *view) dispatchKept(c kernel.Change) (kept [plan.Hooks]map[netip.Addr]xtables.Rule) {
+func (v *view) dispatchKept(c backend.Change) (kept [plan.Hooks]map[netip.Addr]xtables.Rule) {
 	replaced, taken := c.Keys(), c.Addresses()
 	for h := range plan.Hooks {
 		kept[h] = map[netip.Addr]xtables.Rule{}

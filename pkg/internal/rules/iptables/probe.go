@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/xtables"
 )
@@ -18,7 +18,7 @@ var ErrNoNAT = errors.New("NAT is not available")
 // Probe finds out what the kernel and the tool lack. Only a rule that is
 // really committed gives the right answer, so it uses a chain that nothing
 // jumps to. If we are killed, the next change removes that chain as unused.
-func Probe(tool *xtables.Tool) (kernel.Lacks, error) {
+func Probe(tool *xtables.Tool) (backend.Missing, error) {
 	try := func(rules ...xtables.Rule) error {
 		var script xtables.Script
 		script.Reset(ProbeChain)
@@ -34,22 +34,22 @@ func Probe(tool *xtables.Tool) (kernel.Lacks, error) {
 	}
 	basic := xtables.Rule(renderMatches(plan.Rule{AnyMark: 1, DNATed: true}) + "-j MASQUERADE")
 	comment := xtables.Rule("-m comment --comment probe -j RETURN")
-	netmap := xtables.Rule(renderAction(plan.Rule{Action: plan.Keep}, tool.Family, kernel.Lacks{}))
-	random := xtables.Rule(renderAction(plan.Rule{Action: plan.Masquerade, Random: true}, tool.Family, kernel.Lacks{}))
+	netmap := xtables.Rule(renderAction(plan.Rule{Action: plan.Keep}, tool.Family, backend.Missing{}))
+	random := xtables.Rule(renderAction(plan.Rule{Action: plan.Masquerade, Random: true}, tool.Family, backend.Missing{}))
 
 	type feature struct {
 		rule   xtables.Rule
 		lacked *bool
 	}
-	lacks := kernel.Lacks{Random: !tool.KnowsRandomFully()}
-	features, all := []feature{{comment, &lacks.Comments}, {netmap, &lacks.NETMAP}}, []xtables.Rule{basic, comment, netmap}
-	if !lacks.Random {
-		features, all = append(features, feature{random, &lacks.Random}), append(all, random)
+	missing := backend.Missing{Random: !tool.KnowsRandomFully()}
+	features, all := []feature{{comment, &missing.Comments}, {netmap, &missing.NETMAP}}, []xtables.Rule{basic, comment, netmap}
+	if !missing.Random {
+		features, all = append(features, feature{random, &missing.Random}), append(all, random)
 	}
 	err := try(all...)
 	if refused(err) {
 		if err = try(basic); refused(err) {
-			return lacks, fmt.Errorf("IPv%d %w: %w", tool.Family, ErrNoNAT, err)
+			return missing, fmt.Errorf("IPv%d %w: %w", tool.Family, ErrNoNAT, err)
 		}
 		for i := 0; i < len(features) && err == nil; i++ {
 			if err = try(features[i].rule); refused(err) {
@@ -58,10 +58,10 @@ func Probe(tool *xtables.Tool) (kernel.Lacks, error) {
 		}
 	}
 	if err != nil {
-		return lacks, err
+		return missing, err
 	}
 	var cleanup xtables.Script
 	cleanup.Delete(ProbeChain)
 	_, err = tool.Restore(cleanup.For("nat"))
-	return lacks, err
+	return missing, err
 }

@@ -10,7 +10,7 @@ import (
 	"strings"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/xtables"
 	"ip-masq/pkg/policy"
@@ -55,8 +55,8 @@ func sharedChain(c *plan.Chain) string { return sharedPrefix + c.Hash }
 
 func single(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }
 
-func tag(e *kernel.Entry) string {
-	if e.Lacks.Comments {
+func tag(e *backend.Entry) string {
+	if e.Missing.Comments {
 		return ""
 	}
 	return `-m comment --comment "` + e.Names.Label(maxComment) + `" `
@@ -64,7 +64,7 @@ func tag(e *kernel.Entry) string {
 
 // dispatchRule uses goto, so that a flow is not compared with the other
 // containers' addresses after its own.
-func dispatchRule(e *kernel.Entry, a kernel.Address, h plan.Hook) xtables.Rule {
+func dispatchRule(e *backend.Entry, a backend.Address, h plan.Hook) xtables.Rule {
 	own := single(a.Addr)
 	switch h {
 	case plan.Early:
@@ -76,7 +76,7 @@ func dispatchRule(e *kernel.Entry, a kernel.Address, h plan.Hook) xtables.Rule {
 	}
 }
 
-func containerRules(e *kernel.Entry) []xtables.Rule {
+func containerRules(e *backend.Entry) []xtables.Rule {
 	var rules []xtables.Rule
 	for _, a := range e.Addresses {
 		own := single(a.Addr)
@@ -86,14 +86,14 @@ func containerRules(e *kernel.Entry) []xtables.Rule {
 }
 
 // renderShared adds a chain and all that it leads to.
-func renderShared(into xtables.Chains, c *plan.Chain, lacks kernel.Lacks) {
+func renderShared(into xtables.Chains, c *plan.Chain, missing backend.Missing) {
 	if c == nil || into[sharedChain(c)] != nil {
 		return
 	}
 	name := sharedChain(c)
 	for _, r := range c.Rules {
-		renderShared(into, r.Chain, lacks)
-		action := renderAction(r, c.Family, lacks)
+		renderShared(into, r.Chain, missing)
+		action := renderAction(r, c.Family, missing)
 		if r.ToSet == nil {
 			into[name] = append(into[name], xtables.Rule(renderMatches(r)+action))
 			continue
@@ -209,7 +209,7 @@ func renderMatches(r plan.Rule) string {
 	return text
 }
 
-func renderAction(r plan.Rule, f plan.Family, lacks kernel.Lacks) string {
+func renderAction(r plan.Rule, f plan.Family, missing backend.Missing) string {
 	random, ported := "", r.SourcePorts != policy.PortRange{}
 	if r.Random {
 		random = " --random-fully"
@@ -222,7 +222,7 @@ func renderAction(r plan.Rule, f plan.Family, lacks kernel.Lacks) string {
 	case plan.Drop:
 		return "-j DROP"
 	case plan.Keep:
-		if lacks.NETMAP {
+		if missing.NETMAP {
 			return "-j ACCEPT"
 		}
 		// A map onto all addresses leaves each as it is, and binds the flow.

@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/linux/nfnetlink"
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/nftables"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/xtables"
@@ -24,8 +24,8 @@ func InNFTables(f plan.Family, table string) nftables.TableID {
 // HoldsInNFTables checks an iptables-nft stamp by netlink, and that the chains
 // are in use and not empty. A restore that lists anything would read every rule
 // of the node chains too: 17 ms more at 1,000 containers.
-func HoldsInNFTables(conn *nfnetlink.Conn, s kernel.Stamp, chains []string) bool {
-	nat := InNFTables(s.Place.Family, "nat")
+func HoldsInNFTables(conn *nfnetlink.Conn, s backend.Stamp, chains []string) bool {
+	nat := InNFTables(s.RuleSet.Family, "nat")
 	if inEpoch, _ := nat.HasChain(conn, epochPrefix+s.Epoch); !inEpoch {
 		return false
 	}
@@ -43,12 +43,12 @@ func HoldsInNFTables(conn *nfnetlink.Conn, s kernel.Stamp, chains []string) bool
 	}
 	postrouting := targets(nat, "POSTROUTING")
 	return inPlace(postrouting, plan.Early) && inPlace(postrouting, plan.Late) &&
-		(!s.Drops || inPlace(targets(InNFTables(s.Place.Family, "filter"), "FORWARD"), plan.Invalid)) &&
+		(!s.Drops || inPlace(targets(InNFTables(s.RuleSet.Family, "filter"), "FORWARD"), plan.Invalid)) &&
 		!slices.ContainsFunc(chains, func(chain string) bool { return !nat.InUse(conn, chain) })
 }
 
 // askForListing has a legacy restore print what listingHolds needs.
-func askForListing(nat, filter *xtables.Script, s kernel.Stamp, inUse []string) {
+func askForListing(nat, filter *xtables.Script, s backend.Stamp, inUse []string) {
 	nat.Do("-S", "POSTROUTING", "")
 	nat.Do("-S", epochPrefix+s.Epoch, "")
 	for _, chain := range inUse {
@@ -59,7 +59,7 @@ func askForListing(nat, filter *xtables.Script, s kernel.Stamp, inUse []string) 
 	}
 }
 
-func listingHolds(listing string, s kernel.Stamp, inUse []string) bool {
+func listingHolds(listing string, s backend.Stamp, inUse []string) bool {
 	listed := xtables.ParseDump("*nat\n" + listing).NAT
 	if !strings.Contains(listing, "-N "+epochPrefix+s.Epoch) || !inPlace(listed, plan.Early) || !inPlace(listed, plan.Late) ||
 		s.Drops && !inPlace(listed, plan.Invalid) {

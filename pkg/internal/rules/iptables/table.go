@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"ip-masq/pkg/internal/linux/nfnetlink"
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/xtables"
 )
@@ -20,11 +20,11 @@ type Table struct {
 	Conn *nfnetlink.Conn
 }
 
-// Add implements kernel.Table with a single restore. It deletes nothing,
+// Add implements backend.Table with a single restore. It deletes nothing,
 // because on iptables-nft a delete makes the process wait 15 ms at exit.
-func (t Table) Add(e *kernel.Entry, s kernel.Stamp) (kernel.Stamp, error) {
+func (t Table) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
 	if s.Epoch == "" || e != nil && e.Addresses[0].Program[plan.Invalid] != nil && !s.Drops {
-		return s, kernel.ErrReadFirst
+		return s, backend.ErrReadFirst
 	}
 	var nat, filter xtables.Script
 	next, inUse := s, s.Chains
@@ -47,12 +47,12 @@ func (t Table) Add(e *kernel.Entry, s kernel.Stamp) (kernel.Stamp, error) {
 		slices.Sort(inUse)
 		inUse = slices.Compact(inUse)
 	}
-	legacy := t.Tool.Backend == kernel.IPTablesLegacy
+	legacy := t.Tool.Backend == backend.IPTablesLegacy
 	switch {
 	case legacy:
 		askForListing(&nat, &filter, s, inUse)
 	case !HoldsInNFTables(t.Conn, s, inUse):
-		return s, kernel.ErrReadFirst
+		return s, backend.ErrReadFirst
 	case e == nil:
 		return s, nil
 	}
@@ -62,7 +62,7 @@ func (t Table) Add(e *kernel.Entry, s kernel.Stamp) (kernel.Stamp, error) {
 		return s, err
 	}
 	if err != nil || legacy && !listingHolds(listing, s, inUse) {
-		return s, kernel.ErrReadFirst
+		return s, backend.ErrReadFirst
 	}
 	return next, nil
 }

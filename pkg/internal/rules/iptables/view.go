@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/xtables"
 )
@@ -22,8 +22,8 @@ type view struct {
 	faults map[string][]string
 }
 
-// Read implements kernel.Table.
-func (t Table) Read() (kernel.View, error) {
+// Read implements backend.Table.
+func (t Table) Read() (backend.View, error) {
 	dump, err := t.Tool.Save()
 	if err != nil {
 		return nil, err
@@ -53,8 +53,8 @@ func ownerOf(rule xtables.Rule) (names.Key, bool) {
 	return key, found && valid
 }
 
-func (v *view) Held() []kernel.Held {
-	return kernel.Group(func(add func(names.Key, string, netip.Addr)) {
+func (v *view) Installed() []backend.Installed {
+	return backend.Group(func(add func(names.Key, string, netip.Addr)) {
 		for addr, rules := range v.dispatch[plan.Early] {
 			for _, rule := range rules {
 				if key, ok := ownerOf(rule); ok && addr.IsValid() {
@@ -65,12 +65,12 @@ func (v *view) Held() []kernel.Held {
 	})
 }
 
-func (v *view) Debris() bool {
+func (v *view) HasOrphans() bool {
 	isOurs := func(chain string) bool { return strings.HasPrefix(chain, Prefix) }
 	return len(v.dispatch[plan.Early]) == 0 && slices.ContainsFunc(slices.Collect(maps.Keys(v.dump.NAT)), isOurs)
 }
 
-func (v *view) Intact(s kernel.Stamp) bool {
+func (v *view) Intact(s backend.Stamp) bool {
 	if _, inEpoch := v.dump.NAT[epochPrefix+s.Epoch]; !inEpoch || len(v.dispatch[plan.Early][s.Last]) == 0 {
 		return false
 	}
@@ -96,7 +96,7 @@ func (v *view) InPlace() bool {
 	return true
 }
 
-func (v *view) Diff(e kernel.Entry) ([]string, error) {
+func (v *view) Diff(e backend.Entry) ([]string, error) {
 	faults := chainFaults(v.dump.NAT, ContainerChain(e.Key), containerRules(&e))
 	for _, a := range e.Addresses {
 		for h := range plan.Hooks {
@@ -113,18 +113,18 @@ func (v *view) Diff(e kernel.Entry) ([]string, error) {
 			if strangers := v.dispatch[h][netip.Addr{}]; len(strangers) > 0 {
 				faults = append(faults, fmt.Sprintf("chain %s holds %q, which is not ours", hook.chain, strangers[0]))
 			}
-			faults = append(faults, v.programFaults(h, a.Program[h], e.Lacks)...)
+			faults = append(faults, v.programFaults(h, a.Program[h], e.Missing)...)
 		}
 	}
 	slices.Sort(faults)
 	return slices.Compact(faults), nil
 }
 
-func (v *view) programFaults(h plan.Hook, top *plan.Chain, lacks kernel.Lacks) []string {
+func (v *view) programFaults(h plan.Hook, top *plan.Chain, missing backend.Missing) []string {
 	faults, compared := v.faults[top.Hash]
 	if !compared {
 		want := xtables.Chains{}
-		renderShared(want, top, lacks)
+		renderShared(want, top, missing)
 		for name, rules := range want {
 			faults = append(faults, chainFaults(v.chains(h), name, rules)...)
 		}

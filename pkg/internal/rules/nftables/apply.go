@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 )
 
@@ -20,10 +20,10 @@ type transaction struct {
 	used map[string]bool
 }
 
-func (v *view) Apply(c kernel.Change, s kernel.Stamp) (kernel.Stamp, error) {
+func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 	t := transaction{batch: batch{table: Ours()}, view: v, thorough: c.Thorough, used: map[string]bool{}}
 	want := v.membersAfter(c)
-	next := kernel.Stamp{Place: s.Place}
+	next := backend.Stamp{RuleSet: s.RuleSet}
 	for _, f := range plan.Families() {
 		for _, e := range want[mapName(plan.Early, f)] {
 			next.Last = e.addr()
@@ -57,7 +57,7 @@ func (v *view) Apply(c kernel.Change, s kernel.Stamp) (kernel.Stamp, error) {
 		return s, nil
 	}
 	delete(t.used, epochPrefix+s.Epoch)
-	next.Epoch = kernel.NewEpoch()
+	next.Epoch = backend.NewEpoch()
 	t.addChain(epochPrefix + next.Epoch)
 	t.deleteUnused()
 	return next, t.commit()
@@ -72,7 +72,7 @@ func (t *transaction) commit() error {
 
 // membersAfter returns the per-address elements that the change leaves. The
 // early map says who owns an address; the other sets follow it.
-func (v *view) membersAfter(c kernel.Change) map[string]map[string]element {
+func (v *view) membersAfter(c backend.Change) map[string]map[string]element {
 	replaced, taken := c.Keys(), c.Addresses()
 	want := map[string]map[string]element{}
 	for _, f := range plan.Families() {

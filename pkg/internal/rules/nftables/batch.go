@@ -9,7 +9,7 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/linux/nfnetlink"
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 )
 
@@ -178,7 +178,7 @@ type placed struct {
 const maxComment = 127
 
 // elementsOf returns all that the table holds for one attachment alone.
-func elementsOf(e *kernel.Entry) []placed {
+func elementsOf(e *backend.Entry) []placed {
 	comment := string(e.Key) + " " + e.Names.Label(maxComment-names.KeyLen-1)
 	var all []placed
 	for _, a := range e.Addresses {

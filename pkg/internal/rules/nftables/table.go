@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/linux/nfnetlink"
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 )
 
@@ -23,11 +23,11 @@ type Table struct {
 	Conn *nfnetlink.Conn
 }
 
-// Add implements kernel.Table with a few lookups and one transaction, which
+// Add implements backend.Table with a few lookups and one transaction, which
 // deletes nothing and so does not make the socket's close wait.
-func (t Table) Add(e *kernel.Entry, s kernel.Stamp) (kernel.Stamp, error) {
+func (t Table) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
 	if s.Epoch == "" || !t.holds(s) {
-		return s, kernel.ErrReadFirst
+		return s, backend.ErrReadFirst
 	}
 	if e == nil {
 		return s, nil
@@ -35,7 +35,7 @@ func (t Table) Add(e *kernel.Entry, s kernel.Stamp) (kernel.Stamp, error) {
 	for _, a := range e.Addresses {
 		for _, chain := range a.Program {
 			if chain != nil && !t.hasRules(chainName(chain), len(chain.Rules)) {
-				return s, kernel.ErrReadFirst
+				return s, backend.ErrReadFirst
 			}
 		}
 	}
@@ -45,13 +45,13 @@ func (t Table) Add(e *kernel.Entry, s kernel.Stamp) (kernel.Stamp, error) {
 	}
 	if err := t.Conn.Commit(b.messages); err != nil {
 		// Most likely the address is taken. The long way says so if not.
-		return s, kernel.ErrReadFirst
+		return s, backend.ErrReadFirst
 	}
 	s.Last = e.Addresses[0].Addr
 	return s, nil
 }
 
-func (t Table) holds(s kernel.Stamp) bool {
+func (t Table) holds(s backend.Stamp) bool {
 	const awakeFlags = 0
 	var flags uint64
 	if t.Conn.Do(Ours().message(unix.NFT_MSG_GETTABLE, 0, nil), func(m nfnetlink.Message) {

@@ -10,7 +10,7 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/linux/nfnetlink"
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 )
 
@@ -31,8 +31,8 @@ func perAddressSets(f plan.Family) []string {
 	return []string{mapName(plan.Early, f), mapName(plan.Late, f), mapName(plan.Invalid, f), selfName(f)}
 }
 
-// Read implements kernel.Table.
-func (t Table) Read() (kernel.View, error) {
+// Read implements backend.Table.
+func (t Table) Read() (backend.View, error) {
 	v := &view{
 		conn: t.Conn, chains: map[string][]exprs{}, sets: map[string]bool{},
 		members: map[string]map[string]element{}, faults: map[string][]string{},
@@ -97,8 +97,8 @@ func (e element) owner() (key names.Key, label string, ok bool) {
 	return key, label, ok
 }
 
-func (v *view) Held() []kernel.Held {
-	return kernel.Group(func(add func(names.Key, string, netip.Addr)) {
+func (v *view) Installed() []backend.Installed {
+	return backend.Group(func(add func(names.Key, string, netip.Addr)) {
 		for _, f := range plan.Families() {
 			for _, e := range v.members[mapName(plan.Early, f)] {
 				if key, label, ok := e.owner(); ok {
@@ -109,11 +109,11 @@ func (v *view) Held() []kernel.Held {
 	})
 }
 
-func (v *view) Debris() bool {
+func (v *view) HasOrphans() bool {
 	return v.exists && len(v.members[mapName(plan.Early, plan.IPv4)])+len(v.members[mapName(plan.Early, plan.IPv6)]) == 0
 }
 
-func (v *view) Intact(s kernel.Stamp) bool {
+func (v *view) Intact(s backend.Stamp) bool {
 	_, inEpoch := v.chains[epochPrefix+s.Epoch]
 	_, witnessed := v.members[mapName(plan.Early, plan.FamilyOf(s.Last))][string(s.Last.AsSlice())]
 	return inEpoch && witnessed && len(v.hookFaults(s.Drops)) == 0 && !v.hasFlushedChain()
@@ -131,11 +131,11 @@ func (v *view) hasFlushedChain() bool {
 // InPlace is always true: a base chain's priority fixes its place.
 func (v *view) InPlace() bool { return true }
 
-func (v *view) Diff(e kernel.Entry) ([]string, error) {
+func (v *view) Diff(e backend.Entry) ([]string, error) {
 	if !v.exists {
 		return []string{"table inet " + Ours().Name + " is missing"}, nil
 	}
-	faults := v.hookFaults(slices.ContainsFunc(e.Addresses, func(a kernel.Address) bool { return a.Program[plan.Invalid] != nil }))
+	faults := v.hookFaults(slices.ContainsFunc(e.Addresses, func(a backend.Address) bool { return a.Program[plan.Invalid] != nil }))
 	for _, want := range elementsOf(&e) {
 		addr, _ := netip.AddrFromSlice([]byte(want.key))
 		if want.chain == "" {

@@ -9,22 +9,22 @@ import (
 	"slices"
 	"strings"
 
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 )
 
 // Program is what asking an iptables binary found out. It is remembered for
 // the boot, for as long as the path leads to the same file.
 type Program struct {
-	Path     string         `json:"path"`
-	Identity string         `json:"identity"`
-	Family   plan.Family    `json:"family"`
-	Backend  kernel.Backend `json:"backend"`
-	Version  string         `json:"version"`
+	Path     string       `json:"path"`
+	Identity string       `json:"identity"`
+	Family   plan.Family  `json:"family"`
+	Backend  backend.Name `json:"backend"`
+	Version  string       `json:"version"`
 	// RestoreLocks is set if restore takes the xtables lock and can wait for it.
 	RestoreLocks bool `json:"restoreLocks"`
-	// Lacks is nil until a probe has found NAT to work.
-	Lacks *kernel.Lacks `json:"lacks,omitempty"`
+	// Missing is nil until a probe has found NAT to work.
+	Missing *backend.Missing `json:"lacks,omitempty"`
 }
 
 func (p Program) isSince162() bool {
@@ -67,10 +67,10 @@ func Command(f plan.Family) string {
 }
 
 // Find returns the program for a variant, or with "" the node's own.
-func (known *Programs) Find(backend kernel.Backend, f plan.Family) (Program, error) {
+func (known *Programs) Find(variant backend.Name, f plan.Family) (Program, error) {
 	candidates := []string{Command(f)}
-	if backend != "" {
-		candidates = append(candidates, Command(f)+strings.TrimPrefix(string(backend), "iptables"))
+	if variant != "" {
+		candidates = append(candidates, Command(f)+strings.TrimPrefix(string(variant), "iptables"))
 	}
 	failure := fmt.Errorf(`%w: %s is neither on PATH nor in /usr/sbin or /sbin; install it, or set "backend": "nftables"`,
 		ErrNoProgram, candidates[len(candidates)-1])
@@ -82,7 +82,7 @@ func (known *Programs) Find(backend kernel.Backend, f plan.Family) (Program, err
 		program, err := known.at(path, f)
 		if err != nil {
 			failure = fmt.Errorf("%w: %w", ErrNoProgram, err)
-		} else if backend == "" || program.Backend == backend {
+		} else if variant == "" || program.Backend == variant {
 			return program, nil
 		}
 	}
@@ -113,12 +113,12 @@ func (known *Programs) at(path string, f plan.Family) (Program, error) {
 		return Program{}, fmt.Errorf("%s --version printed %q, which holds no version", path, banner)
 	}
 	p := Program{
-		Path: path, Identity: identity, Family: f, Backend: kernel.IPTablesLegacy,
+		Path: path, Identity: identity, Family: f, Backend: backend.IPTablesLegacy,
 		Version: fmt.Sprintf("%d.%d.%d", version[0], version[1], version[2]),
 	}
 	p.RestoreLocks = p.isSince162()
 	if strings.Contains(banner, "nf_tables") {
-		p.Backend = kernel.IPTablesNFT
+		p.Backend = backend.IPTablesNFT
 	}
 	if p.Version == "1.4.21" {
 		// RHEL 7's has restore's lock backported, together with --version. The

@@ -17,7 +17,7 @@ import (
 	"syscall"
 	"time"
 
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 )
 
@@ -39,8 +39,8 @@ type Tool struct {
 	saved *Dump
 }
 
-// Place returns the rule set that the tool changes.
-func (t *Tool) Place() kernel.Place { return kernel.PlaceOf(t.Backend, t.Family) }
+// RuleSet returns the rule set that the tool changes.
+func (t *Tool) RuleSet() backend.RuleSet { return backend.RuleSetOf(t.Backend, t.Family) }
 
 // RunError is a program's refusal, as opposed to its absence or a time-out.
 type RunError struct {

@@ -15,7 +15,7 @@ import (
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/linux/links"
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/policy"
 )
@@ -38,9 +38,9 @@ type Record struct {
 	Lost     []netip.Addr `json:"lost,omitempty"`
 	HostLink links.Link   `json:"hostLink,omitzero"`
 
-	Backend   kernel.Backend `json:"backend"`
-	IPv4Lacks kernel.Lacks   `json:"ipv4Lacks,omitzero"`
-	IPv6Lacks kernel.Lacks   `json:"ipv6Lacks,omitzero"`
+	Backend     backend.Name    `json:"backend"`
+	IPv4Missing backend.Missing `json:"ipv4Lacks,omitzero"`
+	IPv6Missing backend.Missing `json:"ipv6Lacks,omitzero"`
 
 	// Revision names the stored conflist entry and policy files.
 	Revision string `json:"revision"`
@@ -73,22 +73,22 @@ func (r *Record) Subject() policy.Container {
 	return policy.Container{Addresses: r.Addresses, Routes: r.Routes}
 }
 
-// Lacks returns what the rules of a family do without.
-func (r *Record) Lacks(f plan.Family) *kernel.Lacks {
+// Missing returns what the rules of a family do without.
+func (r *Record) Missing(f plan.Family) *backend.Missing {
 	if f == plan.IPv4 {
-		return &r.IPv4Lacks
+		return &r.IPv4Missing
 	}
-	return &r.IPv6Lacks
+	return &r.IPv6Missing
 }
 
 // Untagged reports whether any of the attachment's rules carry no comment.
-func (r *Record) Untagged() bool { return r.IPv4Lacks.Comments || r.IPv6Lacks.Comments }
+func (r *Record) Untagged() bool { return r.IPv4Missing.Comments || r.IPv6Missing.Comments }
 
-// Places returns where the attachment may have rules.
-func (r *Record) Places() []kernel.Place {
-	var places []kernel.Place
+// RuleSets returns where the attachment may have rules.
+func (r *Record) RuleSets() []backend.RuleSet {
+	var places []backend.RuleSet
 	for _, addr := range r.Addrs() {
-		if place := kernel.PlaceOf(r.Backend, plan.FamilyOf(addr)); !slices.Contains(places, place) {
+		if place := backend.RuleSetOf(r.Backend, plan.FamilyOf(addr)); !slices.Contains(places, place) {
 			places = append(places, place)
 		}
 	}

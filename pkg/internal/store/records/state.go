@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/xtables"
 )
 
@@ -27,7 +27,7 @@ type State struct {
 	// NFTables is nil until probed, and then "" or why it cannot be used.
 	NFTables *string          `json:"nftables,omitempty"`
 	Programs xtables.Programs `json:"programs,omitempty"`
-	Stamps   []kernel.Stamp   `json:"stamps,omitempty"`
+	Stamps   []backend.Stamp  `json:"stamps,omitempty"`
 	Networks []*Network       `json:"networks,omitempty"`
 
 	SweepRemovals uint64    `json:"sweepRemovals,omitempty"`
@@ -89,16 +89,16 @@ func (s Store) SaveState(state *State) error {
 }
 
 // Stamp returns a place's stamp, whose Epoch is empty if it has none.
-func (s *State) Stamp(place kernel.Place) kernel.Stamp {
-	if i := slices.IndexFunc(s.Stamps, func(stamp kernel.Stamp) bool { return stamp.Place == place }); i >= 0 {
+func (s *State) Stamp(place backend.RuleSet) backend.Stamp {
+	if i := slices.IndexFunc(s.Stamps, func(stamp backend.Stamp) bool { return stamp.RuleSet == place }); i >= 0 {
 		return s.Stamps[i]
 	}
-	return kernel.Stamp{Place: place}
+	return backend.Stamp{RuleSet: place}
 }
 
 // SetStamp replaces a place's stamp.
-func (s *State) SetStamp(stamp kernel.Stamp) {
-	s.Stamps = slices.DeleteFunc(s.Stamps, func(old kernel.Stamp) bool { return old.Place == stamp.Place })
+func (s *State) SetStamp(stamp backend.Stamp) {
+	s.Stamps = slices.DeleteFunc(s.Stamps, func(old backend.Stamp) bool { return old.RuleSet == stamp.RuleSet })
 	if stamp.Epoch != "" {
 		s.Stamps = append(s.Stamps, stamp)
 	}

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 )
 
 // Store is a dataDir. Methods that write need the node lock.
@@ -65,10 +65,10 @@ func (s Store) Load(key names.Key) (*Record, error) {
 }
 
 func (r *Record) valid(key names.Key) bool {
-	known := func(p kernel.Place) bool { return p.Backend == r.Backend }
+	known := func(p backend.RuleSet) bool { return p.Backend == r.Backend }
 	invalid := func(p netip.Prefix) bool { return !p.IsValid() }
 	return r.Version == Version && r.Key() == key && r.BootID != "" &&
-		slices.ContainsFunc(kernel.Places(), known) && !slices.ContainsFunc(r.Addresses, invalid)
+		slices.ContainsFunc(backend.RuleSets(), known) && !slices.ContainsFunc(r.Addresses, invalid)
 }
 
 // Unreadable is a record that Load refused.

@@ -41,17 +41,17 @@ func describeLacks(own node.OwnIPTables) string {
 	switch {
 	case own.NoNAT:
 		return ", and cannot do NAT"
-	case own.Lacks == nil:
+	case own.Missing == nil:
 		return ", not probed yet"
 	}
 	var text string
-	if own.Lacks.Comments {
+	if own.Missing.Comments {
 		text += "; no xt_comment, so rules are untagged"
 	}
-	if own.Lacks.NETMAP {
+	if own.Missing.NETMAP {
 		text += "; no NETMAP, so exemptions use ACCEPT"
 	}
-	if own.Lacks.Random {
+	if own.Missing.Random {
 		text += "; no --random-fully"
 	}
 	return text

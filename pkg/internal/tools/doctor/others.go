@@ -12,8 +12,8 @@ import (
 
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/linux/nfnetlink"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/iptables"
-	"ip-masq/pkg/internal/rules/kernel"
 	"ip-masq/pkg/internal/rules/nftables"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/xtables"
@@ -23,7 +23,7 @@ import (
 type other struct {
 	where string
 	// place is zero for a native nftables table.
-	place kernel.Place
+	place backend.RuleSet
 	// family is 0 for both.
 	family   plan.Family
 	priority int32
@@ -79,7 +79,7 @@ func othersInIPTables(table node.IPTablesSurvey) []other {
 			}
 		}
 	}
-	place := kernel.PlaceOf(table.Backend, table.Family)
+	place := backend.RuleSetOf(table.Backend, table.Family)
 	rules := table.NAT["POSTROUTING"]
 	ours := slices.IndexFunc(rules, func(r xtables.Rule) bool { return r.Target() == iptables.NodeChain })
 	for i, rule := range rules {
@@ -125,7 +125,7 @@ func othersInNFTables(readByIPTables []node.IPTablesSurvey) ([]other, error) {
 			family = plan.IPv6
 		}
 		if base.Table.Name == "nat" && base.Name == "POSTROUTING" && slices.ContainsFunc(readByIPTables, func(t node.IPTablesSurvey) bool {
-			return t.Backend == kernel.IPTablesNFT && t.Family == family
+			return t.Backend == backend.IPTablesNFT && t.Family == family
 		}) {
 			continue
 		}

@@ -10,7 +10,7 @@ import (
 	"go4.org/netipx"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/rules/kernel"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/policy"
@@ -33,15 +33,15 @@ func (o other) against(r *records.Record, addr netip.Addr) outcome {
 	switch {
 	case !o.covers(addr):
 		return missesContainers
-	case r.Backend == kernel.NFTables && o.priority > ourNFTPriority:
+	case r.Backend == backend.NFTables && o.priority > ourNFTPriority:
 		return loses
-	case r.Backend == kernel.NFTables:
+	case r.Backend == backend.NFTables:
 		return wins
-	case o.place == kernel.PlaceOf(r.Backend, family) && o.aheadOfUs:
+	case o.place == backend.RuleSetOf(r.Backend, family) && o.aheadOfUs:
 		return winsUntilSync
-	case o.place == kernel.PlaceOf(r.Backend, family):
+	case o.place == backend.RuleSetOf(r.Backend, family):
 		return loses
-	case o.priority < srcnat, r.Lacks(family).NETMAP:
+	case o.priority < srcnat, r.Missing(family).NETMAP:
 		return wins
 	case o.priority == srcnat:
 		return dependsOnLoadOrder
@@ -153,7 +153,7 @@ func (e *exam) overridden(o other, destination netip.Prefix) string {
 				continue
 			}
 			d := p.Decide(r.Subject(), policy.Flow{Source: addr, Destination: netipx.PrefixLastIP(destination), Protocol: policy.TCP})
-			stopped := d.Late && o.place == kernel.PlaceOf(r.Backend, plan.FamilyOf(addr))
+			stopped := d.Late && o.place == backend.RuleSetOf(r.Backend, plan.FamilyOf(addr))
 			// What a list or an snat entry asks for is meant.
 			if d.Verdict == policy.Masquerade && d.Layer == "" && !stopped {
 				return r.Network

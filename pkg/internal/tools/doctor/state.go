@@ -9,8 +9,8 @@ import (
 
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/foreign"
-	"ip-masq/pkg/internal/rules/kernel"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/policy"
 )
@@ -75,7 +75,7 @@ func (e *exam) checkPolicies() {
 
 func (e *exam) checkDrift() {
 	const check = "drift"
-	for _, place := range kernel.Places() {
+	for _, place := range backend.RuleSets() {
 		if drift := e.Drift[place]; len(drift) > 0 {
 			e.add(Fault, check, fmt.Sprintf("%s differs from the records: %s", place, node.Summary(drift)), e.command("sync"))
 		}

@@ -1,6 +1,6 @@
-// Package kernel is what the back ends have in common: the terms in which the
+// Package backend is what the back ends have in common: the terms in which the
 // node asks for rules, and in which they report what they hold.
-package kernel
+package backend
 
 import (
 	"errors"
@@ -13,49 +13,49 @@ import (
 	"ip-masq/pkg/internal/rules/plan"
 )
 
-// Backend names a back end, as records and users do.
-type Backend string
+// Name names a back end, as records and users do.
+type Name string
 
 // The back ends.
 const (
-	NFTables       Backend = "nftables"
-	IPTablesNFT    Backend = "iptables-nft"
-	IPTablesLegacy Backend = "iptables-legacy"
+	NFTables       Name = "nftables"
+	IPTablesNFT    Name = "iptables-nft"
+	IPTablesLegacy Name = "iptables-legacy"
 )
 
-// Place is a rule set that changes atomically. For nftables, which holds both
+// RuleSet is a rule set that changes atomically. For nftables, which holds both
 // families in one table, Family is 0.
-type Place struct {
-	Backend Backend     `json:"backend"`
+type RuleSet struct {
+	Backend Name        `json:"backend"`
 	Family  plan.Family `json:"family,omitempty"`
 }
 
-// Places lists every place where rules can be.
-func Places() []Place {
-	return []Place{
+// RuleSets lists every place where rules can be.
+func RuleSets() []RuleSet {
+	return []RuleSet{
 		{NFTables, 0},
 		{IPTablesNFT, plan.IPv4}, {IPTablesNFT, plan.IPv6},
 		{IPTablesLegacy, plan.IPv4}, {IPTablesLegacy, plan.IPv6},
 	}
 }
 
-// PlaceOf returns where a back end keeps the rules of a family.
-func PlaceOf(backend Backend, family plan.Family) Place {
+// RuleSetOf returns where a back end keeps the rules of a family.
+func RuleSetOf(backend Name, family plan.Family) RuleSet {
 	if backend == NFTables {
 		family = 0
 	}
-	return Place{backend, family}
+	return RuleSet{backend, family}
 }
 
-func (p Place) String() string {
+func (p RuleSet) String() string {
 	if p.Family == 0 {
 		return string(p.Backend)
 	}
 	return fmt.Sprintf("%s IPv%d", p.Backend, p.Family)
 }
 
-// Lacks lists what iptables rules must do without. The zero value lacks nothing.
-type Lacks struct {
+// Missing lists what iptables rules must do without. The zero value lacks nothing.
+type Missing struct {
 	Comments bool `json:"comments,omitempty"`
 	NETMAP   bool `json:"netmap,omitempty"`
 	Random   bool `json:"randomFully,omitempty"`
@@ -65,7 +65,7 @@ type Lacks struct {
 type Entry struct {
 	Names     names.Attachment
 	Key       names.Key
-	Lacks     Lacks
+	Missing   Missing
 	Addresses []Address
 }
 
@@ -75,9 +75,9 @@ type Address struct {
 	Program plan.Program
 }
 
-// Held is an attachment as found in the kernel. Names is zero where no
+// Installed is an attachment as found in the kernel. Names is zero where no
 // comment gives them.
-type Held struct {
+type Installed struct {
 	Key       names.Key
 	Names     names.Attachment
 	Addresses []netip.Addr
@@ -121,7 +121,7 @@ func (c Change) Addresses() map[netip.Addr]bool {
 // number. Instead every other change starts a new epoch, which is an empty
 // chain, and within an epoch the last address added is the witness.
 type Stamp struct {
-	Place Place `json:"place"`
+	RuleSet RuleSet `json:"place"`
 	// Epoch is empty when the place holds nothing of ours.
 	Epoch string     `json:"epoch"`
 	Last  netip.Addr `json:"last"`
@@ -149,10 +149,10 @@ type Table interface {
 
 // View is a Table at one moment.
 type View interface {
-	Held() []Held
-	// Debris reports whether there are objects of ours but no attachment, as a
+	Installed() []Installed
+	// HasOrphans reports whether there are objects of ours but no attachment, as a
 	// killed probe or a flush leaves. Any Apply clears them away.
-	Debris() bool
+	HasOrphans() bool
 	// Intact reports whether the shared rules and the latest change are there.
 	Intact(s Stamp) bool
 	// InPlace reports whether our jumps stand where they should.
@@ -165,20 +165,20 @@ type View interface {
 }
 
 // Group collects addresses by attachment, in a fixed order.
-func Group(each func(add func(names.Key, string, netip.Addr))) []Held {
-	var held []Held
+func Group(each func(add func(names.Key, string, netip.Addr))) []Installed {
+	var held []Installed
 	index := map[names.Key]int{}
 	each(func(key names.Key, label string, addr netip.Addr) {
 		i, known := index[key]
 		if !known {
 			i, index[key] = len(held), len(held)
-			held = append(held, Held{Key: key, Names: names.ParseLabel(label, key)})
+			held = append(held, Installed{Key: key, Names: names.ParseLabel(label, key)})
 		}
 		held[i].Addresses = append(held[i].Addresses, addr)
 	})
 	for _, h := range held {
 		slices.SortFunc(h.Addresses, netip.Addr.Compare)
 	}
-	slices.SortFunc(held, func(a, b Held) int { return a.Addresses[0].Compare(b.Addresses[0]) })
+	slices.SortFunc(held, func(a, b Installed) int { return a.Addresses[0].Compare(b.Addresses[0]) })
 	return held
 }
