@@ -16,6 +16,7 @@ import (
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/iptables"
+	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/store/revisions"
 	"ip-masq/pkg/policy"
@@ -86,7 +87,7 @@ func (n *Node) resolve(req Request) (*revisions.Revision, policy.Policy, error) 
 
 // use points a record at a revision.
 func (t *turn) use(r *records.Record, rev *revisions.Revision) {
-	t.loaded[rev.ID] = rev
+	t.loaded[rev.ID], r.Layout = rev, plan.CurrentLayout
 	r.Revision, r.LogFile, r.LogLevel = rev.ID, rev.Settings.LogFile, rev.Settings.LogLevel
 }
 

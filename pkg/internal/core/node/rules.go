@@ -30,7 +30,7 @@ func (t *turn) entry(r *records.Record, place backend.RuleSet) (*backend.Entry, 
 			continue
 		}
 		e.Missing = *r.Missing(f)
-		target := plan.Target{Network: r.Network, Family: f, Random: !e.Missing.Random, SplitHooks: r.Backend == backend.NFTables}
+		target := plan.Target{Network: r.Network, Family: f, Layout: r.Layout, Random: !e.Missing.Random, SplitHooks: r.Backend == backend.NFTables}
 		if e.Missing.NETMAP {
 			target.Variant = "accept"
 		}

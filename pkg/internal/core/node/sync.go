@@ -10,6 +10,7 @@ import (
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/iptables"
+	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/store/revisions"
 )
@@ -166,7 +167,7 @@ func (s *syncing) move(r *records.Record) (*records.Record, error) {
 		return nil, err
 	}
 	rev := s.upToDate(r.Network, old)
-	if rev == nil || rev.ID == r.Revision {
+	if rev == nil || rev.ID == r.Revision && r.Layout == plan.CurrentLayout {
 		return nil, nil
 	}
 	moved := *r

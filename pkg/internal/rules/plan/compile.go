@@ -11,6 +11,7 @@ import (
 type Target struct {
 	Network string
 	Family  Family
+	Layout  Layout
 	// Random says whether the kernel can choose source ports fully at random.
 	Random bool
 	// SplitHooks is set where a commit can fall between a packet's visits to

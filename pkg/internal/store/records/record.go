@@ -41,6 +41,7 @@ type Record struct {
 	Backend     backend.Name    `json:"backend"`
 	IPv4Missing backend.Missing `json:"ipv4Lacks,omitzero"`
 	IPv6Missing backend.Missing `json:"ipv6Lacks,omitzero"`
+	Layout      plan.Layout     `json:"layout,omitempty"`
 
 	// Revision names the stored conflist entry and policy files.
 	Revision string `json:"revision"`
