@@ -1,0 +1,55 @@
+package conflist
+
+import (
+	"encoding/json"
+	"net/netip"
+
+	"ip-masq/pkg/internal/input/hostlocal"
+)
+
+// Network is what a list says of how its containers are joined to the node.
+type Network struct {
+	Name, Path string
+	// Store is "" unless the addresses come from host-local.
+	Store hostlocal.Store
+	// Subnets and Routes are those that an ADD's result would hold, as far as files tell.
+	Subnets, Routes []netip.Prefix
+	// Veths is set if the main plugin is known to give each container a veth.
+	Veths bool
+	// Bridge is the device that the veths join, or "".
+	Bridge   string
+	HasEntry bool
+}
+
+// Configured returns a network for each readable list in the runtimes' usual
+// folders, and for each inline delegate of one. A name may repeat.
+func Configured() []Network { return UsualLayout().Networks() }
+
+// Networks is Configured for any layout.
+func (l Layout) Networks() (networks []Network) {
+	for _, file := range l.Files() {
+		networks = append(networks, file.Network())
+	}
+	return networks
+}
+
+// Network also reads flanneld's file, if the list has flannel.
+func (l List) Network() Network {
+	main := l.Main()
+	var ipam hostlocal.IPAM
+	if main.Type() == flannelType {
+		ipam.Type = hostlocal.Type // flannel fills in what its section leaves out
+	}
+	_ = json.Unmarshal([]byte(main.setting("ipam").Raw), &ipam) // judging it is the IPAM's job
+	flannel := readFlannelEnv(main)
+	return Network{
+		Name:     l.Name(),
+		Path:     l.Path,
+		Store:    ipam.Store(l.Name()),
+		Subnets:  append(flannel.subnets, ipam.Subnets()...),
+		Routes:   append(flannel.cluster, ipam.Routes()...),
+		Veths:    main.usesVeths(),
+		Bridge:   main.bridge(),
+		HasEntry: l.Entry().Exists(),
+	}
+}
