@@ -8,8 +8,8 @@ import (
 	"ip-masq/pkg/policy"
 )
 
-// codec writes or reads a revision. One walk serves both ways, so they cannot
-// drift apart. Every ADD reads a revision in a new process, where JSON or gob
+// codec writes or reads parsed settings. One walk serves both ways, so they
+// cannot drift apart. Every ADD reads them in a new process, where JSON or gob
 // would spend longer on reflection than the whole of this takes.
 type codec struct {
 	data    []byte
@@ -145,7 +145,7 @@ func workload(c *codec, w *config.Workload) {
 	origin(c, &w.Origin)
 }
 
-// source is the stored format: a change here needs a new formatVersion.
+// source is the layout of the cache, which is thrown away when this changes.
 func source(c *codec, s *config.Source) {
 	list(c, &s.Files, func(c *codec, f *config.FileSummary) {
 		text(c, &f.Name)

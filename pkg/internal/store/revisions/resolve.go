@@ -1,6 +1,7 @@
 package revisions
 
 import (
+	"bytes"
 	"slices"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -19,7 +20,7 @@ func (s Store) Resolve(network string, entry []byte, wrapped bool) (*Revision, e
 	var r *Revision
 	files, fault := config.ReadFiles(paths)
 	if fault == nil {
-		r, fault = s.loadOrParse(entry, wrapped, digestFiles(files), func() (*config.Source, error) { return config.ParseFiles(files) })
+		r, fault = s.cachedOrParsed(entry, wrapped, textsOf(files))
 	}
 	if fault == nil && !slices.ContainsFunc(r.files.Files, isEmpty) {
 		return r, nil
@@ -35,33 +36,39 @@ func (s Store) Resolve(network string, entry []byte, wrapped bool) (*Revision, e
 		}
 	}
 	// This fails too if the fault is the entry's own.
-	r, err = s.loadOrParse(entry, wrapped, good.filesDigest, func() (*config.Source, error) { return &good.files, nil })
+	r, err = s.withEntry(good, entry, wrapped)
 	if err != nil {
 		return nil, fault
 	}
-	r.Fault = fault
-	return r, nil
+	faulty := *r
+	faulty.Fault = fault
+	return &faulty, nil
 }
 
-func (s Store) loadOrParse(entry []byte, wrapped bool, filesDigest []byte, parseFiles func() (*config.Source, error)) (*Revision, error) {
-	id := revisionID(entry, wrapped, filesDigest)
-	if stored, err := s.Load(id); err == nil {
-		return stored, nil
+// withEntry returns the revision of an entry and of good's files.
+func (s Store) withEntry(good *Revision, entry []byte, wrapped bool) (*Revision, error) {
+	if good.Wrapped == wrapped && bytes.Equal(good.Entry, entry) {
+		return good, nil
 	}
-	fromEntry, err := config.ParseEntry(entry)
+	whole, err := s.readStored(good.ID)
 	if err != nil {
 		return nil, err
 	}
-	fromFiles, err := parseFiles()
+	return s.cachedOrParsed(entry, wrapped, whole.texts)
+}
+
+func (s Store) cachedOrParsed(entry []byte, wrapped bool, t *texts) (*Revision, error) {
+	id := revisionID(entry, wrapped, t.digest())
+	if r := s.readCache(id); r != nil {
+		r.texts = t
+		return r, nil
+	}
+	r, err := parse(entry, wrapped, t)
 	if err != nil {
 		return nil, err
 	}
-	if err := config.CheckTogether(fromEntry, fromFiles); err != nil {
-		return nil, err
-	}
-	r := &Revision{ID: id, Entry: entry, Wrapped: wrapped, Fresh: true, entry: *fromEntry, files: *fromFiles, filesDigest: filesDigest}
-	r.Settings, r.Warnings = config.Merge(fromEntry, fromFiles, wrapped)
-	return r, nil
+	r.Fresh = true
+	return r.named(id), nil
 }
 
 func isEmpty(file config.FileSummary) bool { return file.Empty }

@@ -1,27 +1,19 @@
-// Package revisions keeps each version of a network's configuration that is in
-// use, already parsed. That gives records something to refer to, spares the
-// usual ADD the parsing, and provides the last good policy.
+// Package revisions owns each network's policy: what it is now, the versions
+// that running containers have, and the last one that was good.
+//
+// What is stored is the bytes that the user wrote. Beside them stands the
+// parsed form, which spares the usual ADD the parsing and may be thrown away.
 package revisions
 
 import (
 	"bytes"
 	"crypto/sha256"
 	"encoding/hex"
-	"errors"
-	"fmt"
 
 	"ip-masq/pkg/internal/input/config"
 )
 
-const (
-	magic         = "ip-masq policy "
-	formatVersion = "1"
-	header        = magic + formatVersion + "\n"
-	idBytes       = 16
-)
-
-// ErrTorn is returned for a stored revision that is not whole.
-var ErrTorn = errors.New("it is damaged; ip-masq sync writes it again")
+const idBytes = 16
 
 // Revision is one network's conflist entry and policy files at one time.
 type Revision struct {
@@ -34,18 +26,47 @@ type Revision struct {
 	// Fault is set when a policy file is bad or suddenly empty. The revision
 	// then holds the files as they last were good.
 	Fault error
-	// Fresh is set when the revision was parsed just now, not read from the store.
+	// Fresh is set when the revision is not in the store yet.
 	Fresh bool
 
 	entry, files config.Source
 	filesDigest  []byte
-	// storedSize is the size of the file that it was read from; 0 if none.
+	// texts is nil in one that was found by its ID, and so needs no storing.
+	texts *texts
+	// storedSize is the size that the cache gives for the stored file; 0 without a cache.
 	storedSize int64
 }
 
-func digestFiles(files []config.File) []byte {
+// SameInput reports whether both were made from the same bytes. Their IDs also
+// differ if releases that read those bytes differently made them.
+func (r *Revision) SameInput(other *Revision) bool {
+	return r.Wrapped == other.Wrapped && bytes.Equal(r.Entry, other.Entry) && bytes.Equal(r.filesDigest, other.filesDigest)
+}
+
+// texts is a network's policy files.
+type texts struct {
+	Files []storedFile `json:"files"`
+	// Released holds a format 1 policy, where only that knows what the files said.
+	Released []byte `json:"released,omitempty"`
+}
+
+type storedFile struct {
+	Name    string `json:"name"`
+	Data    []byte `json:"data"`
+	Missing bool   `json:"missing,omitempty"`
+}
+
+func textsOf(files []config.File) *texts {
+	t := &texts{Files: make([]storedFile, len(files))}
+	for i, f := range files {
+		t.Files[i] = storedFile{Name: f.Name, Data: f.Data, Missing: f.Missing}
+	}
+	return t
+}
+
+func (t *texts) digest() []byte {
 	digest := sha256.New()
-	for _, file := range files {
+	for _, file := range t.Files {
 		var c codec
 		text(&c, &file.Name)
 		flag(&c, &file.Missing)
@@ -53,11 +74,28 @@ func digestFiles(files []config.File) []byte {
 		digest.Write(c.data)
 		digest.Write(file.Data)
 	}
+	digest.Write(t.Released)
 	return digest.Sum(nil)
 }
 
+func (t *texts) parse() (*config.Source, error) {
+	if t.Released != nil {
+		r, err := decodeReleased(t.Released)
+		if err != nil {
+			return nil, err
+		}
+		return &r.files, nil
+	}
+	files := make([]config.File, len(t.Files))
+	for i, f := range t.Files {
+		files[i] = config.File{Name: f.Name, Data: f.Data, Missing: f.Missing}
+	}
+	return config.ParseFiles(files)
+}
+
+// revisionID keeps format 1's recipe, so that an unchanged policy keeps its name.
 func revisionID(entry []byte, wrapped bool, filesDigest []byte) string {
-	c := codec{data: []byte(header)}
+	c := codec{data: []byte(releasedHeader)}
 	c.length(config.ParserRevision)
 	flag(&c, &wrapped)
 	c.bytes(filesDigest)
@@ -67,37 +105,25 @@ func revisionID(entry []byte, wrapped bool, filesDigest []byte) string {
 	return hex.EncodeToString(digest.Sum(nil)[:idBytes])
 }
 
-func (r *Revision) walk(c *codec) {
-	set(c, &r.Entry, c.bytes(r.Entry))
-	flag(c, &r.Wrapped)
-	set(c, &r.filesDigest, c.bytes(r.filesDigest))
-	source(c, &r.entry)
-	source(c, &r.files)
+// parse returns a revision that has no ID yet.
+func parse(entry []byte, wrapped bool, t *texts) (*Revision, error) {
+	fromEntry, err := config.ParseEntry(entry)
+	if err != nil {
+		return nil, err
+	}
+	fromFiles, err := t.parse()
+	if err != nil {
+		return nil, err
+	}
+	if err := config.CheckTogether(fromEntry, fromFiles); err != nil {
+		return nil, err
+	}
+	return &Revision{Entry: entry, Wrapped: wrapped, entry: *fromEntry, files: *fromFiles, filesDigest: t.digest(), texts: t}, nil
 }
 
-// encode ends the file with a checksum. Files are not synced, so a power cut
-// may leave one short or full of zeros.
-func (r *Revision) encode() []byte {
-	c := codec{data: []byte(header)}
-	r.walk(&c)
-	sum := sha256.Sum256(c.data)
-	return append(c.data, sum[:]...)
-}
-
-func decode(id string, data []byte) (*Revision, error) {
-	firstLine, _, whole := bytes.Cut(data, []byte("\n"))
-	if version, ours := bytes.CutPrefix(firstLine, []byte(magic)); whole && ours && string(version) != formatVersion {
-		return nil, fmt.Errorf("it has format version %.10q and this ip-masq reads %q; use the version of ip-masq that wrote it", version, formatVersion)
-	}
-	end := len(data) - sha256.Size
-	if end < len(header) || sha256.Sum256(data[:end]) != [sha256.Size]byte(data[end:]) {
-		return nil, ErrTorn
-	}
-	r := &Revision{ID: id, storedSize: int64(len(data))}
-	c := codec{data: data[len(header):end], reading: true}
-	if r.walk(&c); c.short || len(c.data) > 0 {
-		return nil, ErrTorn
-	}
+// named completes a revision that was parsed or decoded.
+func (r *Revision) named(id string) *Revision {
+	r.ID = id
 	r.Settings, r.Warnings = config.Merge(&r.entry, &r.files, r.Wrapped)
-	return r, nil
+	return r
 }

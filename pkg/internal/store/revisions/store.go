@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	revisionSuffix = ".policy"
+	revisionSuffix, cacheSuffix = ".policy", ".cache"
 	// A network's file holds the ID of its last good revision, a space, and
 	// its name.
 	networkSuffix = ".network"
@@ -26,6 +26,8 @@ const (
 type Store struct{ Dir string }
 
 func (s Store) revisionPath(id string) string { return filepath.Join(s.Dir, id+revisionSuffix) }
+
+func (s Store) cachePath(id string) string { return filepath.Join(s.Dir, id+cacheSuffix) }
 
 func (s Store) networkPath(network string) string {
 	sum := sha256.Sum256([]byte(network))
@@ -42,15 +44,34 @@ func (s Store) Load(id string) (*Revision, error) {
 	if !validID(id) {
 		return nil, fmt.Errorf("stored policy %.40q: %w", id, fs.ErrNotExist)
 	}
+	if r := s.readCache(id); r != nil {
+		return r, nil
+	}
+	r, err := s.readStored(id)
+	if err == nil {
+		r.texts = nil
+	}
+	return r, err
+}
+
+func (s Store) readCache(id string) *Revision {
+	data, _ := os.ReadFile(s.cachePath(id)) // without it, the stored bytes are parsed
+	if r := decodeCache(data); r != nil {
+		return r.named(id)
+	}
+	return nil
+}
+
+func (s Store) readStored(id string) (*Revision, error) {
 	data, err := os.ReadFile(s.revisionPath(id))
 	if err != nil {
 		return nil, fmt.Errorf("reading a stored policy: %w", err)
 	}
-	r, err := decode(id, data)
+	r, err := decode(data)
 	if err != nil {
 		return nil, fmt.Errorf("stored policy %s: %w", s.revisionPath(id), err)
 	}
-	return r, nil
+	return r.named(id), nil
 }
 
 // LastGood returns the revision last saved for network. Its error wraps
@@ -65,19 +86,30 @@ func (s Store) LastGood(network string) (*Revision, error) {
 
 // Save stores r, unless it is there already, as network's last good revision.
 func (s Store) Save(network string, r *Revision) error {
-	// It may have been pruned since Resolve read it without the lock.
-	if info, err := os.Stat(s.revisionPath(r.ID)); err != nil || r.storedSize == 0 || info.Size() != r.storedSize {
-		data := r.encode()
-		if err := s.write(s.revisionPath(r.ID), data); err != nil {
-			return err
-		}
-		r.storedSize = int64(len(data))
+	if err := s.put(r); err != nil {
+		return err
 	}
 	path := s.networkPath(network)
 	if current, _ := readMark(path); current == (mark{id: r.ID, network: network}) {
 		return nil
 	}
 	return s.write(path, []byte(r.ID+" "+network+"\n"))
+}
+
+func (s Store) put(r *Revision) error {
+	if r.texts == nil {
+		return nil
+	}
+	// It may have been pruned since it was read without the lock.
+	if info, err := os.Stat(s.revisionPath(r.ID)); err == nil && r.storedSize != 0 && info.Size() == r.storedSize {
+		return nil
+	}
+	data := r.encode()
+	if err := s.write(s.revisionPath(r.ID), data); err != nil {
+		return err
+	}
+	r.storedSize = int64(len(data))
+	return s.write(s.cachePath(r.ID), r.encodeCache())
 }
 
 func (s Store) write(path string, data []byte) error {
@@ -117,8 +149,10 @@ func (s Store) Prune(inUse map[string]bool) error {
 		if inUse[id] || slices.ContainsFunc(marks, func(m mark) bool { return m.id == id }) {
 			continue
 		}
-		if err := os.Remove(s.revisionPath(id)); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return fmt.Errorf("removing an unused policy: %w", err)
+		for _, path := range []string{s.cachePath(id), s.revisionPath(id)} {
+			if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+				return fmt.Errorf("removing an unused policy: %w", err)
+			}
 		}
 	}
 	return nil
@@ -146,8 +180,8 @@ func (s Store) list() (marks []mark, ids []string, err error) {
 		return nil, nil, fmt.Errorf("listing stored policies: %w", err)
 	}
 	for _, entry := range entries {
-		if id, ok := strings.CutSuffix(entry.Name(), revisionSuffix); ok {
-			ids = append(ids, id)
+		if suffix := filepath.Ext(entry.Name()); suffix == revisionSuffix || suffix == cacheSuffix {
+			ids = append(ids, strings.TrimSuffix(entry.Name(), suffix))
 		} else if strings.HasSuffix(entry.Name(), networkSuffix) {
 			switch m, err := readMark(filepath.Join(s.Dir, entry.Name())); {
 			case err == nil:

@@ -130,16 +130,18 @@ func TestATornRevisionIsParsedAfreshAndRewritten(t *testing.T) {
 	s.put("a", "nonMasqueradeCIDRs: [10.1.0.0/16]")
 	id := s.add("pods", "").ID
 	whole, _ := os.ReadFile(s.revisionPath(id))
-	flipped := bytes.Replace(whole, []byte{10, 1, 0, 0}, []byte{10, 2, 0, 0}, 1)
+	flipped := bytes.Replace(whole, []byte(`"name":"/`), []byte(`"name":"!`), 1)
 	for _, torn := range [][]byte{nil, whole[:len(magic)], whole[:len(whole)-1], make([]byte, len(whole)), flipped} {
 		s.Expect(os.WriteFile(s.revisionPath(id), torn, 0o600)).To(Succeed())
+		s.Expect(os.WriteFile(s.cachePath(id), torn, 0o600)).To(Succeed())
 		s.Expect(os.WriteFile(s.networkPath("pods"), nil, 0o600)).To(Succeed())
 		s.Expect(s.Load(id)).Error().To(MatchError(ErrTorn))
 		s.Expect(kept(s.add("pods", ""))).To(Equal([]string{"10.1.0.0/16"}))
 		s.Expect(s.LastGood("pods")).To(HaveField("ID", id))
 	}
-	s.Expect(os.WriteFile(s.revisionPath(id), []byte(magic+"2\n"), 0o600)).To(Succeed())
-	s.Expect(s.Load(id)).Error().To(MatchError(ContainSubstring(`format version "2"`)))
+	s.Expect(os.Remove(s.cachePath(id))).To(Succeed())
+	s.Expect(os.WriteFile(s.revisionPath(id), []byte(magic+"3\n"), 0o600)).To(Succeed())
+	s.Expect(s.Load(id)).Error().To(MatchError(ContainSubstring(`format version "3"`)))
 	s.Expect(s.Load("../lock")).Error().To(MatchError(fs.ErrNotExist))
 }
 
@@ -178,8 +180,8 @@ func TestTheCodecStoresEveryField(t *testing.T) {
 	files, err := config.ParseFiles([]config.File{{Name: "a", Data: []byte("\nmasqueradeCIDRs: 10.2.0.0/16")}})
 	g.Expect(err).NotTo(HaveOccurred())
 
-	got, err := decode("id", (&Revision{Wrapped: true, entry: *entry, files: *files}).encode())
-	g.Expect(err).NotTo(HaveOccurred())
+	got := decodeCache((&Revision{Wrapped: true, entry: *entry, files: *files}).encodeCache())
+	g.Expect(got).NotTo(BeNil())
 	g.Expect(got.entry).To(Equal(*entry))
 	g.Expect(got.files).To(Equal(*files))
 	g.Expect(got.Wrapped).To(BeTrue())
