@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+
+	"ip-masq/integration/lab/oldkernel"
 )
 
 // The product's default folders. Each node has its own.
@@ -36,6 +38,9 @@ type Node struct {
 	Path []string
 	// CNIPath is where plugins are looked for.
 	CNIPath []string
+	// NoCensus keeps whatever runs in the node from listing the addresses of
+	// other namespaces, as a kernel before Linux 4.20 does.
+	NoCensus bool
 
 	mounts *os.File
 
@@ -141,6 +146,11 @@ func (n *Node) Do(f func() error) error {
 	return n.Host.Do(func() error {
 		if err := enterMounts(n.mounts); err != nil {
 			return err
+		}
+		if n.NoCensus {
+			if err := oldkernel.RefuseStrictChecking(); err != nil {
+				return err
+			}
 		}
 		return f()
 	})
