@@ -9,12 +9,13 @@ CONDA_PROGRAMS = nomad=1.11.3 kubernetes-node=1.34.3 kubernetes-server=1.34.3 ku
 
 .PHONY: e2e e2e-packages e2e-run
 
-e2e: build plugins e2e-packages .cache/conda/bin/nomad .cache/kernel/vmlinuz
+e2e: build plugins released e2e-packages .cache/conda/bin/nomad .cache/kernel/vmlinuz
 	$(MAKE) e2e-run
 
 # The specs alone, with what is already built and installed.
 e2e-run:
 	$(GO_BUILD) -o bin/old-iptables ./integration/e2e/oldiptables/shim
+	$(GO_BUILD) -o bin/old-kernel ./integration/lab/oldkernel/launcher
 	CGO_ENABLED=0 go test -trimpath -c -o bin/integration.test ./integration
 	CGO_ENABLED=0 go test -trimpath -tags e2e -c -o bin/e2e.test ./integration/e2e
 	CGO_ENABLED=0 go build -trimpath -o .cache/bin/ginkgo github.com/onsi/ginkgo/v2/ginkgo

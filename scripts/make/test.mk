@@ -8,7 +8,7 @@ SOAK_FLAGS ?=
 TEST_GO = CGO_ENABLED=0 go
 TEST_SUDO = $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI,IP_MASQ_LAB_SHIM)
 
-.PHONY: demo test test-unit test-integration test-packages soak soak-short
+.PHONY: demo test test-unit test-integration test-packages released soak soak-short
 
 demo: build plugins
 	$(TEST_GO) build -trimpath -o bin/demo ./integration/demo
@@ -24,11 +24,15 @@ test: test-unit test-integration
 test-unit: test-packages
 	$(TEST_GO) test -trimpath $$(go list ./... | grep -vx ip-masq/integration)
 
-test-integration: build plugins test-packages
+test-integration: build plugins released test-packages
 	$(TEST_GO) build -trimpath -o .cache/bin/ginkgo github.com/onsi/ginkgo/v2/ginkgo
 	$(TEST_GO) test -trimpath -c -o integration/integration.test ./integration
 	$(TEST_SUDO) .cache/bin/ginkgo --procs=$(TEST_PROCS) --randomize-all --fail-on-empty --silence-skips --timeout=25m \
 		$(TEST_FLAGS) integration/integration.test
+
+# The binary that the upgrade specs start from.
+released:
+	scripts/build-released $$(cat integration/released-commit)
 
 test-packages:
 	scripts/need-packages ip:iproute2 iptables:iptables nft:nftables conntrack:conntrack flock:util-linux
