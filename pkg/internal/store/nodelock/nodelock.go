@@ -54,10 +54,16 @@ func Take(dataDir, purpose string) (*Lock, error) {
 	}
 	lock, err := acquire(file, unix.LOCK_EX)
 	if err == nil {
-		// Best effort: it only improves another's error message.
-		_, _ = file.WriteAt(fmt.Appendf(nil, "%-*.*s", noteLen, noteLen, strconv.Itoa(os.Getpid())+" "+purpose), 0)
+		lock.Note(purpose)
 	}
 	return lock, err
+}
+
+// Note tells those who wait what the holder is doing. A note that differs from
+// the last restarts their wait for one holder, so a long job renews it.
+func (l *Lock) Note(purpose string) {
+	// Best effort: a read-only disk must not stop the holder.
+	_, _ = l.File.WriteAt(fmt.Appendf(nil, "%-*.*s", noteLen, noteLen, strconv.Itoa(os.Getpid())+" "+purpose), 0)
 }
 
 // Share keeps changes away while the caller reads. It writes nothing, so on a

@@ -1,6 +1,7 @@
 package nodelock
 
 import (
+	"fmt"
 	"os"
 	"testing"
 	"time"
@@ -38,5 +39,18 @@ func TestWaitsThatWereGivenUpHoldNothing(t *testing.T) {
 	<-ended
 	if next, err := Take(dir, "second"); err != nil || next.Waited {
 		t.Errorf("got %+v, %v", next, err)
+	}
+}
+
+func TestANoteReplacesTheLastOneWhole(t *testing.T) {
+	lock, err := Take(t.TempDir(), "sync of a network with a long name")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer lock.Release()
+	lock.Note("gc")
+	want := fmt.Sprintf(`process %d (ip-masq "gc")`, os.Getpid())
+	if got := describeHolder(lock.File, readNote(lock.File)); got != want {
+		t.Errorf("got %s, want %s", got, want)
 	}
 }
