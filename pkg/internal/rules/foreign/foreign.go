@@ -9,8 +9,8 @@ import (
 	"slices"
 	"strings"
 
+	"ip-masq/pkg/internal/linux/nft"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/rules/nftables"
 	"ip-masq/pkg/policy"
 )
 
@@ -36,7 +36,7 @@ type Rules struct {
 
 	// idIsCut is set if ContainerID is only the start of the ID.
 	idIsCut bool
-	nft     []nftables.Rule
+	nft     []nft.Rule
 }
 
 // HostPort is a port of the node that leads to a container.

@@ -7,8 +7,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/linux/nfnetlink"
+	"ip-masq/pkg/internal/linux/nft"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/rules/nftables"
 )
 
 // InNFTables returns the plugins' native nftables rules, by container and address.
@@ -18,7 +18,7 @@ func InNFTables(conn *nfnetlink.Conn) ([]Rules, error) {
 		addr    netip.Addr
 	}
 	var all []Rules
-	for _, table := range []nftables.TableID{
+	for _, table := range []nft.TableID{
 		{Family: unix.NFPROTO_INET, Name: "cni_plugins_masquerade"},
 		{Family: unix.NFPROTO_IPV4, Name: "cni_hostport"},
 		{Family: unix.NFPROTO_IPV6, Name: "cni_hostport"},
@@ -52,7 +52,7 @@ func InNFTables(conn *nfnetlink.Conn) ([]Rules, error) {
 	return all, nil
 }
 
-func readNFTRule(rule nftables.Rule) (Rules, bool) {
+func readNFTRule(rule nft.Rule) (Rules, bool) {
 	r := Rules{RuleSet: backend.RuleSet{Backend: backend.NFTables}, Chain: rule.Table.Name}
 	operands := rule.Operands()
 	if rule.Comment == "" || len(operands) == 0 {
@@ -89,9 +89,9 @@ func (r *Rules) readBridgeComment(comment string) bool {
 
 // RemoveRules deletes native nftables rules in one transaction.
 func RemoveRules(conn *nfnetlink.Conn, doomed []Rules) error {
-	var rules []nftables.Rule
+	var rules []nft.Rule
 	for _, r := range doomed {
 		rules = append(rules, r.nft...)
 	}
-	return nftables.DeleteRules(conn, rules)
+	return nft.DeleteRules(conn, rules)
 }

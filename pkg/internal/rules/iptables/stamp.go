@@ -7,18 +7,18 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/linux/nfnetlink"
+	"ip-masq/pkg/internal/linux/nft"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/rules/nftables"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/xtables"
 )
 
 // InNFTables returns the table in which iptables-nft keeps one of its own.
-func InNFTables(f plan.Family, table string) nftables.TableID {
+func InNFTables(f plan.Family, table string) nft.TableID {
 	if f == plan.IPv4 {
-		return nftables.TableID{Family: unix.NFPROTO_IPV4, Name: table}
+		return nft.TableID{Family: unix.NFPROTO_IPV4, Name: table}
 	}
-	return nftables.TableID{Family: unix.NFPROTO_IPV6, Name: table}
+	return nft.TableID{Family: unix.NFPROTO_IPV6, Name: table}
 }
 
 // HoldsInNFTables checks an iptables-nft stamp by netlink, and that the chains
@@ -29,7 +29,7 @@ func HoldsInNFTables(conn *nfnetlink.Conn, s backend.Stamp, chains []string) boo
 	if inEpoch, _ := nat.HasChain(conn, epochPrefix+s.Epoch); !inEpoch {
 		return false
 	}
-	targets := func(table nftables.TableID, chain string) xtables.Chains {
+	targets := func(table nft.TableID, chain string) xtables.Chains {
 		// Matches are left to the long way; only the order of the jumps is compared.
 		var rules []xtables.Rule
 		for _, target := range table.Targets(conn, chain) {

@@ -7,13 +7,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"ip-masq/pkg/internal/linux/nft"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 )
 
 // transaction builds the batch that takes a view to the wanted state.
 type transaction struct {
-	batch
+	nft.Batch
 	*view
 	thorough bool
 	// used holds the chains and sets that are wanted afterwards.
@@ -21,12 +22,12 @@ type transaction struct {
 }
 
 func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
-	t := transaction{batch: batch{table: Ours()}, view: v, thorough: c.Thorough, used: map[string]bool{}}
+	t := transaction{Batch: nft.Batch{Table: Ours()}, view: v, thorough: c.Thorough, used: map[string]bool{}}
 	want := v.membersAfter(c)
 	next := backend.Stamp{RuleSet: s.RuleSet}
 	for _, f := range plan.Families() {
 		for _, e := range want[mapName(plan.Early, f)] {
-			next.Last = e.addr()
+			next.Last = e.Addr()
 		}
 		next.Drops = next.Drops || len(want[mapName(plan.Invalid, f)]) > 0
 	}
@@ -34,12 +35,12 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 		if !v.exists {
 			return next, nil
 		}
-		t.deleteTable()
+		t.DeleteTable()
 		return next, t.commit()
 	}
 
 	if !v.exists || v.dormant {
-		t.addTable()
+		t.AddTable()
 	}
 	t.ensureHooks(next.Drops)
 	for _, e := range c.Put {
@@ -53,18 +54,18 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 	}
 	t.replaceMembers(want)
 	t.used[epochPrefix+s.Epoch] = true
-	if len(t.messages) == 0 && len(t.unused()) == 0 && v.Intact(s) {
+	if t.Empty() && len(t.unused()) == 0 && v.Intact(s) {
 		return s, nil
 	}
 	delete(t.used, epochPrefix+s.Epoch)
 	next.Epoch = backend.NewEpoch()
-	t.addChain(epochPrefix + next.Epoch)
+	t.AddChain(epochPrefix + next.Epoch)
 	t.deleteUnused()
 	return next, t.commit()
 }
 
 func (t *transaction) commit() error {
-	if err := t.conn.Commit(t.messages); err != nil {
+	if err := t.Commit(t.conn); err != nil {
 		return fmt.Errorf("changing nftables table inet %s: %w", Ours().Name, err)
 	}
 	return nil
@@ -72,16 +73,16 @@ func (t *transaction) commit() error {
 
 // membersAfter returns the per-address elements that the change leaves. The
 // early map says who owns an address; the other sets follow it.
-func (v *view) membersAfter(c backend.Change) map[string]map[string]element {
+func (v *view) membersAfter(c backend.Change) map[string]map[string]nft.Element {
 	replaced, taken := c.Keys(), c.Addresses()
-	want := map[string]map[string]element{}
+	want := map[string]map[string]nft.Element{}
 	for _, f := range plan.Families() {
 		sets := perAddressSets(f)
 		for _, set := range sets {
-			want[set] = make(map[string]element, len(v.members[set]))
+			want[set] = make(map[string]nft.Element, len(v.members[set]))
 		}
 		for key, early := range v.members[mapName(plan.Early, f)] {
-			if owner, _, ok := early.owner(); !ok || replaced[owner] || taken[early.addr()] {
+			if owner, _, ok := ownerOf(early); !ok || replaced[owner] || taken[early.Addr()] {
 				continue
 			}
 			for _, set := range sets {
@@ -97,7 +98,7 @@ func (v *view) membersAfter(c backend.Change) map[string]map[string]element {
 	}
 	for i := range c.Put {
 		for _, p := range elementsOf(&c.Put[i]) {
-			want[p.set][p.key] = p.element
+			want[p.set][p.Key] = p.Element
 		}
 	}
 	return want
@@ -106,7 +107,7 @@ func (v *view) membersAfter(c backend.Change) map[string]map[string]element {
 func (t *transaction) ensureHooks(drops bool) {
 	ensureSet := func(name string, flags, keyType, keyLen uint32) {
 		if t.used[name] = true; !t.sets[name] {
-			t.addSet(name, flags, keyType, keyLen)
+			t.AddSet(name, flags, keyType, keyLen)
 		}
 	}
 	for _, f := range plan.Families() {
@@ -119,25 +120,25 @@ func (t *transaction) ensureHooks(drops bool) {
 	}
 	for _, hook := range hooksOf(drops) {
 		if t.unhooked(hook) {
-			t.flushChain(hook.String())
-			t.deleteChain(hook.String())
+			t.FlushChain(hook.String())
+			t.DeleteChain(hook.String())
 			delete(t.chains, hook.String())
 		}
-		t.ensureChain(hook.String(), hookRules(hook), func() { t.addHook(hook) })
+		t.ensureChain(hook.String(), hookRules(hook), func() { t.AddBaseChain(hook.String(), hookOf(hook)) })
 	}
 }
 
-func (t *transaction) ensureChain(name string, rules []exprs, create func()) {
+func (t *transaction) ensureChain(name string, rules []nft.Exprs, create func()) {
 	t.used[name] = true
 	if len(t.chainFaults(name, rules)) == 0 {
 		return
 	}
 	if _, found := t.chains[name]; found {
-		t.flushChain(name)
+		t.FlushChain(name)
 	} else {
 		create()
 	}
-	t.addRules(name, rules)
+	t.AddRules(name, rules)
 }
 
 func (t *transaction) ensureProgram(c *plan.Chain) error {
@@ -152,7 +153,7 @@ func (t *transaction) ensureProgram(c *plan.Chain) error {
 			return err
 		}
 	}
-	t.ensureChain(chainName(c), chainRules(c), func() { t.addChain(chainName(c)) })
+	t.ensureChain(chainName(c), chainRules(c), func() { t.AddChain(chainName(c)) })
 	return nil
 }
 
@@ -164,34 +165,34 @@ func (t *transaction) ensureRanges(s *plan.Set) error {
 	t.used[name] = true
 	switch {
 	case !t.sets[name]:
-		t.addSet(name, unix.NFT_SET_INTERVAL, headerOf(s.Family).keyType, headerOf(s.Family).length)
+		t.AddSet(name, unix.NFT_SET_INTERVAL, headerOf(s.Family).keyType, headerOf(s.Family).length)
 	case !t.thorough:
 		return nil
 	default:
 		if faults, err := t.setFaults(s); err != nil || len(faults) == 0 {
 			return err
 		}
-		t.flushSet(name)
+		t.FlushSet(name)
 	}
-	t.addElements(name, intervalElements(s))
+	t.AddElements(name, intervalElements(s))
 	return nil
 }
 
-func (t *transaction) replaceMembers(want map[string]map[string]element) {
+func (t *transaction) replaceMembers(want map[string]map[string]nft.Element) {
 	for set, members := range want {
 		for key, e := range t.members[set] {
 			if members[key] != e {
-				t.deleteElement(set, key)
+				t.DeleteElement(set, key)
 			}
 		}
-		var added []element
+		var added []nft.Element
 		for key, e := range members {
-			t.markUsed(e.chain)
+			t.markUsed(e.Chain)
 			if t.members[set][key] != e {
 				added = append(added, e)
 			}
 		}
-		t.addElements(set, added)
+		t.AddElements(set, added)
 	}
 }
 
@@ -202,7 +203,7 @@ func (t *transaction) markUsed(chain string) {
 	}
 	t.used[chain] = true
 	for _, rule := range t.chains[chain] {
-		next, set := rule.uses()
+		next, set := rule.Uses()
 		t.used[set] = true
 		t.markUsed(next)
 	}
@@ -218,14 +219,14 @@ func (t *transaction) deleteUnused() {
 	unused := t.unused()
 	for _, name := range unused {
 		if len(t.chains[name]) > 0 {
-			t.flushChain(name)
+			t.FlushChain(name)
 		}
 	}
 	for _, name := range unused {
 		if t.sets[name] {
-			t.deleteSet(name)
+			t.DeleteSet(name)
 		} else {
-			t.deleteChain(name)
+			t.DeleteChain(name)
 		}
 	}
 }

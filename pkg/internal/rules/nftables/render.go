@@ -1,7 +1,6 @@
 package nftables
 
 import (
-	"encoding/binary"
 	"net"
 	"net/netip"
 	"strconv"
@@ -9,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"ip-masq/pkg/internal/linux/nft"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/policy"
 )
@@ -28,14 +28,14 @@ func headerOf(f plan.Family) header {
 	return header{proto: unix.NFPROTO_IPV6, source: 8, length: 16, keyType: 8}
 }
 
-func (h header) match(e exprs) exprs { return e.meta(unix.NFT_META_NFPROTO).equals(h.proto) }
+func (h header) match(e nft.Exprs) nft.Exprs { return e.Meta(unix.NFT_META_NFPROTO).Equals(h.proto) }
 
-func (h header) loadSource(e exprs) exprs {
-	return e.payload(unix.NFT_PAYLOAD_NETWORK_HEADER, h.source, h.length, unix.NFT_REG_1)
+func (h header) loadSource(e nft.Exprs) nft.Exprs {
+	return e.Payload(unix.NFT_PAYLOAD_NETWORK_HEADER, h.source, h.length, unix.NFT_REG_1)
 }
 
-func (h header) loadDestination(e exprs, length, register uint32) exprs {
-	return e.payload(unix.NFT_PAYLOAD_NETWORK_HEADER, h.source+h.length, length, register)
+func (h header) loadDestination(e nft.Exprs, length, register uint32) nft.Exprs {
+	return e.Payload(unix.NFT_PAYLOAD_NETWORK_HEADER, h.source+h.length, length, register)
 }
 
 func suffix(f plan.Family) string { return strconv.Itoa(int(f)) }
@@ -55,126 +55,108 @@ const (
 	ctStatusDNAT   = 1 << 5
 )
 
+// hookOf returns where a hook's base chain stands.
+func hookOf(hook plan.Hook) nft.Hook {
+	const srcnat = 100
+	return [plan.Hooks]nft.Hook{
+		{Type: "nat", Number: unix.NF_INET_POST_ROUTING, Priority: srcnat - 20},
+		{Type: "nat", Number: unix.NF_INET_POST_ROUTING, Priority: srcnat + 20},
+		{Type: "filter", Number: unix.NF_INET_POST_ROUTING},
+	}[hook]
+}
+
 // hookRules returns the rules of a base chain.
-func hookRules(hook plan.Hook) []exprs {
-	var rules []exprs
+func hookRules(hook plan.Hook) []nft.Exprs {
+	var rules []nft.Exprs
 	for _, f := range plan.Families() {
 		h := headerOf(f)
-		var dispatch exprs
+		var dispatch nft.Exprs
 		if hook == plan.Invalid {
-			dispatch = dispatch.ct(unix.NFT_CT_STATE).anyBit(ctStateInvalid)
+			dispatch = dispatch.Ct(unix.NFT_CT_STATE).AnyBit(ctStateInvalid)
 		} else {
 			afterSource := uint32(unix.NFT_REG32_00) + h.length/4
 			self := h.loadDestination(h.loadSource(h.match(nil)), h.length, afterSource)
-			rules = append(rules, self.inSet(selfName(f)).verdict(unix.NFT_RETURN, ""))
+			rules = append(rules, self.InSet(selfName(f)).Verdict(unix.NFT_RETURN, ""))
 		}
-		rules = append(rules, h.loadSource(h.match(dispatch)).verdictMap(mapName(hook, f)))
+		rules = append(rules, h.loadSource(h.match(dispatch)).VerdictMap(mapName(hook, f)))
 	}
 	return rules
 }
 
-func chainRules(c *plan.Chain) []exprs {
-	rules := make([]exprs, len(c.Rules))
+func chainRules(c *plan.Chain) []nft.Exprs {
+	rules := make([]nft.Exprs, len(c.Rules))
 	for i, r := range c.Rules {
 		rules[i] = renderAction(renderMatches(r, headerOf(c.Family)), r, headerOf(c.Family))
 	}
 	return rules
 }
 
-func port(n uint16) []byte { return binary.BigEndian.AppendUint16(nil, n) }
-
-func renderMatches(r plan.Rule, h header) exprs {
-	var e exprs
+func renderMatches(r plan.Rule, h header) nft.Exprs {
+	var e nft.Exprs
 	if r.AnyMark != 0 {
-		e = e.meta(unix.NFT_META_MARK).anyBit(r.AnyMark)
+		e = e.Meta(unix.NFT_META_MARK).AnyBit(r.AnyMark)
 	}
 	if r.To.Bits() > 0 {
 		e = renderPrefix(h.match(e), r.To, h)
 	}
 	if r.ToSet != nil {
-		e = h.loadDestination(h.match(e), h.length, unix.NFT_REG_1).inSet(setName(r.ToSet))
+		e = h.loadDestination(h.match(e), h.length, unix.NFT_REG_1).InSet(setName(r.ToSet))
 	}
 	if r.DNATed {
-		e = e.ct(unix.NFT_CT_STATUS).anyBit(ctStatusDNAT)
+		e = e.Ct(unix.NFT_CT_STATUS).AnyBit(ctStatusDNAT)
 	}
 	if r.Out != "" {
 		name, wild := strings.CutSuffix(r.Out, "*")
 		if !wild {
 			name += strings.Repeat("\x00", unix.IFNAMSIZ-len(name))
 		}
-		e = e.meta(unix.NFT_META_OIFNAME).equals([]byte(name)...)
+		e = e.Meta(unix.NFT_META_OIFNAME).Equals([]byte(name)...)
 	}
 	if r.Protocol != 0 {
-		e = e.meta(unix.NFT_META_L4PROTO).equals(byte(r.Protocol))
+		e = e.Meta(unix.NFT_META_L4PROTO).Equals(byte(r.Protocol))
 	}
 	if r.Ports != (policy.PortRange{}) {
 		const destinationPortOffset = 2
-		e = e.payload(unix.NFT_PAYLOAD_TRANSPORT_HEADER, destinationPortOffset, 2, unix.NFT_REG_1)
+		e = e.Payload(unix.NFT_PAYLOAD_TRANSPORT_HEADER, destinationPortOffset, 2, unix.NFT_REG_1)
 		if r.Ports.First == r.Ports.Last {
-			e = e.equals(port(r.Ports.First)...)
+			e = e.Equals(nft.Port(r.Ports.First)...)
 		} else {
-			e = e.cmp(unix.NFT_CMP_GTE, port(r.Ports.First)).cmp(unix.NFT_CMP_LTE, port(r.Ports.Last))
+			e = e.Cmp(unix.NFT_CMP_GTE, nft.Port(r.Ports.First)).Cmp(unix.NFT_CMP_LTE, nft.Port(r.Ports.Last))
 		}
 	}
 	if r.OutOf != 0 {
-		e = e.chance(r.Chance, r.OutOf)
+		e = e.Chance(r.Chance, r.OutOf)
 	}
 	return e
 }
 
-func renderPrefix(e exprs, p netip.Prefix, h header) exprs {
+func renderPrefix(e nft.Exprs, p netip.Prefix, h header) nft.Exprs {
 	addr := p.Addr().AsSlice()
 	if p.Bits()%8 == 0 {
-		return h.loadDestination(e, uint32(p.Bits()/8), unix.NFT_REG_1).equals(addr[:p.Bits()/8]...)
+		return h.loadDestination(e, uint32(p.Bits()/8), unix.NFT_REG_1).Equals(addr[:p.Bits()/8]...)
 	}
-	return h.loadDestination(e, h.length, unix.NFT_REG_1).mask(net.CIDRMask(p.Bits(), p.Addr().BitLen())).equals(addr...)
+	return h.loadDestination(e, h.length, unix.NFT_REG_1).Mask(net.CIDRMask(p.Bits(), p.Addr().BitLen())).Equals(addr...)
 }
 
-func renderAction(e exprs, r plan.Rule, h header) exprs {
-	var flags uint32
-	if r.Random {
-		flags = natRandomFully
-	}
-	snat := attrs{}.PutUint32(unix.NFTA_NAT_TYPE, unix.NFT_NAT_SNAT).PutUint32(unix.NFTA_NAT_FAMILY, uint32(h.proto)).
-		PutUint32(unix.NFTA_NAT_REG_ADDR_MIN, unix.NFT_REG_1).PutUint32(unix.NFTA_NAT_FLAGS, flags)
-
+func renderAction(e nft.Exprs, r plan.Rule, h header) nft.Exprs {
+	translation := nft.Translation{Ports: r.SourcePorts, Random: r.Random}
 	switch r.Action {
 	case plan.Jump:
-		return e.verdict(unix.NFT_JUMP, chainName(r.Chain))
+		return e.Verdict(unix.NFT_JUMP, chainName(r.Chain))
 	case plan.Goto:
-		return e.verdict(unix.NFT_GOTO, chainName(r.Chain))
+		return e.Verdict(unix.NFT_GOTO, chainName(r.Chain))
 	case plan.Drop:
-		return e.verdict(verdictDrop, "")
+		return e.Verdict(nft.Drop, "")
 	case plan.Keep:
 		if r.To.Bits() <= 0 && r.ToSet == nil {
 			e = h.match(e)
 		}
-		return h.loadSource(e).add("nat", snat)
+		return h.loadSource(e).SNAT(h.proto, translation)
 	case plan.SNAT:
-		e = e.immediate(unix.NFT_REG_1, value(r.Source.AsSlice()))
-		e, snat = withPorts(e, snat, r.SourcePorts, unix.NFT_REG_2, unix.NFTA_NAT_REG_PROTO_MIN, unix.NFTA_NAT_REG_PROTO_MAX)
-		return e.add("nat", snat)
+		return e.Address(r.Source).SNAT(h.proto, translation)
 	case plan.Masquerade:
-		if r.SourcePorts != (policy.PortRange{}) {
-			// Unlike snat, masquerade ignores its ports without this flag.
-			flags |= natPortsGiven
-		}
-		masq := attrs{}.PutUint32(unix.NFTA_MASQ_FLAGS, flags)
-		e, masq = withPorts(e, masq, r.SourcePorts, unix.NFT_REG_1, unix.NFTA_MASQ_REG_PROTO_MIN, unix.NFTA_MASQ_REG_PROTO_MAX)
-		return e.add("masq", masq)
+		return e.Masquerade(translation)
 	default:
-		return e.verdict(unix.NFT_RETURN, "")
+		return e.Verdict(unix.NFT_RETURN, "")
 	}
-}
-
-// withPorts loads a port range from register on, and points nat at it.
-func withPorts(e exprs, nat attrs, ports policy.PortRange, register uint32, minAttr, maxAttr uint16) (exprs, attrs) {
-	if ports == (policy.PortRange{}) {
-		return e, nat
-	}
-	e, nat = e.immediate(register, value(port(ports.First))), nat.PutUint32(minAttr, register)
-	if ports.Last != ports.First {
-		e, nat = e.immediate(register+1, value(port(ports.Last))), nat.PutUint32(maxAttr, register+1)
-	}
-	return e, nat
 }

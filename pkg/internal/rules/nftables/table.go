@@ -9,12 +9,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/linux/nfnetlink"
+	"ip-masq/pkg/internal/linux/nft"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 )
 
 // Ours returns the table that holds our rules.
-func Ours() TableID { return TableID{unix.NFPROTO_INET, "cni_ip_masq"} }
+func Ours() nft.TableID { return nft.TableID{Family: unix.NFPROTO_INET, Name: "cni_ip_masq"} }
 
 const epochPrefix = "epoch_"
 
@@ -39,11 +40,11 @@ func (t Table) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
 			}
 		}
 	}
-	b := batch{table: Ours()}
+	b := nft.Batch{Table: Ours()}
 	for _, p := range elementsOf(e) {
-		b.addElements(p.set, []element{p.element})
+		b.AddElements(p.set, []nft.Element{p.Element})
 	}
-	if err := t.Conn.Commit(b.messages); err != nil {
+	if err := b.Commit(t.Conn); err != nil {
 		// Most likely the address is taken. The long way says so if not.
 		return s, backend.ErrReadFirst
 	}
@@ -51,25 +52,20 @@ func (t Table) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
 	return s, nil
 }
 
+// holds checks the stamp. What cannot be read counts as gone.
 func (t Table) holds(s backend.Stamp) bool {
-	const awakeFlags = 0
-	var flags uint64
-	if t.Conn.Do(Ours().message(unix.NFT_MSG_GETTABLE, 0, nil), func(m nfnetlink.Message) {
-		flags = m.Attrs.Get(unix.NFTA_TABLE_FLAGS).Uint()
-	}) != nil || flags != awakeFlags {
+	if state, _ := Ours().State(t.Conn); state != nft.Awake {
 		return false
 	}
-	witness := elementList(mapName(plan.Early, plan.FamilyOf(s.Last)), []element{{key: string(s.Last.AsSlice())}})
-	if t.Conn.Do(Ours().message(unix.NFT_MSG_GETCHAIN, 0, namedChain(epochPrefix+s.Epoch)), nil) != nil ||
-		t.Conn.Do(Ours().message(unix.NFT_MSG_GETSETELEM, 0, witness), nil) != nil {
+	if inEpoch, _ := Ours().HasChain(t.Conn, epochPrefix+s.Epoch); !inEpoch {
+		return false
+	}
+	if witnessed, _ := Ours().HasElement(t.Conn, mapName(plan.Early, plan.FamilyOf(s.Last)), string(s.Last.AsSlice())); !witnessed {
 		return false
 	}
 	return !slices.ContainsFunc(hooksOf(s.Drops), func(hook plan.Hook) bool {
-		hooked := false
-		err := t.Conn.Do(Ours().message(unix.NFT_MSG_GETCHAIN, 0, namedChain(hook.String())), func(m nfnetlink.Message) {
-			hooked = isHooked(m.Attrs, hook)
-		})
-		return err != nil || !hooked || !t.hasRules(hook.String(), len(hookRules(hook)))
+		chain, _ := Ours().Chain(t.Conn, hook.String())
+		return chain.Hook != hookOf(hook) || !t.hasRules(hook.String(), len(hookRules(hook)))
 	})
 }
 
@@ -97,15 +93,15 @@ func Probe(conn *nfnetlink.Conn) error {
 	if release := unix.ByteSliceToString(uts.Release[:]); natChainIsHarmful(release) {
 		return fmt.Errorf("%w: on Linux %s an nftables NAT chain would switch off iptables NAT", ErrUnsupported, release)
 	}
-	b := batch{table: TableID{unix.NFPROTO_INET, "cni_ip_masq_probe"}}
-	b.addTable()
-	b.addHook(plan.Early)
-	b.addRules(plan.Early.String(), chainRules(&plan.Chain{
+	b := nft.Batch{Table: nft.TableID{Family: unix.NFPROTO_INET, Name: "cni_ip_masq_probe"}}
+	b.AddTable()
+	b.AddBaseChain(plan.Early.String(), hookOf(plan.Early))
+	b.AddRules(plan.Early.String(), chainRules(&plan.Chain{
 		Family: plan.IPv4,
 		Rules:  []plan.Rule{{DNATed: true, Action: plan.Keep}, {Action: plan.Masquerade, Random: true}},
 	}))
-	b.deleteTable()
-	err := conn.Commit(b.messages)
+	b.DeleteTable()
+	err := b.Commit(conn)
 	if errors.Is(err, unix.ENOENT) || nfnetlink.Unsupported(err) {
 		return fmt.Errorf("%w (%w)", ErrUnsupported, err)
 	}

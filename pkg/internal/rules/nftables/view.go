@@ -6,10 +6,9 @@ import (
 	"slices"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/linux/nfnetlink"
+	"ip-masq/pkg/internal/linux/nft"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 )
@@ -18,10 +17,10 @@ type view struct {
 	conn            *nfnetlink.Conn
 	exists, dormant bool
 	hooked          [plan.Hooks]bool
-	chains          map[string][]exprs
+	chains          map[string][]nft.Exprs
 	sets            map[string]bool
 	// members holds the elements of the dispatch maps and the self sets, by key.
-	members map[string]map[string]element
+	members map[string]map[string]nft.Element
 	// faults remembers what was wrong with each chain and set that was compared.
 	faults map[string][]string
 }
@@ -34,24 +33,23 @@ func perAddressSets(f plan.Family) []string {
 // Read implements backend.Table.
 func (t Table) Read() (backend.View, error) {
 	v := &view{
-		conn: t.Conn, chains: map[string][]exprs{}, sets: map[string]bool{},
-		members: map[string]map[string]element{}, faults: map[string][]string{},
+		conn: t.Conn, chains: map[string][]nft.Exprs{}, sets: map[string]bool{},
+		members: map[string]map[string]nft.Element{}, faults: map[string][]string{},
 	}
-	tables, err := Ours().dump(t.Conn, unix.NFT_MSG_GETTABLE, nil)
-	if err != nil || len(tables) == 0 {
+	state, err := Ours().State(t.Conn)
+	if err != nil || state == nft.Absent {
 		return v, err
 	}
-	v.exists, v.dormant = true, tables[0].Get(unix.NFTA_TABLE_FLAGS).Uint()&unix.NFT_TABLE_F_DORMANT != 0
+	v.exists, v.dormant = true, state == nft.Dormant
 
-	chains, err := Ours().dump(t.Conn, unix.NFT_MSG_GETCHAIN, nil)
+	chains, err := Ours().DescribeChains(t.Conn)
 	if err != nil {
 		return nil, err
 	}
 	for _, chain := range chains {
-		name := chain.Get(unix.NFTA_CHAIN_NAME).Text()
-		v.chains[name] = nil
+		v.chains[chain.Name] = nil
 		for hook := range plan.Hooks {
-			v.hooked[hook] = v.hooked[hook] || name == hook.String() && isHooked(chain, hook)
+			v.hooked[hook] = v.hooked[hook] || chain.Name == hook.String() && chain.Hook == hookOf(hook)
 		}
 	}
 	rules, err := Ours().Rules(t.Conn, "")
@@ -59,17 +57,14 @@ func (t Table) Read() (backend.View, error) {
 		return nil, err
 	}
 	for _, rule := range rules {
-		v.chains[rule.Chain] = append(v.chains[rule.Chain], rule.exprs)
+		v.chains[rule.Chain] = append(v.chains[rule.Chain], rule.Exprs)
 	}
-	sets, err := Ours().dump(t.Conn, unix.NFT_MSG_GETSET, nil)
+	sets, err := Ours().Sets(t.Conn)
 	if err != nil {
 		return nil, err
 	}
 	for _, set := range sets {
-		// An anonymous set, in a rule that someone added, goes with its rule.
-		if set.Get(unix.NFTA_SET_FLAGS).Uint()&unix.NFT_SET_ANONYMOUS == 0 {
-			v.sets[set.Get(unix.NFTA_SET_NAME).Text()] = true
-		}
+		v.sets[set] = true
 	}
 	return v, v.readMembers()
 }
@@ -79,30 +74,24 @@ func (v *view) readMembers() error {
 		if !v.sets[set] {
 			continue
 		}
-		elements, err := Ours().elements(v.conn, set)
+		elements, err := Ours().Elements(v.conn, set)
 		if err != nil {
 			return err
 		}
-		v.members[set] = make(map[string]element, len(elements))
+		v.members[set] = make(map[string]nft.Element, len(elements))
 		for _, e := range elements {
-			v.members[set][e.key] = e
+			v.members[set][e.Key] = e
 		}
 	}
 	return nil
-}
-
-func (e element) owner() (key names.Key, label string, ok bool) {
-	first, label, _ := strings.Cut(e.comment, " ")
-	key, ok = names.ParseKey(first)
-	return key, label, ok
 }
 
 func (v *view) Installed() []backend.Installed {
 	return backend.Group(func(add func(names.Key, string, netip.Addr)) {
 		for _, f := range plan.Families() {
 			for _, e := range v.members[mapName(plan.Early, f)] {
-				if key, label, ok := e.owner(); ok {
-					add(key, label, e.addr())
+				if key, label, ok := ownerOf(e); ok {
+					add(key, label, e.Addr())
 				}
 			}
 		}
@@ -137,15 +126,15 @@ func (v *view) Diff(e backend.Entry) ([]string, error) {
 	}
 	faults := v.hookFaults(slices.ContainsFunc(e.Addresses, func(a backend.Address) bool { return a.Program[plan.Invalid] != nil }))
 	for _, want := range elementsOf(&e) {
-		addr, _ := netip.AddrFromSlice([]byte(want.key))
-		if want.chain == "" {
-			addr, _ = netip.AddrFromSlice([]byte(want.key[:len(want.key)/2]))
+		addr, _ := netip.AddrFromSlice([]byte(want.Key))
+		if want.Chain == "" {
+			addr, _ = netip.AddrFromSlice([]byte(want.Key[:len(want.Key)/2]))
 		}
-		switch got, found := v.members[want.set][want.key]; {
+		switch got, found := v.members[want.set][want.Key]; {
 		case !found:
 			faults = append(faults, fmt.Sprintf("%s is missing from %s", addr, want.set))
-		case got != want.element:
-			faults = append(faults, fmt.Sprintf("%s in %s leads to %s for %q, not to %s", addr, want.set, got.chain, got.comment, want.chain))
+		case got != want.Element:
+			faults = append(faults, fmt.Sprintf("%s in %s leads to %s for %q, not to %s", addr, want.set, got.Chain, got.Comment, want.Chain))
 		}
 	}
 	for _, a := range e.Addresses {
@@ -183,13 +172,13 @@ func (v *view) unhooked(hook plan.Hook) bool {
 	return found && !v.hooked[hook]
 }
 
-func (v *view) chainFaults(name string, want []exprs) []string {
+func (v *view) chainFaults(name string, want []nft.Exprs) []string {
 	got, found := v.chains[name]
 	if !found {
 		return []string{"chain " + name + " is missing"}
 	}
 	for i := range want {
-		if i >= len(got) || got[i].meaning() != want[i].meaning() {
+		if i >= len(got) || got[i].Meaning() != want[i].Meaning() {
 			return []string{fmt.Sprintf("rule %d of chain %s is missing or changed", i+1, name)}
 		}
 	}
@@ -232,20 +221,20 @@ func (v *view) setFaults(s *plan.Set) ([]string, error) {
 	if faults, compared := v.faults[name]; compared {
 		return faults, nil
 	}
-	elements, err := Ours().elements(v.conn, name)
+	elements, err := Ours().Elements(v.conn, name)
 	if err != nil {
 		return nil, err
 	}
 	// nft adds an end at address zero when it loads a set.
-	elements = slices.DeleteFunc(elements, func(e element) bool { return e.endsInterval && e.addr().IsUnspecified() })
-	got := make(map[element]bool, len(elements))
+	elements = slices.DeleteFunc(elements, func(e nft.Element) bool { return e.EndsInterval && e.Addr().IsUnspecified() })
+	got := make(map[nft.Element]bool, len(elements))
 	for _, e := range elements {
 		got[e] = true
 	}
 	want := intervalElements(s)
 	var faults []string
-	if i := slices.IndexFunc(want, func(e element) bool { return !got[e] }); i >= 0 {
-		faults = []string{fmt.Sprintf("set %s lacks the range at %s", name, want[i].addr())}
+	if i := slices.IndexFunc(want, func(e nft.Element) bool { return !got[e] }); i >= 0 {
+		faults = []string{fmt.Sprintf("set %s lacks the range at %s", name, want[i].Addr())}
 	} else if len(got) > len(want) {
 		faults = []string{"set " + name + " holds ranges that are not ours"}
 	}

@@ -12,6 +12,7 @@ import (
 
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/linux/nfnetlink"
+	"ip-masq/pkg/internal/linux/nft"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/iptables"
 	"ip-masq/pkg/internal/rules/nftables"
@@ -111,7 +112,7 @@ func shellWords(rule xtables.Rule) string {
 func othersInNFTables(readByIPTables []node.IPTablesSurvey) ([]other, error) {
 	var conn nfnetlink.Conn
 	defer conn.Close()
-	chains, err := nftables.OtherNATChains(&conn)
+	chains, err := nft.OtherNATChains(&conn, nftables.Ours())
 	if err != nil {
 		return nil, err
 	}
@@ -133,7 +134,7 @@ func othersInNFTables(readByIPTables []node.IPTablesSurvey) ([]other, error) {
 		if err != nil {
 			return nil, err
 		}
-		byChain := map[string][]nftables.Rule{}
+		byChain := map[string][]nft.Rule{}
 		for _, rule := range rules {
 			byChain[rule.Chain] = append(byChain[rule.Chain], rule)
 		}
@@ -143,7 +144,7 @@ func othersInNFTables(readByIPTables []node.IPTablesSurvey) ([]other, error) {
 	return found, nil
 }
 
-func walkNFTables(chains map[string][]nftables.Rule, chain string, outer other, depth int) []other {
+func walkNFTables(chains map[string][]nft.Rule, chain string, outer other, depth int) []other {
 	var found []other
 	for _, rule := range chains[chain] {
 		g, o := rule.Gist(), outer

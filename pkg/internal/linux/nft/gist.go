@@ -1,54 +1,13 @@
-package nftables
+package nft
 
 import (
-	"fmt"
 	"math/bits"
 	"net/netip"
 
 	"golang.org/x/sys/unix"
 
-	"ip-masq/pkg/internal/linux/nfnetlink"
 	"ip-masq/pkg/policy"
 )
-
-// NATChain is another program's base chain for source NAT.
-type NATChain struct {
-	Table    TableID
-	Name     string
-	Priority int32
-}
-
-// OtherNATChains lists the source NAT chains outside our table.
-func OtherNATChains(conn *nfnetlink.Conn) ([]NATChain, error) {
-	replies, err := conn.Dump(nfnetlink.Message{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_GETCHAIN})
-	if nfnetlink.Unsupported(err) {
-		return nil, nil
-	}
-	var chains []NATChain
-	for _, m := range replies {
-		table, hook := TableID{m.Family, m.Attrs.Get(unix.NFTA_CHAIN_TABLE).Text()}, m.Attrs.Get(unix.NFTA_CHAIN_HOOK)
-		if table != Ours() && m.Attrs.Get(unix.NFTA_CHAIN_TYPE).Text() == "nat" && hook.Get(unix.NFTA_HOOK_HOOKNUM).Uint() == unix.NF_INET_POST_ROUTING {
-			chains = append(chains, NATChain{table, m.Attrs.Get(unix.NFTA_CHAIN_NAME).Text(), int32(hook.Get(unix.NFTA_HOOK_PRIORITY).Uint())})
-		}
-	}
-	return chains, err
-}
-
-// String returns the table as nft's commands name it.
-func (t TableID) String() string {
-	switch t.Family {
-	case unix.NFPROTO_IPV4:
-		return "ip " + t.Name
-	case unix.NFPROTO_IPV6:
-		return "ip6 " + t.Name
-	case unix.NFPROTO_INET:
-		return "inet " + t.Name
-	}
-	return fmt.Sprintf("%d %s", t.Family, t.Name)
-}
-
-// Handle returns the number by which nft can delete the rule.
-func (r Rule) Handle() uint64 { return r.handle.Uint() }
 
 // Gist is what can be told of another program's rule. Matches that it does
 // not describe, negated ones among them, count as holding.
@@ -62,6 +21,8 @@ type Gist struct {
 
 	Translates, Accepts, Returns bool
 	Next                         string
+	// To is where a DNAT leads. Its port is 0 if the rule keeps the port.
+	To netip.AddrPort
 }
 
 // Gist reads the rule.
@@ -69,7 +30,8 @@ func (r Rule) Gist() Gist {
 	var g Gist
 	var loaded expression
 	var mask attrs
-	for _, x := range r.exprs.list() {
+	constants := map[uint64]attrs{} // by register
+	for _, x := range r.Exprs.list() {
 		switch x.name {
 		case "payload", "meta", "ct":
 			loaded, mask = x, nil
@@ -82,14 +44,26 @@ func (r Rule) Gist() Gist {
 			loaded, g.IPsec = x, true
 		case "masq", "nat":
 			g.Translates = true
+			if x.name == "nat" && x.data.Get(unix.NFTA_NAT_TYPE).Uint() == unix.NFT_NAT_DNAT {
+				g.To = targetOf(x, constants)
+			}
 		case "immediate":
-			const accept = 1
+			constants[x.data.Get(unix.NFTA_IMMEDIATE_DREG).Uint()] = x.data.Get(unix.NFTA_IMMEDIATE_DATA).Get(unix.NFTA_DATA_VALUE)
 			verdict := x.data.Get(unix.NFTA_IMMEDIATE_DATA).Get(unix.NFTA_DATA_VERDICT)
 			code := int32(verdict.Get(unix.NFTA_VERDICT_CODE).Uint())
-			g.Accepts, g.Returns, g.Next = code == accept, code == unix.NFT_RETURN, verdict.Get(unix.NFTA_VERDICT_CHAIN).Text()
+			g.Accepts, g.Returns, g.Next = code == Accept, code == unix.NFT_RETURN, verdict.Get(unix.NFTA_VERDICT_CHAIN).Text()
 		}
 	}
 	return g
+}
+
+func targetOf(nat expression, constants map[uint64]attrs) netip.AddrPort {
+	addr, ok := netip.AddrFromSlice(constants[nat.data.Get(unix.NFTA_NAT_REG_ADDR_MIN).Uint()])
+	if !ok {
+		return netip.AddrPort{}
+	}
+	port := constants[nat.data.Get(unix.NFTA_NAT_REG_PROTO_MIN).Uint()]
+	return netip.AddrPortFrom(addr, uint16(port.Uint()))
 }
 
 func (g *Gist) compare(table TableID, loaded expression, mask attrs, cmp expression) {
@@ -139,4 +113,22 @@ func prefixFrom(data, mask attrs, size int) netip.Prefix {
 	copy(whole, data)
 	addr, _ := netip.AddrFromSlice(whole)
 	return netip.PrefixFrom(addr, length)
+}
+
+// Operands returns the addresses that a rule compares with or translates to.
+func (r Rule) Operands() []netip.Addr {
+	var addrs []netip.Addr
+	for _, x := range r.Exprs.list() {
+		var data attrs
+		switch x.name {
+		case "cmp":
+			data = x.data.Get(unix.NFTA_CMP_DATA)
+		case "immediate":
+			data = x.data.Get(unix.NFTA_IMMEDIATE_DATA)
+		}
+		if addr, ok := netip.AddrFromSlice(data.Get(unix.NFTA_DATA_VALUE)); ok {
+			addrs = append(addrs, addr)
+		}
+	}
+	return addrs
 }

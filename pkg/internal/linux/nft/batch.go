@@ -1,0 +1,135 @@
+package nft
+
+import (
+	"encoding/binary"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"ip-masq/pkg/internal/linux/nfnetlink"
+)
+
+// Batch is a transaction on one table.
+type Batch struct {
+	Table    TableID
+	messages []nfnetlink.Message
+}
+
+func (b *Batch) add(operation, flags uint16, rest attrs) {
+	b.messages = append(b.messages, b.Table.message(operation, flags, rest))
+}
+
+// Empty reports whether the batch changes nothing.
+func (b *Batch) Empty() bool { return len(b.messages) == 0 }
+
+// Commit applies the whole batch, or none of it.
+func (b *Batch) Commit(conn *nfnetlink.Conn) error { return conn.Commit(b.messages) }
+
+// AddTable makes the table, or wakes it if it is dormant.
+func (b *Batch) AddTable() {
+	b.add(unix.NFT_MSG_NEWTABLE, unix.NLM_F_CREATE, attrs{}.PutUint32(unix.NFTA_TABLE_FLAGS, 0))
+}
+
+// DeleteTable removes the table and all that it holds.
+func (b *Batch) DeleteTable() { b.add(unix.NFT_MSG_DELTABLE, 0, nil) }
+
+func namedChain(name string) attrs { return attrs{}.PutText(unix.NFTA_CHAIN_NAME, name) }
+
+// AddChain makes a chain that has no hook.
+func (b *Batch) AddChain(name string) {
+	b.add(unix.NFT_MSG_NEWCHAIN, unix.NLM_F_CREATE, namedChain(name))
+}
+
+// AddBaseChain makes a chain that accepts what its rules leave undecided.
+func (b *Batch) AddBaseChain(name string, at Hook) {
+	where := attrs{}.PutUint32(unix.NFTA_HOOK_HOOKNUM, at.Number).PutUint32(unix.NFTA_HOOK_PRIORITY, uint32(at.Priority))
+	b.add(unix.NFT_MSG_NEWCHAIN, unix.NLM_F_CREATE, namedChain(name).Nest(unix.NFTA_CHAIN_HOOK, where).PutText(unix.NFTA_CHAIN_TYPE, at.Type))
+}
+
+func ruleIn(chain string) attrs { return attrs{}.PutText(unix.NFTA_RULE_CHAIN, chain) }
+
+// FlushChain removes a chain's rules.
+func (b *Batch) FlushChain(name string) { b.add(unix.NFT_MSG_DELRULE, 0, ruleIn(name)) }
+
+// DeleteChain removes a chain that nothing leads to.
+func (b *Batch) DeleteChain(name string) { b.add(unix.NFT_MSG_DELCHAIN, 0, namedChain(name)) }
+
+// AddRules appends to a chain.
+func (b *Batch) AddRules(chain string, rules []Exprs) {
+	for _, rule := range rules {
+		b.add(unix.NFT_MSG_NEWRULE, unix.NLM_F_CREATE|unix.NLM_F_APPEND, ruleIn(chain).Nest(unix.NFTA_RULE_EXPRESSIONS, attrs(rule)))
+	}
+}
+
+func namedSet(name string) attrs { return attrs{}.PutText(unix.NFTA_SET_NAME, name) }
+
+// AddSet makes a set, or with NFT_SET_MAP a verdict map.
+func (b *Batch) AddSet(name string, flags, keyType, keyLen uint32) {
+	set := namedSet(name).PutUint32(unix.NFTA_SET_FLAGS, flags).PutUint32(unix.NFTA_SET_KEY_TYPE, keyType).
+		PutUint32(unix.NFTA_SET_KEY_LEN, keyLen).PutUint32(unix.NFTA_SET_ID, uint32(len(b.messages))+1)
+	if flags&unix.NFT_SET_MAP != 0 {
+		set = set.PutUint32(unix.NFTA_SET_DATA_TYPE, unix.NFT_DATA_VERDICT)
+	}
+	// Tells nft that the keys are big-endian, as addresses are.
+	const keyByteOrder, bigEndian = 0, 2
+	set = set.Put(unix.NFTA_SET_USERDATA, binary.NativeEndian.AppendUint32([]byte{keyByteOrder, 4}, bigEndian))
+	b.add(unix.NFT_MSG_NEWSET, unix.NLM_F_CREATE, set)
+}
+
+// DeleteSet removes a set that no rule uses.
+func (b *Batch) DeleteSet(name string) { b.add(unix.NFT_MSG_DELSET, 0, namedSet(name)) }
+
+// Element is a member of a set, or of a verdict map if it has a chain.
+type Element struct {
+	// Key holds the bytes of the key.
+	Key            string
+	Chain, Comment string
+	EndsInterval   bool
+}
+
+// Addr reads the key as an address.
+func (e Element) Addr() netip.Addr {
+	addr, _ := netip.AddrFromSlice([]byte(e.Key))
+	return addr
+}
+
+func (e Element) encode() attrs {
+	item := attrs{}.Nest(unix.NFTA_SET_ELEM_KEY, value([]byte(e.Key)))
+	if e.EndsInterval {
+		item = item.PutUint32(unix.NFTA_SET_ELEM_FLAGS, unix.NFT_SET_ELEM_INTERVAL_END)
+	}
+	if e.Chain != "" {
+		item = item.Nest(unix.NFTA_SET_ELEM_DATA, verdictData(unix.NFT_GOTO, e.Chain))
+	}
+	if e.Comment != "" {
+		item = item.Put(unix.NFTA_SET_ELEM_USERDATA, append([]byte{userdataComment, byte(len(e.Comment) + 1)}, e.Comment+"\x00"...))
+	}
+	return item
+}
+
+func elementList(set string, elements []Element) attrs {
+	var list attrs
+	for _, e := range elements {
+		list = list.Nest(unix.NFTA_LIST_ELEM, e.encode())
+	}
+	return namedSet(set).Nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS, list)
+}
+
+// A list of elements is one attribute, of at most 64 KiB. Ours are under 256 bytes.
+const elementsPerMessage = 250
+
+// AddElements fails the batch if the set has one of them already.
+func (b *Batch) AddElements(set string, elements []Element) {
+	for chunk := range slices.Chunk(elements, elementsPerMessage) {
+		b.add(unix.NFT_MSG_NEWSETELEM, unix.NLM_F_CREATE|unix.NLM_F_EXCL, elementList(set, chunk))
+	}
+}
+
+// DeleteElement fails the batch if the set lacks the key.
+func (b *Batch) DeleteElement(set, key string) {
+	b.add(unix.NFT_MSG_DELSETELEM, 0, elementList(set, []Element{{Key: key}}))
+}
+
+// FlushSet removes a set's elements.
+func (b *Batch) FlushSet(name string) { b.add(unix.NFT_MSG_DELSETELEM, 0, namedSet(name)) }

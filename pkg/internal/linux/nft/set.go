@@ -1,0 +1,60 @@
+package nft
+
+import (
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"ip-masq/pkg/internal/linux/nfnetlink"
+)
+
+// Sets lists the names of the table's sets and maps. It leaves out anonymous
+// ones, which come and go with their rules.
+func (t TableID) Sets(conn *nfnetlink.Conn) ([]string, error) {
+	sets, err := t.dump(conn, unix.NFT_MSG_GETSET, nil)
+	var names []string
+	for _, set := range sets {
+		if set.Get(unix.NFTA_SET_FLAGS).Uint()&unix.NFT_SET_ANONYMOUS == 0 {
+			names = append(names, set.Get(unix.NFTA_SET_NAME).Text())
+		}
+	}
+	return names, err
+}
+
+// HasElement looks up one key.
+func (t TableID) HasElement(conn *nfnetlink.Conn, set, key string) (bool, error) {
+	return t.get(conn, unix.NFT_MSG_GETSETELEM, elementList(set, []Element{{Key: key}}), nil)
+}
+
+func decodeElement(a attrs) Element {
+	return Element{
+		Key:          string(a.Get(unix.NFTA_SET_ELEM_KEY).Get(unix.NFTA_DATA_VALUE)),
+		Chain:        a.Get(unix.NFTA_SET_ELEM_DATA).Get(unix.NFTA_DATA_VERDICT).Get(unix.NFTA_VERDICT_CHAIN).Text(),
+		Comment:      commentIn(a.Get(unix.NFTA_SET_ELEM_USERDATA)),
+		EndsInterval: a.Get(unix.NFTA_SET_ELEM_FLAGS).Uint()&unix.NFT_SET_ELEM_INTERVAL_END != 0,
+	}
+}
+
+// Elements lists a set. A hash table that is resized during the dump repeats
+// some elements and skips others, so a repeat means reading again.
+func (t TableID) Elements(conn *nfnetlink.Conn, set string) ([]Element, error) {
+	const attempts = 10
+	for range attempts {
+		pages, err := t.dump(conn, unix.NFT_MSG_GETSETELEM, namedSet(set))
+		if err != nil {
+			return nil, err
+		}
+		var elements []Element
+		seen := map[Element]bool{}
+		for _, page := range pages {
+			for _, item := range page.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
+				e := decodeElement(item)
+				elements, seen[e] = append(elements, e), true
+			}
+		}
+		if len(seen) == len(elements) {
+			return elements, nil
+		}
+	}
+	return nil, fmt.Errorf("nftables set %s kept changing while it was being read; try again", set)
+}
