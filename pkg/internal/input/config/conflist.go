@@ -12,6 +12,7 @@ import (
 	"github.com/tidwall/gjson"
 	"go.yaml.in/yaml/v3"
 
+	"ip-masq/pkg/internal/input/config/document"
 	"ip-masq/pkg/policy"
 )
 
@@ -30,7 +31,7 @@ type Conflist struct {
 
 // IsConflist tells a runtime's file from a policy file.
 func IsConflist(file File) bool {
-	text, _ := decodeText(file.Data) // ParseFiles reports what is not text
+	text, _ := document.Decode(file.Data) // ParseFiles reports what is not text
 	root := gjson.ParseBytes(text)
 	return filepath.Ext(file.Name) == ".conflist" ||
 		root.IsObject() && (member(root, "cniVersion").Exists() || member(root, "plugins").Exists() || member(root, "type").Str == pluginType)
@@ -39,11 +40,11 @@ func IsConflist(file File) bool {
 // LoadConflist checks a conflist as a runtime and an ADD would, with the policy
 // files that it names. A file that holds our entry alone is taken too.
 func LoadConflist(file File) (*Conflist, error) {
-	r := reader{position: position{file: file.Name}, inConflist: true}
+	r := reader{Position: document.Position{File: file.Name}, inConflist: true}
 	if err := r.checkJSON(file.Data); err != nil {
 		return nil, err
 	}
-	documents, err := r.documents(file.Data)
+	documents, err := r.parse(file.Data)
 	if err != nil {
 		return nil, err
 	}
@@ -83,11 +84,11 @@ func (r *reader) checkJSON(data []byte) error {
 	if !errors.As(json.Unmarshal(data, new(json.RawMessage)), &syntax) {
 		return nil
 	}
-	if text, _ := decodeText(data); json.Valid(text) {
-		return invalid(r.line(0), "runtimes cannot read this file's encoding", "save it as UTF-8, with no byte-order mark and no no-break spaces")
+	if text, _ := document.Decode(data); json.Valid(text) {
+		return invalid(r.Line(0), "runtimes cannot read this file's encoding", "save it as UTF-8, with no byte-order mark and no no-break spaces")
 	}
 	line := 1 + bytes.Count(data[:max(syntax.Offset-1, 0)], []byte("\n"))
-	return invalid(r.line(line), "not valid JSON: "+syntax.Error(), "runtimes take strict JSON: no comments, and no comma after the last item")
+	return invalid(r.Line(line), "not valid JSON: "+syntax.Error(), "runtimes take strict JSON: no comments, and no comma after the last item")
 }
 
 // exact returns an object's member as libcni would find it, or an empty node.
@@ -108,20 +109,20 @@ func (r *reader) findEntry(root *yaml.Node) (*yaml.Node, error) {
 		return root, nil
 	}
 	if name := exact(root, "name"); utils.ValidateNetworkName(name.Value) != nil {
-		return nil, badValue(r.at(name), "name", name.Value, "use letters, digits and _.-, with a letter or a digit first")
+		return nil, badValue(r.At(name), "name", name.Value, "use letters, digits and _.-, with a letter or a digit first")
 	}
 	if version := exact(root, "cniVersion"); !slices.Contains([]string{"0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"}, version.Value) {
-		return nil, badValue(r.at(version), "cniVersion", version.Value, "use 0.3.0, 0.3.1, 0.4.0, 1.0.0 or 1.1.0")
+		return nil, badValue(r.At(version), "cniVersion", version.Value, "use 0.3.0, 0.3.1, 0.4.0, 1.0.0 or 1.1.0")
 	}
 	plugins := exact(root, "plugins").Content
 	i := slices.IndexFunc(plugins, isOurs)
 	switch {
 	case i < 0:
-		return nil, invalid(r.line(0), `no plugin has "type": "ip-masq"`, "add one with: ip-masq install --conflist "+Place(policy.Origin{File: r.file}))
+		return nil, invalid(r.Line(0), `no plugin has "type": "ip-masq"`, "add one with: ip-masq install --conflist "+Place(policy.Origin{File: r.File}))
 	case i == 0:
-		return nil, invalid(r.at(plugins[0]), "ip-masq is the first plugin", "put it after the one that gives the container its address, such as bridge or ptp")
+		return nil, invalid(r.At(plugins[0]), "ip-masq is the first plugin", "put it after the one that gives the container its address, such as bridge or ptp")
 	case slices.ContainsFunc(plugins[i+1:], isOurs):
-		return nil, invalid(r.at(plugins[i]), "ip-masq is in the list twice", "join the two entries: the second would replace the first")
+		return nil, invalid(r.At(plugins[i]), "ip-masq is in the list twice", "join the two entries: the second would replace the first")
 	}
 	return plugins[i], nil
 }

@@ -37,16 +37,16 @@ var (
 	workloadKeys = []string{"match", keyKeep, keyMasquerade, "snat", "randomFully"}
 )
 
-func (r *reader) readSettings(document *yaml.Node) error {
-	return r.eachKey(field{key: wholeDocument, node: document}, topKeys, func(name string, f field) error {
+func (r *reader) readSettings(tree *yaml.Node) error {
+	return r.eachKey(field{key: wholeDocument, node: tree}, topKeys, func(name string, f field) error {
 		switch name {
 		case "masqLinkLocal", "masqLinkLocalIPv6", "resyncInterval", "cidrLimit":
 			if r.source.AgentFile == "" {
-				r.source.AgentFile = r.file
+				r.source.AgentFile = r.File
 			}
 		case "dataDir", keyConfigPaths:
 			if !r.inConflist {
-				return invalid(r.at(f.keyNode), name+" cannot be set in a policy file", "move it to the conflist")
+				return invalid(r.At(f.keyNode), name+" cannot be set in a policy file", "move it to the conflist")
 			}
 		}
 		return r.readSetting(name, f)
@@ -63,7 +63,7 @@ func (r *reader) readSetting(name string, f field) error {
 		return r.readRanges(f, &s.Lists.Masquerade)
 	case "masquerade":
 		if !f.null() {
-			s.MasqueradeOrigin = r.at(f.keyNode)
+			s.MasqueradeOrigin = r.At(f.keyNode)
 		}
 		return readValue(r, f, &s.Masquerade, parseBool)
 	case "masqLinkLocal":
@@ -147,10 +147,10 @@ func (r *reader) readRanges(f field, ranges *[]policy.Range) error {
 			return err
 		}
 		if hadHostBits {
-			r.warn(r.at(item.node), fmt.Sprintf("%s %q has host bits set, and is read as %s", item.key, word, prefixes[0]))
+			r.warn(r.At(item.node), fmt.Sprintf("%s %q has host bits set, and is read as %s", item.key, word, prefixes[0]))
 		}
 		for _, prefix := range prefixes {
-			*ranges = append(*ranges, policy.Range{Prefix: prefix, Origin: r.at(item.node)})
+			*ranges = append(*ranges, policy.Range{Prefix: prefix, Origin: r.At(item.node)})
 		}
 		r.source.Ranges += len(prefixes) - 1 // eachWord counts one
 		return nil
@@ -182,7 +182,7 @@ func (r *reader) readToPorts(f field) error {
 	case err != nil:
 		return err
 	case len(ranges) > maxToPorts:
-		return invalid(r.at(f.node), fmt.Sprintf("toPorts has more than %d separate ranges", maxToPorts), "use fewer, wider ranges")
+		return invalid(r.At(f.node), fmt.Sprintf("toPorts has more than %d separate ranges", maxToPorts), "use fewer, wider ranges")
 	case !f.null():
 		r.source.ToPorts = some(ranges)
 	}
@@ -205,7 +205,7 @@ func (r *reader) readAllowance(f field) error {
 func (r *reader) readSNAT(list field, layer policy.Layer, entries *[]policy.SNAT) error {
 	return r.eachItem(list, func(item field) error {
 		entry, err := r.readSNATEntry(item)
-		entry.Layer, entry.Origin = layer, r.at(item.node)
+		entry.Layer, entry.Origin = layer, r.At(item.node)
 		*entries = append(*entries, entry)
 		return err
 	})
@@ -230,12 +230,12 @@ func (r *reader) readSNATEntry(item field) (policy.SNAT, error) {
 			entry.Ports, err = r.readPorts(f)
 		}
 		if r.source.Ranges == count {
-			r.warn(r.at(f.keyNode), f.key+" is empty, so the entry matches all "+name)
+			r.warn(r.At(f.keyNode), f.key+" is empty, so the entry matches all "+name)
 		}
 		return err
 	})
 	entry.To, entry.Protocol = to.Value, protocol.Value
-	switch at := r.at(item.node); {
+	switch at := r.At(item.node); {
 	case err != nil:
 		return entry, err
 	case !to.Set:
@@ -253,16 +253,16 @@ func (r *reader) keepOwnFamily(item field, entry *policy.SNAT) error {
 	switch len(entry.Destinations) {
 	case written:
 	case 0:
-		return invalid(r.at(item.node), fmt.Sprintf("%s has no destination in the address family of %s", item.key, entry.To),
+		return invalid(r.At(item.node), fmt.Sprintf("%s has no destination in the address family of %s", item.key, entry.To),
 			"write one entry for each family: IPv4 is never translated to IPv6, nor the reverse")
 	default:
-		r.warn(r.at(item.node), fmt.Sprintf("%s: destinations outside the address family of %s are ignored", item.key, entry.To))
+		r.warn(r.At(item.node), fmt.Sprintf("%s: destinations outside the address family of %s are ignored", item.key, entry.To))
 	}
 	return nil
 }
 
 func (r *reader) readWorkload(item field) error {
-	w := Workload{Origin: r.at(item.node)}
+	w := Workload{Origin: r.At(item.node)}
 	hasMatch := false
 	err := r.eachKey(item, workloadKeys, func(name string, f field) (err error) {
 		switch name {
@@ -311,10 +311,10 @@ func (r *reader) readMatch(match field) ([]Condition, error) {
 			return nil, r.wrongShape(m, `one name, or a glob such as "billing-*"`)
 		}
 		if strings.Contains(condition.Glob, "${") || strings.Contains(condition.Glob, "{{") {
-			return nil, badValue(r.at(m.node), m.key, condition.Glob, "nothing is expanded here: fill in the template")
+			return nil, badValue(r.At(m.node), m.key, condition.Glob, "nothing is expanded here: fill in the template")
 		}
 		if _, err := matchGlob(condition.Glob, ""); err != nil {
-			return nil, badValue(r.at(m.node), m.key, condition.Glob, `use a glob with *, ? and [a-z]; write \[ for a bracket`)
+			return nil, badValue(r.At(m.node), m.key, condition.Glob, `use a glob with *, ? and [a-z]; write \[ for a bracket`)
 		}
 		seen[condition.Key] = m.keyNode
 		conditions = append(conditions, condition)

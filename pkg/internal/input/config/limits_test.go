@@ -7,6 +7,8 @@ import (
 	"testing"
 
 	. "github.com/onsi/gomega"
+
+	"ip-masq/pkg/internal/input/config/document"
 )
 
 // manyRanges writes count distinct ranges, each by format.
@@ -55,8 +57,8 @@ func bombs() map[string]struct{ text, want string } {
 		"tiny keys":             {fill("a:\n"), many},
 		"tiny documents":        {fill("---\n"), many},
 		"items in a comment":    {`x: [" #", ` + fill("a,") + "]", many},
-		"the most tiny keys":    {"x: {" + strings.Repeat("a,", maxElements-10) + "\t", "not valid YAML"},
-		"the most tiny pairs":   {"x: [" + strings.Repeat("a: b,", maxElements/2-10) + "\t", "not valid YAML"},
+		"the most tiny keys":    {"x: {" + strings.Repeat("a,", document.MaxElements-10) + "\t", "not valid YAML"},
+		"the most tiny pairs":   {"x: [" + strings.Repeat("a: b,", document.MaxElements/2-10) + "\t", "not valid YAML"},
 		"open brackets":         {fill("["), many},
 		"deep JSON":             {strings.Repeat("[", 9_000) + `"` + strings.Repeat("a", MaxBytes/2) + `"` + strings.Repeat("]", 9_000), "levels deep"},
 		"deep YAML":             {strings.Repeat("- ", 20_000), "max depth"},

@@ -2,24 +2,26 @@ package config
 
 import (
 	"go.yaml.in/yaml/v3"
+
+	"ip-masq/pkg/internal/input/config/document"
 )
 
 // ParseEntry reads a Call's Entry.
 func ParseEntry(entry []byte) (*Source, error) {
-	r := reader{position: position{file: ConflistOrigin, pinned: true}, inConflist: true}
+	r := reader{Position: document.Position{File: ConflistOrigin, Pinned: true}, inConflist: true}
 	if r.source.Bytes = len(entry); len(entry) > MaxBytes {
-		return nil, tooLarge(r.line(0))
+		return nil, tooLarge(r.Line(0))
 	}
-	documents, err := r.documents(entry)
+	trees, err := r.parse(entry)
 	if err != nil {
 		return nil, err
 	}
-	return r.readEntry(documents...)
+	return r.readEntry(trees...)
 }
 
-func (r *reader) readEntry(documents ...*yaml.Node) (*Source, error) {
-	for _, document := range documents {
-		if err := r.readSettings(document); err != nil {
+func (r *reader) readEntry(trees ...*yaml.Node) (*Source, error) {
+	for _, tree := range trees {
+		if err := r.readSettings(tree); err != nil {
 			return nil, err
 		}
 	}
@@ -30,9 +32,9 @@ func (r *reader) readEntry(documents ...*yaml.Node) (*Source, error) {
 func ParseFiles(files []File) (*Source, error) {
 	var r reader
 	for _, file := range files {
-		r.position = position{file: file.Name}
+		r.Position = document.Position{File: file.Name}
 		if file.Missing {
-			r.warn(r.line(0), "named in configPaths, but does not exist")
+			r.warn(r.Line(0), "named in configPaths, but does not exist")
 		} else if err := r.readFile(file.Data); err != nil {
 			return nil, err
 		}
@@ -50,11 +52,11 @@ func (r *reader) finish() (*Source, error) {
 // text charges a file to the limit and decodes it.
 func (r *reader) text(data []byte) ([]byte, error) {
 	if r.source.Bytes += len(data); r.source.Bytes > MaxBytes {
-		return nil, tooLarge(r.line(0))
+		return nil, tooLarge(r.Line(0))
 	}
-	text, err := decodeText(data)
+	text, err := document.Decode(data)
 	if err != nil {
-		return nil, invalid(r.line(0), "not text: "+err.Error(), "save it as UTF-8")
+		return nil, invalid(r.Line(0), "not text: "+err.Error(), "save it as UTF-8")
 	}
 	return text, nil
 }
@@ -64,13 +66,13 @@ func (r *reader) readFile(data []byte) error {
 	if err != nil {
 		return err
 	}
-	documents, err := r.documents(text)
+	trees, err := r.parse(text)
 	if err != nil {
 		return err
 	}
 	held := blank
-	for _, document := range documents {
-		inDocument, err := r.readDocument(document, 0)
+	for _, tree := range trees {
+		inDocument, err := r.readDocument(tree, 0)
 		if err != nil {
 			return err
 		}
@@ -78,10 +80,10 @@ func (r *reader) readFile(data []byte) error {
 	}
 	switch held {
 	case foreign:
-		return invalid(r.line(0), "no ConfigMap here has a policy", `put it in a ConfigMap's data, under the key "config" or one that starts with "ip-masq"`)
+		return invalid(r.Line(0), "no ConfigMap here has a policy", `put it in a ConfigMap's data, under the key "config" or one that starts with "ip-masq"`)
 	case blank, blankPolicy:
-		r.warn(r.line(0), "the file is empty; write {} for a policy with no settings")
+		r.warn(r.Line(0), "the file is empty; write {} for a policy with no settings")
 	}
-	r.source.Files = append(r.source.Files, FileSummary{Name: r.file, Empty: held != settings})
+	r.source.Files = append(r.source.Files, FileSummary{Name: r.File, Empty: held != settings})
 	return nil
 }

@@ -9,20 +9,19 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"ip-masq/pkg/internal/input/config/document"
 	"ip-masq/pkg/policy"
 )
-
-const nullTag = "!!null"
 
 // reader walks documents into one Source. It knows shapes: objects, lists and
 // single values. What the keys mean is in keys.go.
 type reader struct {
-	position
+	document.Position
+	parser     document.Parser
 	source     Source
 	inConflist bool
-	// elements and cost are spent over all documents, so that many small bombs
-	// do no more harm than one.
-	elements, cost int
+	// cost is spent over all documents, so that many small bombs do no more harm than one.
+	cost int
 }
 
 // field is a value with the key that leads to it, such as snat[0].to.
@@ -33,7 +32,7 @@ type field struct {
 	keyNode *yaml.Node
 }
 
-func (f field) null() bool { return f.node.Kind == yaml.ScalarNode && f.node.Tag == nullTag }
+func (f field) null() bool { return f.node.Kind == yaml.ScalarNode && f.node.Tag == document.NullTag }
 
 func (f field) text() string { return strings.TrimSpace(f.node.Value) }
 
@@ -46,10 +45,22 @@ func (r *reader) warn(at policy.Origin, message string) {
 	}
 }
 
+func (r *reader) parse(text []byte) ([]*yaml.Node, error) {
+	trees, fault := r.parser.Parse(text)
+	if fault != nil {
+		return nil, r.refuse(fault)
+	}
+	return trees, nil
+}
+
+func (r *reader) refuse(fault *document.Fault) error {
+	return invalid(r.Line(fault.Line), fault.Message, fault.Remedy)
+}
+
 // charge is what stops alias bombs.
 func (r *reader) charge(node *yaml.Node, cost int) error {
 	if r.cost += cost; r.cost > maxCost {
-		return invalid(r.at(node), "too much to read, with each alias expanded", "use fewer aliases, and remove what is not policy")
+		return invalid(r.At(node), "too much to read, with each alias expanded", "use fewer aliases, and remove what is not policy")
 	}
 	return nil
 }
@@ -62,8 +73,8 @@ func (r *reader) visit(node *yaml.Node) (*yaml.Node, error) {
 	if err := r.charge(node, nodeCost+len(node.Value)); err != nil {
 		return nil, err
 	}
-	if node.Style&yaml.TaggedStyle != 0 && !slices.Contains([]string{"!!str", "!!int", "!!bool", "!!seq", "!!map", nullTag}, node.Tag) {
-		return nil, invalid(r.at(node), "unknown YAML tag "+quote(node.Tag), "remove it: nothing is included or negated here; an exception goes in the other list")
+	if node.Style&yaml.TaggedStyle != 0 && !slices.Contains([]string{"!!str", "!!int", "!!bool", "!!seq", "!!map", document.NullTag}, node.Tag) {
+		return nil, invalid(r.At(node), "unknown YAML tag "+quote(node.Tag), "remove it: nothing is included or negated here; an exception goes in the other list")
 	}
 	return node, nil
 }
@@ -81,7 +92,7 @@ func (r *reader) wrongShape(f field, want string) error {
 	case f.null():
 		found = "empty"
 	}
-	return invalid(r.at(f.node), fmt.Sprintf("%s is %s", f.key, found), "use "+want)
+	return invalid(r.At(f.node), fmt.Sprintf("%s is %s", f.key, found), "use "+want)
 }
 
 // members returns an object's own members, then those it inherits through <<.
@@ -91,8 +102,8 @@ func (r *reader) members(object field, depth int) ([]field, error) {
 		return nil, nil
 	case object.node.Kind != yaml.MappingNode:
 		return nil, r.wrongShape(object, `keys with values, as in "key: value"`)
-	case depth > maxDepth:
-		return nil, tooDeep(r.at(object.node))
+	case depth > document.MaxDepth:
+		return nil, r.refuse(document.TooDeep(object.node.Line))
 	}
 	var members, inherited []field
 	for pair := range slices.Chunk(object.node.Content, 2) {
@@ -107,7 +118,7 @@ func (r *reader) members(object field, depth int) ([]field, error) {
 		member := field{key: strings.TrimSpace(key.Value), node: value, keyNode: key}
 		switch {
 		case key.Kind != yaml.ScalarNode:
-			return nil, invalid(r.at(key), "a key of "+object.key+" is not a word", "fill in any {{ template }}: nothing is expanded here")
+			return nil, invalid(r.At(key), "a key of "+object.key+" is not a word", "fill in any {{ template }}: nothing is expanded here")
 		case key.Tag != "!!merge":
 			members = append(members, member)
 		default:
@@ -176,11 +187,11 @@ func (r *reader) eachKey(object field, known []string, read func(name string, f 
 }
 
 func (r *reader) repeatedKey(name string, first, second *yaml.Node) error {
-	return invalid(r.at(second), fmt.Sprintf("the key %s is given twice (first at %s)", quote(name), Place(r.at(first))), "give it once, with all its items")
+	return invalid(r.At(second), fmt.Sprintf("the key %s is given twice (first at %s)", quote(name), Place(r.At(first))), "give it once, with all its items")
 }
 
 func (r *reader) unknownKey(object, m field, known []string) error {
-	at, message := r.at(m.keyNode), "unknown key "+quote(m.key)
+	at, message := r.At(m.keyNode), "unknown key "+quote(m.key)
 	if object.key != wholeDocument {
 		message += " in " + object.key
 	} else if m.key == "$schema" || r.inConflist && belongsToCNI(m.key) {
@@ -220,7 +231,7 @@ func (r *reader) eachItem(list field, read func(field) error) error {
 		}
 		item := field{key: list.key + "[" + strconv.Itoa(i) + "]", node: node}
 		if item.null() || node.Kind == yaml.ScalarNode && item.text() == "" {
-			return invalid(r.at(node), item.key+" is empty", "fill in the item, or remove it")
+			return invalid(r.At(node), item.key+" is empty", "fill in the item, or remove it")
 		}
 		if err := read(item); err != nil {
 			return err
@@ -238,11 +249,11 @@ func (r *reader) eachWord(list field, read func(item field, word string) error) 
 		}
 		for word := range commaSeparated(item.node.Value) {
 			if err := read(item, word); err != nil {
-				return badValue(r.at(item.node), item.key, word, err.Error())
+				return badValue(r.At(item.node), item.key, word, err.Error())
 			}
 			// Ports and interfaces cost rules as ranges do, so they count too.
 			if r.source.Ranges++; r.source.Ranges > maxRanges {
-				return tooManyRanges(r.at(item.node))
+				return tooManyRanges(r.At(item.node))
 			}
 		}
 		return nil
@@ -262,7 +273,7 @@ func commaSeparated(list string) iter.Seq[string] {
 // readValue sets option from a single value, and leaves it alone for a null.
 func readValue[T any](r *reader, f field, option *Option[T], parse func(string) (T, error)) error {
 	if f.null() {
-		r.warn(r.at(f.node), f.key+" has no value, and is ignored")
+		r.warn(r.At(f.node), f.key+" has no value, and is ignored")
 		return nil
 	}
 	if f.node.Kind != yaml.ScalarNode {
@@ -271,7 +282,7 @@ func readValue[T any](r *reader, f field, option *Option[T], parse func(string) 
 	}
 	value, err := parse(f.text())
 	if err != nil {
-		return badValue(r.at(f.node), f.key, f.text(), err.Error())
+		return badValue(r.At(f.node), f.key, f.text(), err.Error())
 	}
 	*option = some(value)
 	return nil

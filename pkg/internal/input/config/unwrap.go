@@ -20,8 +20,8 @@ const (
 )
 
 // readDocument reads settings that stand bare, in a ConfigMap or in Helm values.
-func (r *reader) readDocument(document *yaml.Node, depth int) (content, error) {
-	whole := field{key: wholeDocument, node: document}
+func (r *reader) readDocument(tree *yaml.Node, depth int) (content, error) {
+	whole := field{key: wholeDocument, node: tree}
 	members, err := r.members(whole, depth)
 	if err != nil || whole.null() {
 		return blank, err
@@ -34,11 +34,11 @@ func (r *reader) readDocument(document *yaml.Node, depth int) (content, error) {
 		return blank, err
 	}
 	if !ok {
-		return settings, r.readSettings(document)
+		return settings, r.readSettings(tree)
 	}
 	for _, m := range members {
 		if slices.ContainsFunc(topKeys, m.named) {
-			r.warn(r.at(m.keyNode), quote(m.key)+" is ignored: in Helm values the settings stand under config")
+			r.warn(r.At(m.keyNode), quote(m.key)+" is ignored: in Helm values the settings stand under config")
 		}
 	}
 	return r.readWrapped(wrapped)
@@ -160,12 +160,12 @@ func (r *reader) agentConfig(agent field, err error) (field, bool, error) {
 	}
 	if enabled, ok := find(members, "enabled"); ok {
 		if on, err := parseBool(enabled.text()); err == nil && !on {
-			r.warn(r.at(enabled.node), "enabled: false is for Helm; ip-masq applies these settings all the same")
+			r.warn(r.At(enabled.node), "enabled: false is for Helm; ip-masq applies these settings all the same")
 		}
 	}
 	config, ok, err := r.findOnce(members, func(f field) bool { return f.named("config") })
 	if err == nil && !ok {
-		err = invalid(r.at(agent.keyNode), agent.key+" has no config", "put the settings under "+agent.key+".config")
+		err = invalid(r.At(agent.keyNode), agent.key+" has no config", "put the settings under "+agent.key+".config")
 	}
 	return config, ok, err
 }
@@ -182,19 +182,19 @@ func (r *reader) readWrapped(f field) (content, error) {
 	if err := r.charge(f.node, slowCost); err != nil {
 		return blank, err
 	}
-	outer := r.position
-	defer func() { r.position = outer }()
-	r.position = position{file: outer.file, offset: outer.at(f.node).Line, pinned: f.node.Style&yaml.LiteralStyle == 0}
-	documents, err := r.documents([]byte(f.node.Value))
+	outer := r.Position
+	defer func() { r.Position = outer }()
+	r.Position = outer.Inside(f.node)
+	trees, err := r.parse([]byte(f.node.Value))
 	if err != nil {
 		return blank, err
 	}
 	held := blankPolicy
-	for _, document := range documents {
-		if !(field{node: document}).null() {
+	for _, tree := range trees {
+		if !(field{node: tree}).null() {
 			held = settings
 		}
-		if err := r.readSettings(document); err != nil {
+		if err := r.readSettings(tree); err != nil {
 			return blank, err
 		}
 	}
