@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/tools/install"
 )
 
@@ -59,7 +60,7 @@ func addPlaceFlags(cmd *cobra.Command) {
 
 // newInstaller returns an Installer whose Binary the caller must close.
 func newInstaller(cmd *cobra.Command) (in install.Installer, err error) {
-	in = install.Installer{Layout: install.UsualLayout(), Log: stderrLogger(cmd, slog.LevelWarn)}
+	in = install.Installer{Layout: conflist.UsualLayout(), Log: stderrLogger(cmd, slog.LevelWarn)}
 	for flag, path := range map[string]*string{"conflist": &in.Conflist, "bin-dir": &in.BinDir, dataDirFlag: &in.DataDir} {
 		given := cmd.Flag(flag)
 		if !given.Changed {

@@ -51,3 +51,18 @@ func TestEveryKindOfNetworkIsFound(t *testing.T) {
 		"{web default/nerdctl-web.conflist /leases/web [10.4.1.0/24] [] true br-web false}",
 	}))
 }
+
+func TestWhoMasqueradesWithoutUs(t *testing.T) {
+	dir := writeFiles(t, map[string]string{"on": "FLANNEL_IPMASQ=true\n", "off": "FLANNEL_IPMASQ=false\n"})
+	for plugin, want := range map[string]bool{
+		`"type": "bridge", "ipMasq": true`:                   true,
+		`"type": "bridge", "ipMasq": false`:                  false,
+		`"type": "ptp"`:                                      false,
+		`"type": "flannel", "subnetFile": "` + dir + `/off"`: true,
+		`"type": "flannel", "subnetFile": "` + dir + `/on", "delegate":{"ipMasq":false}`:  true,
+		`"type": "flannel", "subnetFile": "` + dir + `/off", "delegate":{"ipMasq":false}`: false,
+	} {
+		list := mustParse(t, `{"name": "a", "plugins": [{"type": "loopback"}, {`+plugin+`}]}`)
+		NewWithT(t).Expect(list.Main().Masquerades()).To(Equal(want), plugin)
+	}
+}

@@ -7,7 +7,9 @@ import (
 	"path/filepath"
 	"slices"
 
+	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/store/nodelock"
+	"ip-masq/pkg/internal/tools/adopt"
 )
 
 // ErrNotAdopted marks an Install that did all but adopt some containers.
@@ -17,14 +19,14 @@ var ErrNotAdopted = errors.New("the plugin is installed, but not every running c
 // it, and then adopts the containers that started without it. Repeating it
 // changes only what is no longer so. It returns the files that it looks after.
 func (in Installer) Install() (paths []string, err error) {
-	file, err := in.Layout.findConflist(in.Conflist)
+	file, err := in.findConflist()
 	if err != nil {
 		return nil, err
 	}
-	if err := file.checkChainable(); err != nil {
-		return nil, fmt.Errorf("%s: %w", file.path, err)
+	if err := file.Check(); err != nil {
+		return nil, err
 	}
-	binDirs, err := in.Layout.findBinDirs(in.BinDir, file)
+	binDirs, err := in.findBinDirs(file)
 	if err != nil {
 		return nil, err
 	}
@@ -32,22 +34,22 @@ func (in Installer) Install() (paths []string, err error) {
 	if err != nil {
 		return nil, err
 	}
-	edited, err := file.withEntry(dataDir)
+	edited, err := file.WithEntry(dataDir)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", file.path, err)
+		return nil, err
 	}
 	if err := checkRoomForList(file, dataDir); err != nil {
 		return nil, err
 	}
 	network := in.openNetwork(dataDir, edited)
-	if edited.text != file.text {
+	if edited.Text != file.Text {
 		if err := in.prepare(network); err != nil {
 			return nil, fmt.Errorf("not installing, because containers would fail to start: %w", err)
 		}
 	}
 
 	for _, dir := range binDirs {
-		if program := typeOf(file.mainPlugin()); edited.text != file.text && !exists(filepath.Join(dir, program)) {
+		if program := file.Main().Type(); edited.Text != file.Text && !exists(filepath.Join(dir, program)) {
 			in.Report.Warn(fmt.Sprintf("%s does not hold the plugin %q. Unless the runtime looks there, containers will fail to start.", dir, program))
 		}
 		if err := in.placeBinary(dir); err != nil {
@@ -68,13 +70,13 @@ func (in Installer) Install() (paths []string, err error) {
 // prepare makes sure that an ADD would work. It stores the policy as the last
 // good one, so that a bad edit before the first ADD cannot stop containers.
 func (in Installer) prepare(n network) error {
-	call, err := n.call(nil)
+	call, err := n.list.Call(nil)
 	if err != nil {
 		return err
 	}
 	// A dry run may lack the right to try the kernel.
 	if !in.DryRun {
-		if err := n.node.Status(n.name(), call.Entry, false); err != nil {
+		if err := n.node.Status(n.list.Name(), call.Entry, false); err != nil {
 			return err
 		}
 		lock, err := nodelock.Take(n.node.Store().Dir, "install")
@@ -83,7 +85,7 @@ func (in Installer) prepare(n network) error {
 		}
 		defer lock.Release()
 	}
-	rev, err := n.node.Revisions().Resolve(n.name(), call.Entry, false)
+	rev, err := n.node.Revisions().Resolve(n.list.Name(), call.Entry, false)
 	if err != nil {
 		return err
 	}
@@ -96,55 +98,72 @@ func (in Installer) prepare(n network) error {
 	if in.DryRun {
 		return nil
 	}
-	return n.node.Revisions().Save(n.name(), rev)
+	return n.node.Revisions().Save(n.list.Name(), rev)
 }
 
 // placeEntry returns the path that the list has afterwards.
-func (in Installer) placeEntry(file conflistFile, edited conflist) (string, error) {
-	if edited.text == file.text {
-		return file.path, nil
+func (in Installer) placeEntry(file conflist.File, edited conflist.List) (string, error) {
+	if edited.Text == file.Text {
+		return file.Path, nil
 	}
-	path, text := file.path, fmt.Sprintf("Adding ip-masq to the network %q in %s", file.name(), file.path)
-	if file.lone {
-		path = listPath(file.path)
+	path, text := file.Path, fmt.Sprintf("Adding ip-masq to the network %q in %s", file.Name(), file.Path)
+	if file.Lone {
+		path = listPath(file.Path)
 		text += ", which becomes " + filepath.Base(path)
 	}
-	return path, in.change(text, unifiedDiff(file.path, file.text, path, edited.text), func() error {
+	return path, in.change(text, unifiedDiff(file.Path, file.Text, path, edited.Text), func() error {
 		// The list first, so that the folder is never without the network.
-		if err := file.writeAs(path, edited.text); err != nil || !file.lone {
+		if err := writeAs(file, path, edited.Text); err != nil || !file.Lone {
 			return err
 		}
-		return os.Rename(file.path, file.path+keptSuffix)
+		return os.Rename(file.Path, file.Path+keptSuffix)
 	})
 }
 
 // checkRoomForList refuses to turn a lone plugin's file into a list that is
 // someone else's. Ours is there if an install was cut short, or if the file's
 // owner has written it again.
-func checkRoomForList(file conflistFile, dataDir string) error {
-	path := listPath(file.path)
-	if !file.lone {
+func checkRoomForList(file conflist.File, dataDir string) error {
+	path := listPath(file.Path)
+	if !file.Lone {
 		return nil
 	}
-	if !slices.Contains(loneExtensions(), filepath.Ext(file.path)) {
-		return fmt.Errorf(`%s has no "plugins" list, so runtimes read it only if its name ends in .conf; rename it`, file.path)
+	if !slices.Contains(conflist.LoneExtensions(), filepath.Ext(file.Path)) {
+		return fmt.Errorf(`%s has no "plugins" list, so runtimes read it only if its name ends in .conf; rename it`, file.Path)
 	}
-	if !exists(path) || isListOf(path, file.path, dataDir) || isListOf(path, file.path+keptSuffix, dataDir) {
+	if !exists(path) || isListOf(path, file.Path, dataDir) || isListOf(path, file.Path+keptSuffix, dataDir) {
 		return nil
 	}
-	return fmt.Errorf("%s has to become %s, which exists; remove the one that is not in use", file.path, path)
+	return fmt.Errorf("%s has to become %s, which exists; remove the one that is not in use", file.Path, path)
 }
 
 // isListOf reports whether the file at list is just what Install makes of the one at lone.
 func isListOf(list, lone, dataDir string) bool {
-	original, err := readConflist(lone)
+	original, err := conflist.Read(lone)
 	if err != nil {
 		return false
 	}
-	made, err := original.withEntry(dataDir)
+	made, err := original.WithEntry(dataDir)
 	if err != nil {
 		return false
 	}
 	text, err := os.ReadFile(list)
-	return err == nil && string(text) == made.text
+	return err == nil && string(text) == made.Text
+}
+
+// adoptRunning gives the policy to each running container that has no record.
+func (in Installer) adoptRunning(n network) error {
+	running := adopt.Network{List: n.list, Node: n.node, Results: in.Layout.Results, Warn: in.Report.Warn}
+	unadopted, err := running.Unadopted()
+	if err != nil && in.DryRun {
+		in.Report.Warn("Cannot tell which containers would be adopted: " + err.Error())
+		return nil
+	}
+	if err != nil || len(unadopted) == 0 {
+		return err
+	}
+	if running.MayResetFlows() {
+		in.Report.Warn("The kernel tracks no connection here, so it cannot tell open ones from new. Any that the policy masquerades will be reset.")
+	}
+	return in.change("Adopting "+countContainers(len(unadopted)), "", func() error { return running.Adopt(unadopted) })
 }

@@ -10,7 +10,10 @@ import (
 
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/input/conflist"
 )
+
+const pluginType = conflist.EntryType
 
 // Installer holds what the operator chose. Paths that are empty are looked for.
 type Installer struct {
@@ -18,7 +21,7 @@ type Installer struct {
 	DryRun, Force             bool
 
 	Binary *Binary
-	Layout Layout
+	Layout conflist.Layout
 	Report Reporter
 	Log    *slog.Logger
 }
@@ -42,27 +45,27 @@ func (in Installer) change(text, diff string, apply func() error) error {
 
 // dataDirOf returns the folder of the network's records. An entry that exists
 // knows better than the flag, which must not contradict it.
-func (in Installer) dataDirOf(file conflistFile) (string, error) {
-	if !file.entry().Exists() {
+func (in Installer) dataDirOf(file conflist.File) (string, error) {
+	if !file.Entry().Exists() {
 		return cmp.Or(in.DataDir, config.DefaultDataDir), nil
 	}
-	call, err := file.call(nil)
+	call, err := file.Call(nil)
 	if err != nil {
-		return "", fmt.Errorf("%s: %w", file.path, err)
+		return "", err
 	}
 	if in.DataDir != "" && filepath.Clean(in.DataDir) != filepath.Clean(call.DataDir) {
-		return "", fmt.Errorf("%s keeps its records in %s, not in %s; leave out --data-dir", file.path, call.DataDir, in.DataDir)
+		return "", fmt.Errorf("%s keeps its records in %s, not in %s; leave out --data-dir", file.Path, call.DataDir, in.DataDir)
 	}
 	return call.DataDir, nil
 }
 
 // network is a conflist and the node that keeps its records.
 type network struct {
-	conflist
+	list conflist.List
 	node *node.Node
 }
 
-func (in Installer) openNetwork(dataDir string, c conflist) network {
+func (in Installer) openNetwork(dataDir string, c conflist.List) network {
 	return network{c, node.Open(dataDir, in.Log)}
 }
 

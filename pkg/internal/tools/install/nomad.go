@@ -9,6 +9,7 @@ import (
 
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/input/conflist"
 )
 
 const (
@@ -42,7 +43,7 @@ func (in Installer) InstallNomad() error {
 			return err
 		}
 	}
-	realDir := append(holding(in.Layout.binDirsFor("/opt/cni/config"), "bridge"), defaultNomadPath)[0]
+	realDir := append(holding(in.Layout.BinDirsFor("/opt/cni/config"), "bridge"), defaultNomadPath)[0]
 	in.Report.Note(fmt.Sprintf("Put this in the client block of Nomad's configuration, and restart the agent:\n\n  cni_path = %q\n", dir+":"+realDir))
 	return nil
 }
@@ -112,9 +113,9 @@ func (in Installer) handBack(host *node.Node) error {
 // conflistThatMayUse returns a conflist that names ip-masq while no usual
 // folder holds it: Nomad would then have been finding it beside the links.
 func (in Installer) conflistThatMayUse() string {
-	for _, path := range in.Layout.conflists() {
-		file, err := readConflist(path)
-		if err == nil && file.entry().Exists() && len(holding(in.Layout.binDirsFor(filepath.Dir(path)), pluginType)) == 0 {
+	for _, path := range in.Layout.Paths() {
+		file, err := conflist.Read(path)
+		if err == nil && file.Entry().Exists() && len(holding(in.Layout.BinDirsFor(filepath.Dir(path)), pluginType)) == 0 {
 			return path
 		}
 	}

@@ -8,7 +8,9 @@ import (
 	"strings"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/store/records"
+	"ip-masq/pkg/internal/tools/adopt"
 )
 
 // Uninstall removes the entry, then the rules and records, and the binary last
@@ -18,19 +20,19 @@ func (in Installer) Uninstall() error {
 	if err != nil {
 		return err
 	}
-	edited, err := file.withoutEntry()
+	edited, err := file.WithoutEntry()
 	if err != nil {
-		return fmt.Errorf("%s: %w", file.path, err)
+		return err
 	}
 	binDirs := []string{in.BinDir}
 	if in.BinDir == "" {
-		binDirs = in.Layout.binDirsFor(filepath.Dir(file.path))
+		binDirs = in.Layout.BinDirsFor(filepath.Dir(file.Path))
 	}
 	dataDir, err := in.dataDirOf(file)
 	if err != nil {
 		return err
 	}
-	network := in.openNetwork(dataDir, file.conflist)
+	network := in.openNetwork(dataDir, file.List)
 	if err := in.checkWayOut(network); err != nil {
 		return err
 	}
@@ -46,15 +48,15 @@ func (in Installer) Uninstall() error {
 
 // findInstalled falls back on the file that Install would choose, so that a
 // second run can finish what the first had to leave.
-func (in Installer) findInstalled() (conflistFile, error) {
+func (in Installer) findInstalled() (conflist.File, error) {
 	if in.Conflist == "" {
-		for _, path := range in.Layout.conflists() {
-			if file, err := readConflist(path); err == nil && file.entry().Exists() {
+		for _, path := range in.Layout.Paths() {
+			if file, err := conflist.Read(path); err == nil && file.Entry().Exists() {
 				return file, nil
 			}
 		}
 	}
-	return in.Layout.findConflist(in.Conflist)
+	return in.findConflist()
 }
 
 // checkWayOut refuses to leave containers with nothing that masquerades them.
@@ -63,23 +65,23 @@ func (in Installer) checkWayOut(n network) error {
 	if err != nil {
 		return err
 	}
-	cached, err := readCache(in.Layout.Results)
+	cached, err := adopt.ReadCache(in.Layout.Results)
 	if err != nil {
 		return err
 	}
 	var stranded []string
 	for _, r := range live {
-		if r.Network != n.name() || r.Wrapped {
+		if r.Network != n.list.Name() || r.Wrapped {
 			continue
 		}
 		// What counts is the conflist of its ADD; today's may have gained ipMasq since.
-		startedWith := n.conflist
-		if i := slices.IndexFunc(cached, func(c container) bool { return c.Attachment == r.Attachment }); i >= 0 {
-			if then, err := parseConflist(cached[i].startedWith); err == nil {
+		startedWith := n.list
+		if i := slices.IndexFunc(cached, func(c adopt.Container) bool { return c.Attachment == r.Attachment }); i >= 0 {
+			if then, err := conflist.Parse("", cached[i].StartedWith); err == nil {
 				startedWith = then
 			}
 		}
-		if !startedWith.masqueradesWithoutUs() {
+		if !startedWith.Main().Masquerades() {
 			stranded = append(stranded, names.ShortID(r.ContainerID))
 		}
 	}
@@ -103,31 +105,31 @@ func firstFew(names []string) string {
 	return strings.Join(names, ", ")
 }
 
-func (in Installer) removeEntry(file conflistFile, edited conflist, dataDir string) error {
-	if edited.text == file.text {
+func (in Installer) removeEntry(file conflist.File, edited conflist.List, dataDir string) error {
+	if edited.Text == file.Text {
 		return nil
 	}
-	text := fmt.Sprintf("Removing ip-masq from the network %q in %s", file.name(), file.path)
-	for _, extension := range loneExtensions() {
-		lone := strings.TrimSuffix(file.path, filepath.Ext(file.path)) + extension
+	text := fmt.Sprintf("Removing ip-masq from the network %q in %s", file.Name(), file.Path)
+	for _, extension := range conflist.LoneExtensions() {
+		lone := strings.TrimSuffix(file.Path, filepath.Ext(file.Path)) + extension
 		kept, err := os.ReadFile(lone + keptSuffix)
 		if err != nil {
 			continue
 		}
-		if exists(lone) || !isListOf(file.path, lone+keptSuffix, dataDir) {
-			in.Report.Note(fmt.Sprintf("%s stays a list, because the network has been edited since. Its old form is %s.", file.path, lone+keptSuffix))
+		if exists(lone) || !isListOf(file.Path, lone+keptSuffix, dataDir) {
+			in.Report.Note(fmt.Sprintf("%s stays a list, because the network has been edited since. Its old form is %s.", file.Path, lone+keptSuffix))
 			continue
 		}
-		diff := unifiedDiff(file.path, file.text, lone, string(kept))
+		diff := unifiedDiff(file.Path, file.Text, lone, string(kept))
 		return in.change(text+", which becomes "+filepath.Base(lone)+" again", diff, func() error {
 			if err := os.Rename(lone+keptSuffix, lone); err != nil {
 				return err
 			}
-			return os.Remove(file.path)
+			return os.Remove(file.Path)
 		})
 	}
-	diff := unifiedDiff(file.path, file.text, file.path, edited.text)
-	return in.change(text, diff, func() error { return file.writeAs(file.path, edited.text) })
+	diff := unifiedDiff(file.Path, file.Text, file.Path, edited.Text)
+	return in.change(text, diff, func() error { return writeAs(file, file.Path, edited.Text) })
 }
 
 func (in Installer) release(n network) error {
@@ -135,17 +137,17 @@ func (in Installer) release(n network) error {
 	if err != nil {
 		return err
 	}
-	if slices.ContainsFunc(all, func(r *records.Record) bool { return r.Network == n.name() && !r.Wrapped }) {
-		in.Report.Change(fmt.Sprintf("Removing the rules and records of the network %q", n.name()), "")
+	if slices.ContainsFunc(all, func(r *records.Record) bool { return r.Network == n.list.Name() && !r.Wrapped }) {
+		in.Report.Change(fmt.Sprintf("Removing the rules and records of the network %q", n.list.Name()), "")
 	}
 	if in.DryRun {
 		return nil
 	}
 	// With no record too, since rules can outlive theirs.
-	return n.node.Release(n.name())
+	return n.node.Release(n.list.Name())
 }
 
-func (in Installer) removeBinary(dirs []string, file conflistFile, n network) error {
+func (in Installer) removeBinary(dirs []string, file conflist.File, n network) error {
 	if len(dirs) == 0 {
 		return nil
 	}
@@ -164,9 +166,9 @@ func (in Installer) removeBinary(dirs []string, file conflistFile, n network) er
 	return nil
 }
 
-func (in Installer) reasonToKeepBinary(file conflistFile, n network) (string, error) {
-	for _, path := range in.Layout.conflists(filepath.Dir(file.path)) {
-		if other, err := readConflist(path); err == nil && other.entry().Exists() && !os.SameFile(other.info, file.info) {
+func (in Installer) reasonToKeepBinary(file conflist.File, n network) (string, error) {
+	for _, path := range in.Layout.Paths(filepath.Dir(file.Path)) {
+		if other, err := conflist.Read(path); err == nil && other.Entry().Exists() && !os.SameFile(other.Info, file.Info) {
 			return path + " uses it", nil
 		}
 	}
@@ -174,17 +176,17 @@ func (in Installer) reasonToKeepBinary(file conflistFile, n network) (string, er
 	if err != nil {
 		return "", err
 	}
-	if i := slices.IndexFunc(live, func(r *records.Record) bool { return r.Network != n.name() && !r.Wrapped }); i >= 0 {
+	if i := slices.IndexFunc(live, func(r *records.Record) bool { return r.Network != n.list.Name() && !r.Wrapped }); i >= 0 {
 		return fmt.Sprintf("the network %q uses it", live[i].Network), nil
 	}
 	// podman and CRI-O stop a container with the conflist that started it.
-	cached, err := readCache(in.Layout.Results)
+	cached, err := adopt.ReadCache(in.Layout.Results)
 	if err != nil {
 		return "", err
 	}
-	callers := stillRunning(slices.DeleteFunc(cached, func(c container) bool {
-		then, err := parseConflist(c.startedWith)
-		return err != nil || !then.entry().Exists()
+	callers := adopt.StillRunning(slices.DeleteFunc(cached, func(c adopt.Container) bool {
+		then, err := conflist.Parse("", c.StartedWith)
+		return err != nil || !then.Entry().Exists()
 	}))
 	if len(callers) == 0 {
 		return "", nil

@@ -1,4 +1,4 @@
-package install
+package adopt
 
 import (
 	"encoding/json"
@@ -10,6 +10,7 @@ import (
 	. "github.com/onsi/gomega"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/input/conflist"
 )
 
 func writeFiles(t *testing.T, files map[string]string) (dir string) {
@@ -33,27 +34,14 @@ func TestFlannelsLeasesCarryTheClusterRange(t *testing.T) {
 		"overlay/10.99.0.2":          "of-an-old-subnet\r\neth0",
 		"overlay/last_reserved_ip.0": "10.42.3.9",
 	})
-	containers, err := readLeases(mustParse(t, fmt.Sprintf(
-		`{"name": "overlay", "type": "flannel", "subnetFile": %q, "ipam": {"dataDir": %q}}`, dir+"/subnet.env", dir)))
+	list, err := conflist.Parse("overlay.conf", fmt.Sprintf(
+		`{"name": "overlay", "type": "flannel", "subnetFile": %q, "ipam": {"dataDir": %q}}`, dir+"/subnet.env", dir))
+	g.Expect(err).NotTo(HaveOccurred())
+	containers, err := leaseHolders(list.Network())
 	g.Expect(err).NotTo(HaveOccurred())
 	g.Expect(containers).To(HaveLen(2))
 	g.Expect(containers[0].Attachment).To(Equal(names.Attachment{Network: "overlay", ContainerID: "web", IfName: "net1"}))
 	g.Expect(json.Marshal(containers[0].result)).To(MatchJSON(`{"cniVersion": "1.1.0",
 		"ips": [{"address": "10.42.3.7/24"}, {"address": "fd42:3::7/64"}], "routes": [{"dst": "10.42.0.0/16"}]}`))
 	g.Expect(containers[1].Attachment).To(Equal(names.Attachment{Network: "overlay", ContainerID: "ancient", IfName: "eth0"}))
-}
-
-func TestWhoMasqueradesWithoutUs(t *testing.T) {
-	dir := writeFiles(t, map[string]string{"on": "FLANNEL_IPMASQ=true\n", "off": "FLANNEL_IPMASQ=false\n"})
-	for plugin, want := range map[string]bool{
-		`"type": "bridge", "ipMasq": true`:                   true,
-		`"type": "bridge", "ipMasq": false`:                  false,
-		`"type": "ptp"`:                                      false,
-		`"type": "flannel", "subnetFile": "` + dir + `/off"`: true,
-		`"type": "flannel", "subnetFile": "` + dir + `/on", "delegate":{"ipMasq":false}`:  true,
-		`"type": "flannel", "subnetFile": "` + dir + `/off", "delegate":{"ipMasq":false}`: false,
-	} {
-		list := mustParse(t, `{"name": "a", "plugins": [{"type": "loopback"}, {`+plugin+`}]}`)
-		NewWithT(t).Expect(list.masqueradesWithoutUs()).To(Equal(want), plugin)
-	}
 }

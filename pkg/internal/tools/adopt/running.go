@@ -1,4 +1,4 @@
-package install
+package adopt
 
 import (
 	"encoding/json"
@@ -13,19 +13,20 @@ import (
 	"ip-masq/pkg/internal/linux/links"
 )
 
-// container is an attachment that the runtime or the IPAM knows of.
-type container struct {
+// Container is an attachment that the runtime or the IPAM knows of.
+type Container struct {
 	names.Attachment
 	result *types100.Result
 
 	// The rest is known only from libcni's cache.
 	cniArgs        string
 	capabilityArgs map[string]json.RawMessage
-	startedWith    string
-	started        time.Time
+	// StartedWith is the text of the conflist of its ADD.
+	StartedWith string
+	started     time.Time
 }
 
-func (c container) addresses() (addresses []netip.Addr) {
+func (c Container) addresses() (addresses []netip.Addr) {
 	for _, ip := range c.result.IPs {
 		if addr, ok := netipx.FromStdIP(ip.Address.IP); ok && !addr.IsLoopback() {
 			addresses = append(addresses, addr)
@@ -34,7 +35,7 @@ func (c container) addresses() (addresses []netip.Addr) {
 	return addresses
 }
 
-func (c container) hostLinks() (hostSide []string) {
+func (c Container) hostLinks() (hostSide []string) {
 	for _, link := range c.result.Interfaces {
 		if link.Sandbox == "" {
 			hostSide = append(hostSide, link.Name)
@@ -43,12 +44,12 @@ func (c container) hostLinks() (hostSide []string) {
 	return hostSide
 }
 
-// stillRunning returns the candidates whose host-side links exist or, where
+// StillRunning returns the candidates whose host-side links exist or, where
 // none is known, whose address answers. Earlier candidates overrule later ones
 // with the same name or address.
-func stillRunning(candidates []container) []container {
+func StillRunning(candidates []Container) []Container {
 	isGone := func(name string) bool { return links.Find(name) == links.Link{} }
-	candidates = distinct(slices.DeleteFunc(slices.Clone(candidates), func(c container) bool {
+	candidates = distinct(slices.DeleteFunc(slices.Clone(candidates), func(c Container) bool {
 		return slices.ContainsFunc(c.hostLinks(), isGone)
 	}))
 
@@ -59,12 +60,12 @@ func stillRunning(candidates []container) []container {
 		}
 	}
 	answers := links.Answering(doubtful)
-	return slices.DeleteFunc(candidates, func(c container) bool {
+	return slices.DeleteFunc(candidates, func(c Container) bool {
 		return len(c.hostLinks()) == 0 && !slices.ContainsFunc(c.addresses(), func(addr netip.Addr) bool { return answers[addr] })
 	})
 }
 
-func distinct(candidates []container) (kept []container) {
+func distinct(candidates []Container) (kept []Container) {
 	named, taken := map[names.Attachment]bool{}, map[netip.Addr]bool{}
 	for _, c := range candidates {
 		addresses := c.addresses()

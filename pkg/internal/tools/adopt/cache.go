@@ -1,4 +1,4 @@
-package install
+package adopt
 
 import (
 	"encoding/json"
@@ -28,13 +28,13 @@ type cacheEntry struct {
 	Result         json.RawMessage            `json:"result"`
 }
 
-// readCache returns the containers that libcni remembers, dead ones too, newest first.
-func readCache(dir string) ([]container, error) {
+// ReadCache returns the containers that libcni remembers, dead ones too, newest first.
+func ReadCache(dir string) ([]Container, error) {
 	files, err := os.ReadDir(dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
-	var containers []container
+	var containers []Container
 	for _, file := range files {
 		// A file that is torn, in an older format or just deleted leaves its
 		// container to be found by its lease.
@@ -42,26 +42,26 @@ func readCache(dir string) ([]container, error) {
 			containers = append(containers, c)
 		}
 	}
-	slices.SortStableFunc(containers, func(a, b container) int { return b.started.Compare(a.started) })
+	slices.SortStableFunc(containers, func(a, b Container) int { return b.started.Compare(a.started) })
 	return containers, err
 }
 
-func readCacheEntry(path string) (container, error) {
+func readCacheEntry(path string) (Container, error) {
 	text, err := os.ReadFile(path)
 	if err != nil {
-		return container{}, err
+		return Container{}, err
 	}
 	var entry cacheEntry
 	if err := json.Unmarshal(text, &entry); err != nil {
-		return container{}, err
+		return Container{}, err
 	}
 	versioned, err := create.CreateFromBytes(entry.Result)
 	if err != nil {
-		return container{}, err
+		return Container{}, err
 	}
 	result, err := types100.NewResultFromResult(versioned)
 	if err != nil {
-		return container{}, err
+		return Container{}, err
 	}
 	var args []string
 	for _, pair := range entry.CNIArgs {
@@ -71,12 +71,12 @@ func readCacheEntry(path string) (container, error) {
 	if info, err := os.Stat(path); err == nil {
 		started = info.ModTime()
 	}
-	return container{
+	return Container{
 		Attachment:     names.Attachment{Network: entry.NetworkName, ContainerID: entry.ContainerID, IfName: entry.IfName},
 		result:         result,
 		cniArgs:        strings.Join(args, ";"),
 		capabilityArgs: entry.CapabilityArgs,
-		startedWith:    string(entry.Config),
+		StartedWith:    string(entry.Config),
 		started:        started,
 	}, nil
 }

@@ -1,10 +1,7 @@
-package install
+package conflist
 
 import (
 	"encoding/json"
-	"os"
-	"os/exec"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -50,16 +47,16 @@ var lists = map[string]string{
 	"the key twice":       `{"cniVersion": "1.0.0", "name": "a", "plugins": [{"type": "old"}], "plug\u0069ns": [{"type": "ptp"}]}`,
 }
 
-func mustParse(t *testing.T, text string) conflist {
+func mustParse(t *testing.T, text string) List {
 	t.Helper()
-	c, err := parseConflist(text)
+	c, err := Parse("c", text)
 	NewWithT(t).Expect(err).NotTo(HaveOccurred())
 	return c
 }
 
-func mustAdd(t *testing.T, text string) conflist {
+func mustAdd(t *testing.T, text string) List {
 	t.Helper()
-	c, err := mustParse(t, text).withEntry(config.DefaultDataDir)
+	c, err := mustParse(t, text).WithEntry(config.DefaultDataDir)
 	NewWithT(t).Expect(err).NotTo(HaveOccurred())
 	return c
 }
@@ -80,17 +77,17 @@ func TestTheEntryGoesLastAndComesOutWithoutATrace(t *testing.T) {
 		for _, text := range []string{list, strings.ReplaceAll(list, "\n", "\r\n")} {
 			t.Run(kind, func(t *testing.T) {
 				g := NewWithT(t)
-				g.Expect(mustParse(t, text).checkChainable()).To(Succeed())
+				g.Expect(mustParse(t, text).Check()).To(Succeed())
 				edited := mustAdd(t, text)
 
-				before, after := pluginsSeenByARuntime(t, text), pluginsSeenByARuntime(t, edited.text)
+				before, after := pluginsSeenByARuntime(t, text), pluginsSeenByARuntime(t, edited.Text)
 				g.Expect(after[:len(after)-1]).To(Equal(before))
 				g.Expect(after[len(after)-1]).To(MatchJSON(shippedEntry))
-				g.Expect(mustAdd(t, edited.text).text).To(Equal(edited.text))
+				g.Expect(mustAdd(t, edited.Text).Text).To(Equal(edited.Text))
 
-				restored, err := edited.withoutEntry()
+				restored, err := edited.WithoutEntry()
 				g.Expect(err).NotTo(HaveOccurred())
-				g.Expect(restored.text).To(Equal(text))
+				g.Expect(restored.Text).To(Equal(text))
 			})
 		}
 	}
@@ -98,12 +95,12 @@ func TestTheEntryGoesLastAndComesOutWithoutATrace(t *testing.T) {
 
 func TestTheEntryIsIndentedLikeItsNeighbour(t *testing.T) {
 	edited := mustAdd(t, "{\"name\": \"a\", \"plugins\": [\r\n\t{\"type\": \"ptp\"}\r\n]}")
-	NewWithT(t).Expect(edited.text).To(Equal("{\"name\": \"a\", \"plugins\": [\r\n\t{\"type\": \"ptp\"},\r\n\t" + shippedEntry + "\r\n]}"))
+	NewWithT(t).Expect(edited.Text).To(Equal("{\"name\": \"a\", \"plugins\": [\r\n\t{\"type\": \"ptp\"},\r\n\t" + shippedEntry + "\r\n]}"))
 }
 
 func TestALonePluginBecomesAList(t *testing.T) {
 	edited := mustAdd(t, "{\n  \"cniVersion\": \"0.4.0\", \"name\": \"solo\",\n  \"type\": \"ptp\"\n}\n")
-	NewWithT(t).Expect(edited.text).To(Equal(`{
+	NewWithT(t).Expect(edited.Text).To(Equal(`{
   "cniVersion": "0.4.0",
   "name": "solo",
   "plugins": [
@@ -120,28 +117,28 @@ func TestALonePluginBecomesAList(t *testing.T) {
 func TestAnEntryWrittenByHandIsKeptAndRemovedWhereverItStands(t *testing.T) {
 	g := NewWithT(t)
 	const text = `{"name": "a", "plugins": [{"type": "ip-masq"}, {"type": "ptp"}, {"type": "ip-masq", "masquerade": false}, {"type": "portmap"}]}`
-	g.Expect(mustAdd(t, text).text).To(Equal(text))
-	restored, err := mustParse(t, text).withoutEntry()
+	g.Expect(mustAdd(t, text).Text).To(Equal(text))
+	restored, err := mustParse(t, text).WithoutEntry()
 	g.Expect(err).NotTo(HaveOccurred())
-	g.Expect(restored.text).To(Equal(`{"name": "a", "plugins": [{"type": "ptp"}, {"type": "portmap"}]}`))
+	g.Expect(restored.Text).To(Equal(`{"name": "a", "plugins": [{"type": "ptp"}, {"type": "portmap"}]}`))
 }
 
 func TestAnotherDataDirGoesIntoTheEntryAsText(t *testing.T) {
 	g := NewWithT(t)
 	const dir = `/srv/a "b"\c`
-	edited, err := mustParse(t, lists["minified"]).withEntry(dir)
+	edited, err := mustParse(t, lists["minified"]).WithEntry(dir)
 	g.Expect(err).NotTo(HaveOccurred())
-	g.Expect(edited.call(nil)).To(HaveField("DataDir", dir))
+	g.Expect(edited.Call(nil)).To(HaveField("DataDir", dir))
 }
 
 func TestOnlyDeclaredCapabilitiesReachTheEntry(t *testing.T) {
 	g := NewWithT(t)
 	args := map[string]json.RawMessage{"io.kubernetes.cri.pod-annotations": []byte(`{"ip-masq/snat-to": "192.0.2.9"}`)}
 	for text, requests := range map[string]int{
-		mustAdd(t, lists["minified"]).text:                                 1,
+		mustAdd(t, lists["minified"]).Text:                                 1,
 		`{"name": "a", "plugins": [{"type": "ptp"}, {"type": "ip-masq"}]}`: 0,
 	} {
-		call, err := mustParse(t, text).call(args)
+		call, err := mustParse(t, text).Call(args)
 		g.Expect(err).NotTo(HaveOccurred())
 		g.Expect(call.Container("")).To(HaveField("Request.SNATTo", HaveLen(requests)))
 	}
@@ -152,9 +149,9 @@ func TestBadConflistsAreRefusedWithTheCause(t *testing.T) {
 		" \n":                        "empty",
 		"\uFEFF" + lists["minified"]: "byte-order mark",
 		"\xff\xfe{\x00}\x00":         "UTF-8",
-		"{\n\"name\": \"a\",\n}":     "line 3: invalid character '}'",
-		"{\n// why\n}":               "line 2: invalid character '/'",
-		`{"name": "a", "plugins": [`: "line 1: unexpected end",
+		"{\n\"name\": \"a\",\n}":     "c:3: not valid JSON: invalid character '}'",
+		"{\n// why\n}":               "c:2: not valid JSON: invalid character '/'",
+		`{"name": "a", "plugins": [`: "c:1: not valid JSON: unexpected end",
 		strings.Repeat("[", 20000):   "max depth",
 		`[{"type": "ptp"}]`:          "not a CNI network configuration",
 		`{"nonMasqueradeCIDRs": []}`: "not a CNI network configuration",
@@ -167,27 +164,11 @@ func TestBadConflistsAreRefusedWithTheCause(t *testing.T) {
 		`{"name": "../a", "type": "ptp"}`:                         `invalid name "../a"`,
 		`{"name": "a", "type": "flannel"}`:                        `cniVersion ""`,
 	} {
-		c, err := parseConflist(text)
+		c, err := Parse("c", text)
 		if err == nil {
-			err = c.checkChainable()
+			err = c.Check()
 		}
 		NewWithT(t).Expect(err).To(MatchError(ContainSubstring(cause)), "%.60q", text)
-	}
-}
-
-func TestTheDiffAppliesWithGit(t *testing.T) {
-	texts := []string{`{"name": "a",` + "\n" + `"type": "ptp"}`}
-	for _, list := range lists {
-		texts = append(texts, list)
-	}
-	for _, text := range texts {
-		g, dir, edited := NewWithT(t), t.TempDir(), mustAdd(t, text)
-		g.Expect(os.WriteFile(filepath.Join(dir, "net"), []byte(text), 0o644)).To(Succeed())
-		apply := exec.CommandContext(t.Context(), "git", "apply")
-		apply.Dir, apply.Stdin = dir, strings.NewReader(unifiedDiff("a/net", text, "b/net", edited.text))
-		output, err := apply.CombinedOutput()
-		g.Expect(err).NotTo(HaveOccurred(), "%s", output)
-		g.Expect(os.ReadFile(filepath.Join(dir, "net"))).To(BeEquivalentTo(edited.text))
 	}
 }
 
@@ -197,16 +178,16 @@ func FuzzEditing(f *testing.F) {
 	}
 	f.Add(`{"name": "a", "type": "ptp"}`)
 	f.Fuzz(func(t *testing.T, text string) {
-		c, err := parseConflist(text)
-		if err != nil || !c.mainPlugin().Exists() || c.entry().Exists() {
+		c, err := Parse("c", text)
+		if err != nil || !c.Main().Exists() || c.Entry().Exists() {
 			return
 		}
-		edited, err := c.withEntry(config.DefaultDataDir)
-		if err != nil || !isOurs(edited.plugins[len(c.plugins)]) {
-			t.Fatalf("the entry is not last in %q: %v", edited.text, err)
+		edited, err := c.WithEntry(config.DefaultDataDir)
+		if err != nil || !edited.inline[len(c.inline)].isOurs() {
+			t.Fatalf("the entry is not last in %q: %v", edited.Text, err)
 		}
-		if restored, err := edited.withoutEntry(); err != nil || !c.lone && restored.text != text {
-			t.Fatalf("got back %q: %v", restored.text, err)
+		if restored, err := edited.WithoutEntry(); err != nil || !c.Lone && restored.Text != text {
+			t.Fatalf("got back %q: %v", restored.Text, err)
 		}
 	})
 }

@@ -1,0 +1,95 @@
+package conflist
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/tidwall/gjson"
+
+	"ip-masq/pkg/internal/input/config"
+)
+
+// Edits splice the text, so that every byte that is not ours stays as its owner wrote it.
+
+const jsonSpace = " \t\r\n"
+
+// WithEntry returns the list with our entry last, set apart as the plugin
+// before it is. A lone plugin is first wrapped in a list.
+func (l List) WithEntry(dataDir string) (List, error) {
+	if l.Entry().Exists() {
+		return l, nil
+	}
+	if l.Lone {
+		list, err := l.asList()
+		if err != nil {
+			return List{}, err
+		}
+		return list.WithEntry(dataDir)
+	}
+	last := l.inline[len(l.inline)-1].value
+	before := l.Text[:last.Index]
+	spacing := before[len(strings.TrimRight(before, jsonSpace)):]
+	return l.splice(end(last), end(last), ","+spacing+newEntry(dataDir))
+}
+
+// WithoutEntry undoes WithEntry on a list, byte for byte. Drop-ins stay.
+func (l List) WithoutEntry() (List, error) {
+	i := slices.IndexFunc(l.inline, Plugin.isOurs)
+	var from, to int
+	switch {
+	case i < 0:
+		return l, nil
+	case len(l.inline) == 1:
+		return List{}, invalid(l.inline[0].Origin(), "ip-masq is the only plugin in this file", "delete the file instead")
+	case i == 0:
+		from, to = l.inline[0].value.Index, l.inline[1].value.Index
+	default:
+		from, to = end(l.inline[i-1].value), end(l.inline[i].value)
+	}
+	shorter, err := l.splice(from, to, "")
+	if err != nil {
+		return List{}, err
+	}
+	return shorter.WithoutEntry()
+}
+
+// splice replaces a part of the text, and reads the list again.
+func (l List) splice(from, to int, text string) (List, error) {
+	edited, err := Parse(l.Path, l.Text[:from]+text+l.Text[to:])
+	edited.dropIns = l.dropIns
+	return edited, err
+}
+
+func end(value gjson.Result) int { return value.Index + len(value.Raw) }
+
+func newEntry(dataDir string) string {
+	entry := `{"type": "ip-masq", "capabilities": {"portMappings": true, "io.kubernetes.cri.pod-annotations": true}`
+	if dataDir != config.DefaultDataDir {
+		entry += `, "dataDir": ` + string(gjson.AppendJSONString(nil, dataDir))
+	}
+	return entry + "}"
+}
+
+func (l List) asList() (List, error) {
+	newline := "\n"
+	if strings.Contains(l.Text, "\r\n") {
+		newline = "\r\n"
+	}
+	lines := []string{"{"}
+	for _, header := range l.headers() {
+		lines = append(lines, "  "+header)
+	}
+	plugin := "    " + strings.ReplaceAll(strings.Trim(l.Text, jsonSpace), "\n", "\n    ")
+	return l.splice(0, len(l.Text), strings.Join(append(lines, `  "plugins": [`, plugin, "  ]", "}", ""), newline))
+}
+
+// headers returns the members that a list takes over from a lone plugin, each with its comma.
+func (l List) headers() (members []string) {
+	for _, key := range []string{"cniVersion", "cniVersions", "name"} {
+		if value := member(l.root, key); value.Exists() {
+			members = append(members, fmt.Sprintf("%q: %s,", key, value.Raw))
+		}
+	}
+	return members
+}

@@ -1,0 +1,105 @@
+// Package adopt finds the containers that run without our rules, and gives them the policy.
+package adopt
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/input/conflist"
+	"ip-masq/pkg/internal/store/records"
+)
+
+// Network is a conflist that has our entry, and the node that keeps its records.
+type Network struct {
+	List conflist.List
+	Node *node.Node
+	// Results is libcni's cache.
+	Results string
+	Warn    func(text string)
+}
+
+// Unadopted returns the running containers that have no record.
+func (n Network) Unadopted() ([]Container, error) {
+	cached, err := ReadCache(n.Results)
+	if err != nil {
+		return nil, err
+	}
+	leased, err := leaseHolders(n.List.Network())
+	if err != nil {
+		return nil, err
+	}
+	live, err := n.Node.Live()
+	if err != nil {
+		return nil, err
+	}
+	return StillRunning(slices.DeleteFunc(append(cached, leased...), func(c Container) bool {
+		return c.Network != n.List.Name() || slices.ContainsFunc(live, func(r *records.Record) bool { return r.Attachment == c.Attachment })
+	})), nil
+}
+
+// Adopt gives each container the policy. One that fails does not stop the others.
+func (n Network) Adopt(containers []Container) error {
+	var failures []error
+	for _, c := range containers {
+		if err := n.adopt(c); err != nil {
+			failures = append(failures, fmt.Errorf("adopting %s: %w", names.ShortID(c.ContainerID), err))
+		}
+	}
+	return errors.Join(failures...)
+}
+
+// MayResetFlows reports whether adoption puts open connections at risk.
+func (n Network) MayResetFlows() bool { return !n.List.Main().Masquerades() && !tracksFlows() }
+
+// tracksFlows is false on a node that has had no NAT or stateful rule so far.
+func tracksFlows() bool {
+	count, err := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_count")
+	return err == nil && strings.TrimSpace(string(count)) != "0"
+}
+
+func (n Network) adopt(c Container) error {
+	if c.StartedWith == "" {
+		n.Warn(fmt.Sprintf("%s is known only by its lease, so workloads and requests will not apply until it restarts.", names.ShortID(c.ContainerID)))
+	}
+	call, err := n.List.Call(c.capabilityArgs)
+	if err != nil {
+		return err
+	}
+	request := node.Request{
+		Network: c.Network, ContainerID: c.ContainerID, IfName: c.IfName,
+		Result: c.result, Entry: call.Entry, LeaseDir: string(n.List.Network().Store), Adopt: true,
+	}
+	if request.Container, err = call.Container(c.cniArgs); err == nil {
+		err = n.Node.Add(request)
+	}
+	if !isBadRequest(err) {
+		return err
+	}
+	// An ADD would fail, but this container runs already and needs its way out.
+	n.Warn(fmt.Sprintf("%s gets the policy without its own request: %v", names.ShortID(c.ContainerID), err))
+	request.Container = namesOnly(c.cniArgs)
+	return n.Node.Add(request)
+}
+
+func isBadRequest(err error) bool {
+	var fault *config.Error
+	return errors.As(err, &fault) && fault.File == config.RequestOrigin
+}
+
+// namesOnly returns what is left of a container once each request is dropped.
+func namesOnly(cniArgs string) config.Container {
+	names := config.Container{Args: map[string]string{}}
+	for pair := range strings.SplitSeq(cniArgs, ";") {
+		if one, err := (config.Call{}).Container(pair); err == nil {
+			maps.Copy(names.Args, one.Args)
+		}
+	}
+	return names
+}
