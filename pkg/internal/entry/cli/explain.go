@@ -13,6 +13,7 @@ import (
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/tools/explain"
 	"ip-masq/pkg/policy"
 )
@@ -127,11 +128,12 @@ func (o *explainOptions) whatIf(container string, flow policy.Flow) (*explain.An
 	if err != nil {
 		return nil, err
 	}
-	conflist, err := config.LoadConflist(file)
+	loaded, err := config.LoadConflist(file)
 	if err != nil {
 		return nil, err
 	}
-	return explain.WhatIf(conflist, own, c, flow)
+	list, _ := conflist.Parse(file.Name, string(file.Data)) // an entry alone has no network
+	return explain.WhatIf(list.Network(), loaded, own, c, flow)
 }
 
 // parseEndpoint reads ADDR or ADDR:PORT. The port is 0 if none is given.

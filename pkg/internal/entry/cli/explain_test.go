@@ -73,3 +73,19 @@ func TestReportsRefuseWrongUsage(t *testing.T) {
 		NewWithT(t).Expect(got.stderr).To(ContainSubstring(want))
 	}
 }
+
+func TestExplainKnowsFlannelsRanges(t *testing.T) {
+	const list = `{"cniVersion": "0.3.1", "name": "cbr0", "plugins": [{"type": "flannel", "subnetFile": "subnet.env"}, {"type": "ip-masq", "configPaths": []}]}`
+	g := NewWithT(t)
+	explain := func(args string) string {
+		return runTool(t, strings.Fields("explain --conflist c --out-interface uplink9 "+args)...).stdout
+	}
+	inFolderWith(t, map[string]string{"c": list, "subnet.env": "FLANNEL_NETWORK=10.42.0.0/16\nFLANNEL_SUBNET=10.42.3.1/24\n" +
+		"FLANNEL_IPV6_NETWORK=fd42::/48\nFLANNEL_IPV6_SUBNET=fd42:0:0:3::1/64\n"})
+	g.Expect(explain("10.42.3.7 10.42.9.2")).To(And(ContainSubstring("Verdict:    keep"), ContainSubstring("10.42.0.0/16 is the cluster range")), "S6")
+	g.Expect(explain("fd42:0:0:3::7 fd42:0:0:9::2")).To(ContainSubstring("fd42::/48 is the cluster range"))
+	g.Expect(explain("10.42.3.7 10.43.9.2")).To(ContainSubstring("Verdict:    masquerade"))
+
+	inFolderWith(t, map[string]string{"c": list})
+	g.Expect(explain("10.42.3.7/24 10.42.9.2")).To(ContainSubstring("not known without subnet.env"))
+}

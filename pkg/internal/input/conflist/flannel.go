@@ -15,14 +15,20 @@ type flannelEnv struct {
 	cluster, subnets []netip.Prefix
 	// masquerades is flanneld's own --ip-masq.
 	masquerades bool
+	// unread is the file, if it could not be read.
+	unread string
 }
 
-// readFlannelEnv returns nothing for another plugin, or before flanneld has run.
+// readFlannelEnv returns nothing for another plugin.
 func readFlannelEnv(plugin Plugin) (env flannelEnv) {
 	if plugin.Type() != flannelType {
 		return env
 	}
-	text, _, _ := readText(cmp.Or(plugin.setting("subnetFile").Str, "/run/flannel/subnet.env"))
+	path := cmp.Or(plugin.setting("subnetFile").Str, "/run/flannel/subnet.env")
+	text, _, err := readText(path)
+	if err != nil {
+		return flannelEnv{unread: path}
+	}
 	for line := range strings.Lines(text) {
 		switch key, value, _ := strings.Cut(strings.TrimSpace(line), "="); key {
 		case "FLANNEL_NETWORK", "FLANNEL_IPV6_NETWORK":

@@ -14,6 +14,8 @@ type Network struct {
 	Store hostlocal.Store
 	// Subnets and Routes are those that an ADD's result would hold, as far as files tell.
 	Subnets, Routes []netip.Prefix
+	// Unread is a file that would tell more of them, as flanneld's before it has run, or "".
+	Unread string
 	// Veths is set if the main plugin is known to give each container a veth.
 	Veths bool
 	// Bridge is the device that the veths join, or "".
@@ -48,6 +50,7 @@ func (l List) Network() Network {
 		Store:    ipam.Store(l.Name()),
 		Subnets:  append(flannel.subnets, ipam.Subnets()...),
 		Routes:   append(flannel.cluster, ipam.Routes()...),
+		Unread:   flannel.unread,
 		Veths:    main.usesVeths(),
 		Bridge:   main.bridge(),
 		HasEntry: l.Entry().Exists(),

@@ -39,7 +39,7 @@ func TestEveryKindOfNetworkIsFound(t *testing.T) {
 	})
 	var found []string
 	for _, n := range (Layout{Runtimes: []Runtime{{ConfDir: dir}}}).Networks() {
-		found = append(found, strings.ReplaceAll(fmt.Sprint(n), dir+"/", ""))
+		found = append(found, strings.ReplaceAll(fmt.Sprintf("{%s %s %s %v %v %t %s %t}", n.Name, n.Path, n.Store, n.Subnets, n.Routes, n.Veths, n.Bridge, n.HasEntry), dir+"/", ""))
 	}
 	NewWithT(t).Expect(found).To(Equal([]string{
 		"{meta 00-meta.conf  [] [] false  false}",

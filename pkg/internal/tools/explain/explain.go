@@ -11,6 +11,7 @@ import (
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/policy"
 )
@@ -97,23 +98,26 @@ func (a *Answer) compareWithToday(n *node.Node, r *records.Record) {
 	}
 }
 
-// WhatIf explains a flow from a container that conflist would give the address
-// own. An own of full length takes the length of the conflist's subnet.
-func WhatIf(conflist *config.Conflist, own netip.Prefix, c config.Container, flow policy.Flow) (*Answer, error) {
-	p, err := conflist.Settings.Policy(c)
+// WhatIf explains a flow from a container that the network would give the address
+// own. An own of full length takes the length of the network's subnet.
+func WhatIf(network conflist.Network, loaded *config.Conflist, own netip.Prefix, c config.Container, flow policy.Flow) (*Answer, error) {
+	p, err := loaded.Settings.Policy(c)
 	if err != nil {
 		return nil, err
 	}
 	flow.Source = own.Addr()
-	if i := slices.IndexFunc(conflist.Subnets, func(subnet netip.Prefix) bool { return subnet.Contains(own.Addr()) }); i >= 0 && own.IsSingleIP() {
-		own = netip.PrefixFrom(own.Addr(), conflist.Subnets[i].Bits())
+	if i := slices.IndexFunc(network.Subnets, func(subnet netip.Prefix) bool { return subnet.Contains(own.Addr()) }); i >= 0 && own.IsSingleIP() {
+		own = netip.PrefixFrom(own.Addr(), network.Subnets[i].Bits())
 	}
-	a := decide(&p, policy.Container{Addresses: []netip.Prefix{own}, Routes: conflist.Routes}, flow)
-	a.Network, a.Identity = conflist.Name, c.Identity()
+	a := decide(&p, policy.Container{Addresses: []netip.Prefix{own}, Routes: network.Routes}, flow)
+	a.Network, a.Identity = network.Name, c.Identity()
 	if own.IsSingleIP() {
 		a.note("the conflist has no subnet that holds %s; write the address with its length, as in %[1]s/24", own.Addr())
 	}
-	for _, warning := range conflist.Warnings {
+	if network.Unread != "" {
+		a.note("the cluster range, which is kept, is not known without %s; run this on a node", network.Unread)
+	}
+	for _, warning := range loaded.Warnings {
 		a.note("%s", warning)
 	}
 	return a, nil
