@@ -128,12 +128,11 @@ func (o *explainOptions) whatIf(container string, flow policy.Flow) (*explain.An
 	if err != nil {
 		return nil, err
 	}
-	loaded, err := config.LoadConflist(file)
+	network, err := conflist.Load(file)
 	if err != nil {
 		return nil, err
 	}
-	list, _ := conflist.Parse(file.Name, string(file.Data)) // an entry alone has no network
-	return explain.WhatIf(list.Network(), loaded, own, c, flow)
+	return explain.WhatIf(network, own, c, flow)
 }
 
 // parseEndpoint reads ADDR or ADDR:PORT. The port is 0 if none is given.

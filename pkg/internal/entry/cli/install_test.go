@@ -39,3 +39,35 @@ func TestTheWrapperNeverTakesARealPluginsPlace(t *testing.T) {
 	g.Expect(got.stderr).To(ContainSubstring("needs a folder of its own"))
 	g.Expect(os.ReadDir(dir)).To(HaveLen(1))
 }
+
+// S5: they once had a reader each.
+func TestInstallAndValidateAgree(t *testing.T) {
+	const ptp, ours = `{"type": "ptp"}`, `{"type": "ip-masq", "configPaths": [], "dataDir": "DIR"}`
+	for _, c := range []struct{ versions, plugins, dropIn, fault string }{
+		{`"cniVersions": ["0.4.0", "1.0.0"]`, ptp + "," + ours, "", ""},
+		{`"cniVersion": "1.2.0", "cniVersions": ["1.1.0"]`, ptp + "," + ours, "", ""},
+		{`"cniVersion": "1.0.0"`, ptp, ours, ""},
+		{`"cniVersions": ["0.2.0"]`, ptp + "," + ours, "", "invalid cniVersion"},
+		{`"cniVersion": "0.2.0", "cniVersions": ["1.0.0"]`, ptp + "," + ours, "", "invalid cniVersion"},
+		{`"cniVersion": "1.0.0"`, ours + "," + ptp, "", "is the first plugin"},
+		{`"cniVersion": "1.0.0"`, `{"type": "loopback"},` + ours + "," + ptp, "", "is the first plugin"},
+		{`"cniVersion": "1.0.0"`, ptp + "," + ours + "," + ours, "", "twice"},
+		{`"cniVersion": "1.0.0"`, ptp + "," + ours, ours, "twice"},
+		{`"cniVersion": "1.0.0"`, ptp + "," + strings.Replace(ours, "{", `{"sweep": 2, `, 1), "", `invalid sweep "2"`},
+	} {
+		g, dir := NewWithT(t), t.TempDir()
+		text := `{"name": "agreed", ` + c.versions + `, "plugins": [` + c.plugins + `]}`
+		g.Expect(os.WriteFile(dir+"/n.conflist", []byte(strings.ReplaceAll(text, "DIR", dir)), 0o644)).To(Succeed())
+		if c.dropIn != "" {
+			g.Expect(os.Mkdir(dir+"/agreed", 0o755)).To(Succeed())
+			g.Expect(os.WriteFile(dir+"/agreed/nat.conf", []byte(strings.ReplaceAll(c.dropIn, "DIR", dir)), 0o644)).To(Succeed())
+		}
+		for _, got := range []outcome{
+			runTool(t, "validate", dir+"/n.conflist"),
+			runTool(t, "install", "--dry-run", "--conflist", dir+"/n.conflist", "--bin-dir", dir),
+		} {
+			g.Expect(got.status == 0).To(Equal(c.fault == ""), "%s: %+v", text, got)
+			g.Expect(got.stdout + got.stderr).To(ContainSubstring(c.fault))
+		}
+	}
+}

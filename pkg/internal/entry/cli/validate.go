@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/input/conflist"
 )
 
 func init() { register(newValidateCommand) }
@@ -84,13 +85,13 @@ func (v *validation) load(stdin io.Reader) (*config.Settings, []config.Warning, 
 	if err != nil {
 		return nil, nil, err
 	}
-	if v.Kind != "folder" && config.IsConflist(files[0]) {
+	if v.Kind != "folder" && conflist.IsConflist(files[0]) {
 		v.Kind = "conflist"
-		conflist, err := config.LoadConflist(files[0])
+		network, err := conflist.Load(files[0])
 		if err != nil {
 			return nil, nil, err
 		}
-		return conflist.Settings, conflist.Warnings, nil
+		return network.Settings, network.Warnings, nil
 	}
 	source, err := config.ParseFiles(files)
 	if err != nil {

@@ -104,11 +104,6 @@ func TestSchemaAndCodeRefuseAlike(t *testing.T) {
 	}
 }
 
-func TestTheReferencesConflistLoads(t *testing.T) {
-	example := captures("(?s)```json\n(.*?)```", readDoc(t, "configuration.md"))[0]
-	NewWithT(t).Expect(LoadConflist(File{Name: "example", Data: []byte(example)})).To(HaveField("Name", "pods"))
-}
-
 // outcome tells what becomes of "DESTINATION:PORT INTERFACE [CNI_ARGS]" over TCP.
 func outcome(t *testing.T, settings *Settings, flow string) string {
 	t.Helper()

@@ -1,14 +1,16 @@
 package config
 
 import (
-	"go.yaml.in/yaml/v3"
-
 	"ip-masq/pkg/internal/input/config/document"
 )
 
 // ParseEntry reads a Call's Entry.
 func ParseEntry(entry []byte) (*Source, error) {
-	r := reader{Position: document.Position{File: ConflistOrigin, Pinned: true}, inConflist: true}
+	return parseEntryAt(document.Position{File: ConflistOrigin, Pinned: true}, entry)
+}
+
+func parseEntryAt(position document.Position, entry []byte) (*Source, error) {
+	r := reader{Position: position, inConflist: true}
 	if r.source.Bytes = len(entry); len(entry) > MaxBytes {
 		return nil, tooLarge(r.Line(0))
 	}
@@ -16,10 +18,6 @@ func ParseEntry(entry []byte) (*Source, error) {
 	if err != nil {
 		return nil, err
 	}
-	return r.readEntry(trees...)
-}
-
-func (r *reader) readEntry(trees ...*yaml.Node) (*Source, error) {
 	for _, tree := range trees {
 		if err := r.readSettings(tree); err != nil {
 			return nil, err

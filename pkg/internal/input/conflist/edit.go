@@ -27,6 +27,9 @@ func (l List) WithEntry(dataDir string) (List, error) {
 		}
 		return list.WithEntry(dataDir)
 	}
+	if len(l.inline) == 0 {
+		return List{}, invalid(l.at(l.root), `the network has no "plugins" of its own`, "add ip-masq as a drop-in")
+	}
 	last := l.inline[len(l.inline)-1].value
 	before := l.Text[:last.Index]
 	spacing := before[len(strings.TrimRight(before, jsonSpace)):]

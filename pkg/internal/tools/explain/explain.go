@@ -100,8 +100,8 @@ func (a *Answer) compareWithToday(n *node.Node, r *records.Record) {
 
 // WhatIf explains a flow from a container that the network would give the address
 // own. An own of full length takes the length of the network's subnet.
-func WhatIf(network conflist.Network, loaded *config.Conflist, own netip.Prefix, c config.Container, flow policy.Flow) (*Answer, error) {
-	p, err := loaded.Settings.Policy(c)
+func WhatIf(network *conflist.Loaded, own netip.Prefix, c config.Container, flow policy.Flow) (*Answer, error) {
+	p, err := network.Settings.Policy(c)
 	if err != nil {
 		return nil, err
 	}
@@ -117,7 +117,7 @@ func WhatIf(network conflist.Network, loaded *config.Conflist, own netip.Prefix,
 	if network.Unread != "" {
 		a.note("the cluster range, which is kept, is not known without %s; run this on a node", network.Unread)
 	}
-	for _, warning := range loaded.Warnings {
+	for _, warning := range network.Warnings {
 		a.note("%s", warning)
 	}
 	return a, nil

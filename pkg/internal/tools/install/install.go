@@ -61,6 +61,12 @@ func (in Installer) Install() (paths []string, err error) {
 	if err != nil {
 		return nil, err
 	}
+	if edited.Text == file.Text {
+		// The binary is in place all the same, since a DEL needs it.
+		if _, err := network.resolve(); err != nil {
+			return nil, fmt.Errorf("the plugin is installed, but containers fail to start: %w", err)
+		}
+	}
 	if err = in.adoptRunning(network); err != nil {
 		err = fmt.Errorf("%w: %w", ErrNotAdopted, err)
 	}
@@ -85,7 +91,7 @@ func (in Installer) prepare(n network) error {
 		}
 		defer lock.Release()
 	}
-	rev, err := n.node.Revisions().Resolve(n.list.Name(), call.Entry, false)
+	rev, err := n.resolve()
 	if err != nil {
 		return err
 	}

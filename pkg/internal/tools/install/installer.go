@@ -11,6 +11,7 @@ import (
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
+	"ip-masq/pkg/internal/store/revisions"
 )
 
 const pluginType = conflist.EntryType
@@ -67,6 +68,15 @@ type network struct {
 
 func (in Installer) openNetwork(dataDir string, c conflist.List) network {
 	return network{c, node.Open(dataDir, in.Log)}
+}
+
+// resolve returns the policy that a new container would get.
+func (n network) resolve() (*revisions.Revision, error) {
+	call, err := n.list.Call(nil)
+	if err != nil {
+		return nil, err
+	}
+	return n.node.Revisions().Resolve(n.list.Name(), call.Entry, false)
 }
 
 func (in Installer) placeBinary(dir string) error {

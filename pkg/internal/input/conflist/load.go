@@ -1,0 +1,71 @@
+package conflist
+
+import (
+	"os"
+	"path/filepath"
+
+	"github.com/tidwall/gjson"
+
+	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/input/config/document"
+	"ip-masq/pkg/policy"
+)
+
+// Loaded is a network with the settings of our entry and of the policy files that it names.
+type Loaded struct {
+	// Network is empty for a file that holds our entry alone.
+	Network
+	Settings *config.Settings
+	Warnings []config.Warning
+}
+
+// IsConflist tells a runtime's file from a policy file.
+func IsConflist(file config.File) bool {
+	text, _ := document.Decode(file.Data) // the reader of either kind reports what is not text
+	root := gjson.ParseBytes(text)
+	return filepath.Ext(file.Name) == Extension || setting(root, "type").Str == EntryType ||
+		setting(root, "cniVersion").Exists() || setting(root, "cniVersions").Exists() || setting(root, "plugins").Exists()
+}
+
+// Load checks a conflist as a runtime and an ADD would. A file that holds our
+// entry alone, as a drop-in does, is taken too.
+func Load(file config.File) (*Loaded, error) {
+	text := string(file.Data)
+	if err := checkSyntax(file.Name, text); err != nil {
+		return nil, err
+	}
+	if alone := (Plugin{file.Name, text, gjson.Parse(text)}); alone.isOurs() {
+		return loadEntry(alone, Network{})
+	}
+	list, err := parseAt(file.Name, text, gjson.Parse(text))
+	if err != nil {
+		return nil, err
+	}
+	if info, err := os.Stat(file.Name); err == nil && info.Mode().IsRegular() { // a stream has no folder
+		list.dropIns, err = list.readDropIns()
+		if err != nil {
+			return nil, err
+		}
+	}
+	return list.Load()
+}
+
+// Load is the package's Load for a list that has been read.
+func (l List) Load() (*Loaded, error) {
+	if err := l.Check(); err != nil {
+		return nil, err
+	}
+	if !l.Entry().Exists() {
+		at := policy.Origin{File: l.Path}
+		return nil, invalid(at, `no plugin has "type": "ip-masq"`, "add one with: ip-masq install --conflist "+config.Place(at))
+	}
+	return loadEntry(l.Entry(), l.Network())
+}
+
+func loadEntry(entry Plugin, network Network) (*Loaded, error) {
+	settings, warnings, err := config.LoadEntry(entry.Origin(), []byte(entry.value.Raw))
+	if err != nil {
+		return nil, err
+	}
+	return &Loaded{network, settings, warnings}, nil
+}
