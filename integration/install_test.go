@@ -91,6 +91,40 @@ var _ = onEachBackend("install", func(backend lab.Backend) {
 		Expect(site.plugin()).NotTo(BeAnExistingFile())
 		Expect(older.Del(stock)).To(Succeed())
 	})
+
+	It("S8: run again, puts back recorded containers' rules and removes a killed run's temporary files", func() {
+		stock := networkBeforeInstall(`{}`)
+		site := newInstallSite(backend, "10-pods.conflist", stock.JSON())
+		web := must(site.RunContainer("web", stock))
+		site.mustRun("install")
+		Expect(site.Flush(backend)).To(Succeed())
+		expectUntranslated(web)
+		for _, path := range []string{site.binDir + "/.ip-masq8674665223082153551", "/etc/cni/net.d/.10-pods.conflist6129484611666145821", "/etc/cni/net.d/.10-pods.conflist.1"} {
+			Expect(site.WriteFile(path, "half")).To(Succeed())
+		}
+
+		Expect(site.mustRun("install")).To(HavePrefix("Putting back the rules of 1 running container\n"))
+		expectExempting(web)
+		Expect(site.Run("ls", "-A", site.binDir)).To(Equal("ip-masq\n"))
+		Expect(site.Glob("/etc/cni/net.d/.*")).To(ConsistOf(HaveSuffix(".conflist.1")))
+	})
+})
+
+var _ = Describe("install", Label(lab.Legacy.Name), func() {
+	It("S8: killed between a record and its rules, finishes when run again", func() {
+		stock := networkBeforeInstall(`{}`)
+		site := newInstallSite(lab.Legacy, "10-pods.conflist", stock.JSON())
+		web, db := must(site.RunContainer("web", stock)), must(site.RunContainer("db", stock))
+		undo := newInterposer(site.Node)(`if ls `+lab.DataDir+`/attachments/*.json >/dev/null 2>&1; then kill -9 $PPID; exit 1; fi`, firewallCommands()...)
+		Expect(site.run("install").Code).To(Equal(-1))
+		undo()
+		Expect(site.Records()).To(HaveLen(1))
+
+		site.mustRun("install")
+		expectExempting(web)
+		expectExempting(db)
+		Expect(site.mustRun("install")).To(Equal("Nothing to change.\n"))
+	})
 })
 
 var _ = Describe("install", Label(lab.Nftables.Name), func() {
@@ -272,6 +306,13 @@ var _ = Describe("install into a lone plugin's .conf", Label(lab.Nftables.Name),
 		site.mustRun("uninstall")
 		Expect(site.Run("ls", "-A", "/etc/cni/net.d")).To(Equal("10-pods.conf\n"))
 		Expect(site.ReadFile(site.conflist)).To(Equal(lone))
+	})
+
+	It("finishes an uninstall that was killed with both files there", func() {
+		site.mustRun("install")
+		Expect(site.Sh("cd /etc/cni/net.d; mv 10-pods.conf.before-ip-masq 10-pods.conf")).To(Succeed())
+		site.mustRun("uninstall")
+		Expect(loadable()).To(ConsistOf(site.conflist))
 	})
 
 	It("follows an owner that writes the .conf again", func() {

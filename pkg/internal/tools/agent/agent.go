@@ -39,7 +39,7 @@ type Agent struct {
 // Start opens the pod's policy folders, and then moves the whole process into
 // hostRoot, where the node's files and its iptables are.
 func Start(installer install.Installer, policyDirs []string, hostRoot string, log *slog.Logger) (*Agent, error) {
-	installer.Report = logReporter{log}
+	installer.Report, installer.Watched = logReporter{log}, true
 	a := &Agent{installer: installer, log: log}
 	for _, dir := range policyDirs {
 		folder, err := os.OpenRoot(dir)

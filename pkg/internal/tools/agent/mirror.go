@@ -12,6 +12,7 @@ import (
 	"github.com/google/renameio/v2"
 
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/tools/install"
 )
 
 // copyPrefix tells the agent's files in the node's policy folder from the administrator's.
@@ -68,6 +69,9 @@ func readFiles(folder *os.Root, dir string) ([]config.File, error) {
 // that took a change. Old files go last, so that the node is never without a policy.
 func mirror(files []config.File, dir string) (changed bool, err error) {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return false, err
+	}
+	if err := install.RemovePending(dir, copyPrefix); err != nil {
 		return false, err
 	}
 	for _, file := range files {

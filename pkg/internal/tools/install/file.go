@@ -27,10 +27,7 @@ func listPath(path string) string {
 // writeAs gives path the text, and f's mode and owner. It refuses if someone
 // else has written f since it was read.
 func writeAs(f conflist.File, path, text string) error {
-	if target, err := filepath.EvalSymlinks(path); err == nil {
-		path = target
-	}
-	pending, err := newPendingFile(path, f.Info.Mode().Perm())
+	pending, err := newPendingFile(resolved(path), f.Info.Mode().Perm())
 	if err != nil {
 		return err
 	}
@@ -58,4 +55,28 @@ func newPendingFile(path string, mode fs.FileMode) (*renameio.PendingFile, error
 func exists(path string) bool {
 	_, err := os.Lstat(path)
 	return err == nil
+}
+
+// resolved follows links, if there is a file at their end.
+func resolved(path string) string {
+	if target, err := filepath.EvalSymlinks(path); err == nil {
+		return target
+	}
+	return path
+}
+
+// RemovePending deletes what killed processes left in dir of files that were
+// to replace those whose names start with prefix.
+func RemovePending(dir, prefix string) error {
+	// renameio puts a dot before the name, and a long random number after it.
+	const digits = 10
+	entries, _ := os.ReadDir(dir) // the folder may be yet to come
+	var failures []error
+	for _, entry := range entries {
+		rest, ok := strings.CutPrefix(entry.Name(), "."+prefix)
+		if ok && len(rest)-len(strings.TrimRight(rest, "0123456789")) >= digits {
+			failures = append(failures, os.Remove(filepath.Join(dir, entry.Name())))
+		}
+	}
+	return errors.Join(failures...)
 }

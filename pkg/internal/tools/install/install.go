@@ -9,7 +9,6 @@ import (
 
 	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/store/nodelock"
-	"ip-masq/pkg/internal/tools/adopt"
 )
 
 // ErrNotAdopted marks an Install that did all but adopt some containers.
@@ -67,7 +66,8 @@ func (in Installer) Install() (paths []string, err error) {
 			return nil, fmt.Errorf("the plugin is installed, but containers fail to start: %w", err)
 		}
 	}
-	if err = in.adoptRunning(network); err != nil {
+	err = errors.Join(in.repairRecorded(network), in.adoptRunning(network))
+	if err != nil {
 		err = fmt.Errorf("%w: %w", ErrNotAdopted, err)
 	}
 	return append(paths, path), err
@@ -109,6 +109,7 @@ func (in Installer) prepare(n network) error {
 
 // placeEntry returns the path that the list has afterwards.
 func (in Installer) placeEntry(file conflist.File, edited conflist.List) (string, error) {
+	in.removePending(file.Path, listPath(file.Path))
 	if edited.Text == file.Text {
 		return file.Path, nil
 	}
@@ -155,21 +156,4 @@ func isListOf(list, lone, dataDir string) bool {
 	}
 	text, err := os.ReadFile(list)
 	return err == nil && string(text) == made.Text
-}
-
-// adoptRunning gives the policy to each running container that has no record.
-func (in Installer) adoptRunning(n network) error {
-	running := adopt.Network{List: n.list, Node: n.node, Results: in.Layout.Results, Warn: in.Report.Warn}
-	unadopted, err := running.Unadopted()
-	if err != nil && in.DryRun {
-		in.Report.Warn("Cannot tell which containers would be adopted: " + err.Error())
-		return nil
-	}
-	if err != nil || len(unadopted) == 0 {
-		return err
-	}
-	if running.MayResetFlows() {
-		in.Report.Warn("The kernel tracks no connection here, so it cannot tell open ones from new. Any that the policy masquerades will be reset.")
-	}
-	return in.change("Adopting "+countContainers(len(unadopted)), "", func() error { return running.Adopt(unadopted) })
 }

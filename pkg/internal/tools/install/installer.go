@@ -20,6 +20,8 @@ const pluginType = conflist.EntryType
 type Installer struct {
 	Conflist, BinDir, DataDir string
 	DryRun, Force             bool
+	// Watched says that sync --watch follows, and looks after the rules of recorded containers.
+	Watched bool
 
 	Binary *Binary
 	Layout conflist.Layout
@@ -81,10 +83,22 @@ func (n network) resolve() (*revisions.Revision, error) {
 
 func (in Installer) placeBinary(dir string) error {
 	path := filepath.Join(dir, pluginType)
+	in.removePending(path)
 	if in.Binary.isAt(path) {
 		return nil
 	}
 	return in.change("Copying the plugin to "+path, "", func() error { return in.Binary.copyTo(path) })
+}
+
+func (in Installer) removePending(paths ...string) {
+	if in.DryRun {
+		return
+	}
+	for _, path := range paths {
+		if err := RemovePending(filepath.Split(resolved(path))); err != nil {
+			in.Report.Warn("Cannot remove what an earlier run left: " + err.Error())
+		}
+	}
 }
 
 func countContainers(n int) string {

@@ -56,7 +56,14 @@ func (in Installer) findInstalled() (conflist.File, error) {
 			}
 		}
 	}
-	return in.findConflist()
+	file, err := in.findConflist()
+	if err == nil && file.Lone {
+		// A run that was killed leaves both the plugin's file and our list.
+		if list, err := conflist.Read(listPath(file.Path)); err == nil && list.Name() == file.Name() && list.Entry().Exists() {
+			return list, nil
+		}
+	}
+	return file, err
 }
 
 // checkWayOut refuses to leave containers with nothing that masquerades them.
@@ -106,6 +113,7 @@ func firstFew(names []string) string {
 }
 
 func (in Installer) removeEntry(file conflist.File, edited conflist.List, dataDir string) error {
+	in.removePending(file.Path)
 	if edited.Text == file.Text {
 		return nil
 	}
@@ -113,6 +121,10 @@ func (in Installer) removeEntry(file conflist.File, edited conflist.List, dataDi
 	for _, extension := range conflist.LoneExtensions() {
 		lone := strings.TrimSuffix(file.Path, filepath.Ext(file.Path)) + extension
 		kept, err := os.ReadFile(lone + keptSuffix)
+		if err != nil && isListOf(file.Path, lone, dataDir) {
+			// An earlier run was killed between its two steps.
+			return in.change("Removing "+file.Path+", since "+filepath.Base(lone)+" is back", "", func() error { return os.Remove(file.Path) })
+		}
 		if err != nil {
 			continue
 		}
@@ -157,6 +169,7 @@ func (in Installer) removeBinary(dirs []string, file conflist.File, n network) e
 	}
 	for _, dir := range dirs {
 		path := filepath.Join(dir, pluginType)
+		in.removePending(path)
 		if reason != "" {
 			in.Report.Note(fmt.Sprintf("Keeping %s: %s.", path, reason))
 		} else if err := in.change("Removing "+path, "", func() error { return os.Remove(path) }); err != nil {

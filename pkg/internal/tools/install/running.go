@@ -1,0 +1,56 @@
+package install
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/store/records"
+	"ip-masq/pkg/internal/tools/adopt"
+)
+
+// adoptRunning gives the policy to each running container that has no record.
+func (in Installer) adoptRunning(n network) error {
+	running := adopt.Network{List: n.list, Node: n.node, Results: in.Layout.Results, Warn: in.Report.Warn}
+	unadopted, err := running.Unadopted()
+	if err != nil && in.DryRun {
+		in.Report.Warn("Cannot tell which containers would be adopted: " + err.Error())
+		return nil
+	}
+	if err != nil || len(unadopted) == 0 {
+		return err
+	}
+	if running.MayResetFlows() {
+		in.Report.Warn("The kernel tracks no connection here, so it cannot tell open ones from new. Any that the policy masquerades will be reset.")
+	}
+	return in.change("Adopting "+countContainers(len(unadopted)), "", func() error { return running.Adopt(unadopted) })
+}
+
+// repairRecorded puts back the rules of containers that have a record: an
+// install that is killed, or a firewall reload, leaves the one without the other.
+func (in Installer) repairRecorded(n network) error {
+	// A dry run may lack the right to read the rules.
+	if in.DryRun || in.Watched {
+		return nil
+	}
+	live, err := n.node.Live()
+	if err != nil {
+		return err
+	}
+	lacking := slices.DeleteFunc(live, func(r *records.Record) bool {
+		return r.Network != n.list.Name() || n.node.Check(r.Attachment, nil) == nil
+	})
+	if len(lacking) == 0 {
+		return nil
+	}
+	return in.change("Putting back the rules of "+countContainers(len(lacking)), "", func() error {
+		var failures []error
+		for _, r := range lacking {
+			if err := n.node.Repair(r.Attachment); err != nil {
+				failures = append(failures, fmt.Errorf("repairing %s: %w", names.ShortID(r.ContainerID), err))
+			}
+		}
+		return errors.Join(failures...)
+	})
+}
