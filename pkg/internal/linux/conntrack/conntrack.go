@@ -91,7 +91,7 @@ func Each(visit func(Flow)) error {
 // Delete removes the flows that match and returns their number. It uses the
 // caller's socket, since closing one can stall behind an nftables delete.
 func Delete(conn *nfnetlink.Conn, match func(Flow) bool) (int, error) {
-	var doomed []nfnetlink.Message
+	var deletions []nfnetlink.Message
 	err := dump(conn, func(m nfnetlink.Message) {
 		original := m.Attrs.Get(attrOriginal)
 		// A delete that names no tuple would empty the whole table.
@@ -104,17 +104,17 @@ func Delete(conn *nfnetlink.Conn, match func(Flow) bool) (int, error) {
 				request = request.Put(kind, value)
 			}
 		}
-		doomed = append(doomed, nfnetlink.Message{Type: msgDelete, Family: m.Family, Attrs: request})
+		deletions = append(deletions, nfnetlink.Message{Type: msgDelete, Family: m.Family, Attrs: request})
 	})
 	if err != nil {
 		return 0, err
 	}
-	for i, request := range doomed {
+	for i, request := range deletions {
 		if err := conn.Do(request, nil); err != nil && !errors.Is(err, unix.ENOENT) {
 			return i, fmt.Errorf("deleting a conntrack entry: %w", err)
 		}
 	}
-	return len(doomed), nil
+	return len(deletions), nil
 }
 
 // Follow passes each new flow to visit until ctx ends. It calls ready once it

@@ -129,6 +129,8 @@ type Stamp struct {
 	Chains []string `json:"chains,omitempty"`
 	// Drops is set while the hook for dropInvalid exists.
 	Drops bool `json:"drops,omitempty"`
+	// OtherHooks holds the other optional hooks that exist.
+	OtherHooks plan.HookSet `json:"otherHooks,omitempty"`
 }
 
 // NewEpoch returns a name that no saved rule set is likely to hold.

@@ -24,40 +24,46 @@ func newEdit(have xtables.Chains) *edit {
 }
 
 func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
-	nat, filter := newEdit(v.dump.NAT), newEdit(v.dump.Filter)
-	edits := [plan.Hooks]*edit{nat, nat, filter}
+	var edits [tables]*edit
+	for t := range tables {
+		edits[t] = newEdit(t.in(v.dump))
+	}
 	dispatch := v.dispatchKept(c)
 	for i := range c.Put {
 		e := &c.Put[i]
-		nat.want[ContainerChain(e.Key)] = containerRules(e)
+		edits[nat].want[ContainerChain(e.Key)] = containerRules(e)
 		for _, a := range e.Addresses {
 			for h := range plan.Hooks {
 				if a.Program[h] != nil {
-					renderShared(edits[h].want, a.Program[h], e.Missing)
+					renderShared(edits[hooks[h].table].want, a.Program[h], e.Missing)
 					dispatch[h][a.Addr] = dispatchRule(e, a, h)
 				}
 			}
 		}
 	}
-	nat.writeChains()
-	filter.writeChains()
+	for _, e := range edits {
+		e.writeChains()
+	}
 	for h := range plan.Hooks {
-		edits[h].writeHook(h, v.dispatch[h], dispatch[h])
+		edits[hooks[h].table].writeHook(hooks[h], v.dispatch[h], dispatch[h])
 	}
 
 	next := stampFor(s.RuleSet, dispatch)
-	if nat.Empty() && filter.Empty() && v.Intact(s) {
+	changed := slices.ContainsFunc(edits[:], func(e *edit) bool { return !e.Empty() })
+	if !changed && v.Intact(s) {
 		next = s
 	} else if next.Last.IsValid() {
 		next.Epoch = backend.NewEpoch()
-		nat.Reset(epochPrefix + next.Epoch)
+		edits[nat].Reset(epochPrefix + next.Epoch)
 	}
-	nat.used[epochPrefix+next.Epoch] = true
-	nat.deleteUnused()
-	filter.deleteUnused()
+	edits[nat].used[epochPrefix+next.Epoch] = true
 
 	// Tables commit one by one. The epoch is in nat, so that goes last.
-	script := append(filter.For("filter"), nat.For("nat")...)
+	var script []byte
+	for t, e := range slices.Backward(edits[:]) {
+		e.deleteUnused()
+		script = append(script, e.For(table(t).String())...)
+	}
 	if len(script) == 0 {
 		return next, nil
 	}
@@ -66,7 +72,12 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 }
 
 func stampFor(set backend.RuleSet, dispatch [plan.Hooks]map[netip.Addr]xtables.Rule) backend.Stamp {
-	s := backend.Stamp{RuleSet: set, Drops: len(dispatch[plan.Invalid]) > 0}
+	s := backend.Stamp{RuleSet: set}
+	for h := range plan.Hooks {
+		if len(dispatch[h]) > 0 {
+			s.AddHook(h)
+		}
+	}
 	for addr, early := range dispatch[plan.Early] {
 		s.Last, s.Chains = addr, []string{early.Target()}
 		if late, found := dispatch[plan.Late][addr]; found {
@@ -78,7 +89,7 @@ func stampFor(set backend.RuleSet, dispatch [plan.Hooks]map[netip.Addr]xtables.R
 }
 
 // dispatchKept returns the dispatch rules that the change leaves alone. The
-// node chain says who owns an address; the other two follow it.
+// node chain says who owns an address; the others follow it.
 func (v *view) dispatchKept(c backend.Change) (kept [plan.Hooks]map[netip.Addr]xtables.Rule) {
 	replaced, taken := c.Keys(), c.Addresses()
 	for h := range plan.Hooks {
@@ -111,19 +122,18 @@ func (e *edit) writeChains() {
 }
 
 // writeHook edits a node-wide chain and the jump to it, or drops both.
-func (e *edit) writeHook(h plan.Hook, have map[netip.Addr][]xtables.Rule, want map[netip.Addr]xtables.Rule) {
-	hook := hookOf(h)
-	if len(want) == 0 || !inPlace(e.have, h) {
-		for _, jump := range jumps(e.have, h) {
+func (e *edit) writeHook(hook hook, have map[netip.Addr][]xtables.Rule, want map[netip.Addr]xtables.Rule) {
+	if len(want) == 0 || !hook.inPosition(e.have) {
+		for _, jump := range hook.jumps(e.have) {
 			e.Do("-D", hook.builtIn, jump)
 		}
 		switch {
 		case len(want) == 0:
 			return
-		case h == plan.Late:
-			e.Do("-A", hook.builtIn, hook.jump)
+		case hook.last:
+			e.Do("-A", hook.builtIn, hook.jump())
 		default:
-			e.Do("-I", hook.builtIn, hook.jump)
+			e.Do("-I", hook.builtIn, hook.jump())
 		}
 	}
 	e.used[hook.chain] = true
@@ -180,13 +190,4 @@ func (e *edit) deleteUnused() {
 			e.Delete(name)
 		}
 	}
-}
-
-func isHookJump(chain string, rule xtables.Rule) bool {
-	for h := range plan.Hooks {
-		if hook := hookOf(h); hook.builtIn == chain && hook.chain == rule.Target() {
-			return true
-		}
-	}
-	return false
 }

@@ -33,21 +33,6 @@ const (
 	maxComment      = 255
 )
 
-// hook is how a plan.Hook is reached: a rule in a built-in chain that jumps to
-// a node-wide one.
-type hook struct {
-	builtIn, chain string
-	jump           xtables.Rule
-}
-
-func hookOf(h plan.Hook) hook {
-	return [plan.Hooks]hook{
-		{"POSTROUTING", NodeChain, "-j " + NodeChain},
-		{"POSTROUTING", LateChain, "-j " + LateChain},
-		{"FORWARD", DropChain, "-m conntrack --ctstate INVALID -j " + DropChain},
-	}[h]
-}
-
 // ContainerChain returns the name of an attachment's own chain.
 func ContainerChain(key names.Key) string { return containerPrefix + string(key) }
 
@@ -65,22 +50,27 @@ func tag(e *backend.Entry) string {
 // dispatchRule uses goto, so that a flow is not compared with the other
 // containers' addresses after its own.
 func dispatchRule(e *backend.Entry, a backend.Address, h plan.Hook) xtables.Rule {
-	own := single(a.Addr)
-	switch h {
-	case plan.Early:
-		return xtables.Rule(fmt.Sprintf("-s %s %s-g %s", own, tag(e), ContainerChain(e.Key)))
-	case plan.Late:
-		return xtables.Rule(fmt.Sprintf("-s %s ! -d %s %s-g %s", own, own, tag(e), sharedChain(a.Program[h])))
-	default:
-		return xtables.Rule(fmt.Sprintf("-s %s %s-g %s", own, tag(e), sharedChain(a.Program[h])))
+	if h == plan.Early {
+		// The chain's name says who owns the address, even with no comment.
+		return xtables.Rule(fmt.Sprintf("-s %s %s-g %s", single(a.Addr), tag(e), ContainerChain(e.Key)))
 	}
+	return programRule(e, a, h)
+}
+
+// programRule sends an address's packets to its program.
+func programRule(e *backend.Entry, a backend.Address, h plan.Hook) xtables.Rule {
+	own := single(a.Addr).String()
+	matches := "-s " + own + " "
+	if h.SkipsSelfTraffic() {
+		matches += "! -d " + own + " "
+	}
+	return xtables.Rule(matches + tag(e) + "-g " + sharedChain(a.Program[h]))
 }
 
 func containerRules(e *backend.Entry) []xtables.Rule {
 	var rules []xtables.Rule
 	for _, a := range e.Addresses {
-		own := single(a.Addr)
-		rules = append(rules, xtables.Rule(fmt.Sprintf("-s %s ! -d %s %s-g %s", own, own, tag(e), sharedChain(a.Program[plan.Early]))))
+		rules = append(rules, programRule(e, a, plan.Early))
 	}
 	return rules
 }

@@ -25,44 +25,61 @@ func InNFTables(f plan.Family, table string) nft.TableID {
 // are in use and not empty. A restore that lists anything would read every rule
 // of the node chains too: 17 ms more at 1,000 containers.
 func HoldsInNFTables(conn *nfnetlink.Conn, s backend.Stamp, chains []string) bool {
-	nat := InNFTables(s.RuleSet.Family, "nat")
-	if inEpoch, _ := nat.HasChain(conn, epochPrefix+s.Epoch); !inEpoch {
+	natTable := InNFTables(s.RuleSet.Family, nat.String())
+	if inEpoch, _ := natTable.HasChain(conn, epochPrefix+s.Epoch); !inEpoch {
 		return false
 	}
-	targets := func(table nft.TableID, chain string) xtables.Chains {
-		// Matches are left to the long way; only the order of the jumps is compared.
-		var rules []xtables.Rule
-		for _, target := range table.Targets(conn, chain) {
-			rule := xtables.Rule("-j " + target)
-			if target == DropChain {
-				rule = hookOf(plan.Invalid).jump
-			}
-			rules = append(rules, rule)
+	for _, sharing := range byBuiltIn(s) {
+		targets := InNFTables(s.RuleSet.Family, sharing[0].table.String()).Targets(conn, sharing[0].builtIn)
+		if slices.ContainsFunc(sharing, func(h hook) bool { return !h.inPositionAmong(targets) }) {
+			return false
 		}
-		return xtables.Chains{chain: rules}
 	}
-	postrouting := targets(nat, "POSTROUTING")
-	return inPlace(postrouting, plan.Early) && inPlace(postrouting, plan.Late) &&
-		(!s.Drops || inPlace(targets(InNFTables(s.RuleSet.Family, "filter"), "FORWARD"), plan.Invalid)) &&
-		!slices.ContainsFunc(chains, func(chain string) bool { return !nat.InUse(conn, chain) })
+	return !slices.ContainsFunc(chains, func(chain string) bool { return !natTable.InUse(conn, chain) })
+}
+
+// byBuiltIn groups a stamp's hooks by built-in chain, so that each is listed once.
+func byBuiltIn(s backend.Stamp) [][]hook {
+	var groups [][]hook
+	for _, h := range s.Hooks().All() {
+		i := slices.IndexFunc(groups, func(group []hook) bool {
+			return group[0].table == hooks[h].table && group[0].builtIn == hooks[h].builtIn
+		})
+		if i < 0 {
+			i, groups = len(groups), append(groups, nil)
+		}
+		groups[i] = append(groups[i], hooks[h])
+	}
+	return groups
+}
+
+// inPositionAmong is inPosition where only the rules' targets are known. The
+// jump's matches are left to a full reading.
+func (h hook) inPositionAmong(targets []string) bool {
+	rules := make([]xtables.Rule, len(targets))
+	for i, target := range targets {
+		if target == h.chain {
+			rules[i] = h.jump()
+		}
+	}
+	return h.inPosition(xtables.Chains{h.builtIn: rules})
 }
 
 // askForListing has a legacy restore print what listingHolds needs.
-func askForListing(nat, filter *xtables.Script, s backend.Stamp, inUse []string) {
-	nat.Do("-S", "POSTROUTING", "")
-	nat.Do("-S", epochPrefix+s.Epoch, "")
-	for _, chain := range inUse {
-		nat.Do("-L", chain, "-n")
+func askForListing(scripts *[tables]xtables.Script, s backend.Stamp, inUse []string) {
+	for _, sharing := range byBuiltIn(s) {
+		scripts[sharing[0].table].Do("-S", sharing[0].builtIn, "")
 	}
-	if s.Drops {
-		filter.Do("-S", "FORWARD", "")
+	scripts[nat].Do("-S", epochPrefix+s.Epoch, "")
+	for _, chain := range inUse {
+		scripts[nat].Do("-L", chain, "-n")
 	}
 }
 
 func listingHolds(listing string, s backend.Stamp, inUse []string) bool {
 	listed := xtables.ParseDump("*nat\n" + listing).NAT
-	if !strings.Contains(listing, "-N "+epochPrefix+s.Epoch) || !inPlace(listed, plan.Early) || !inPlace(listed, plan.Late) ||
-		s.Drops && !inPlace(listed, plan.Invalid) {
+	misplaced := func(h plan.Hook) bool { return !hooks[h].inPosition(listed) }
+	if !strings.Contains(listing, "-N "+epochPrefix+s.Epoch) || slices.ContainsFunc(s.Hooks().All(), misplaced) {
 		return false
 	}
 	for _, chain := range inUse {

@@ -31,7 +31,7 @@ func (t Table) Read() (backend.View, error) {
 	v := &view{tool: t.Tool, dump: dump, faults: map[string][]string{}}
 	for h := range plan.Hooks {
 		v.dispatch[h] = map[netip.Addr][]xtables.Rule{}
-		for _, rule := range v.chains(h)[hookOf(h).chain] {
+		for _, rule := range v.chains(h)[hooks[h].chain] {
 			addr := rule.Source()
 			v.dispatch[h][addr] = append(v.dispatch[h][addr], rule)
 		}
@@ -40,12 +40,7 @@ func (t Table) Read() (backend.View, error) {
 }
 
 // chains returns the table that a hook is in.
-func (v *view) chains(h plan.Hook) xtables.Chains {
-	if h == plan.Invalid {
-		return v.dump.Filter
-	}
-	return v.dump.NAT
-}
+func (v *view) chains(h plan.Hook) xtables.Chains { return hooks[h].table.in(v.dump) }
 
 func ownerOf(rule xtables.Rule) (names.Key, bool) {
 	name, found := strings.CutPrefix(rule.Target(), containerPrefix)
@@ -74,8 +69,11 @@ func (v *view) Intact(s backend.Stamp) bool {
 	if _, inEpoch := v.dump.NAT[epochPrefix+s.Epoch]; !inEpoch || len(v.dispatch[plan.Early][s.Last]) == 0 {
 		return false
 	}
-	for h := range plan.Hooks {
-		if (h != plan.Invalid || s.Drops) && (len(jumps(v.chains(h), h)) == 0 || len(v.dispatch[h]) == 0) {
+	for _, h := range s.Hooks().All() {
+		if len(hooks[h].jumps(v.chains(h))) == 0 || len(v.dispatch[h]) == 0 {
+			return false
+		}
+		if !h.Optional() && len(v.dispatch[h]) != len(v.dispatch[plan.Early]) {
 			return false
 		}
 	}
@@ -84,12 +82,12 @@ func (v *view) Intact(s backend.Stamp) bool {
 			return false
 		}
 	}
-	return len(v.dispatch[plan.Late]) == len(v.dispatch[plan.Early])
+	return true
 }
 
 func (v *view) InPlace() bool {
 	for h := range plan.Hooks {
-		if len(v.dispatch[h]) > 0 && !inPlace(v.chains(h), h) {
+		if len(v.dispatch[h]) > 0 && !hooks[h].inPosition(v.chains(h)) {
 			return false
 		}
 	}
@@ -103,15 +101,15 @@ func (v *view) Diff(e backend.Entry) ([]string, error) {
 			if a.Program[h] == nil {
 				continue
 			}
-			hook := hookOf(h)
-			if !slices.ContainsFunc(jumps(v.chains(h), h), func(r xtables.Rule) bool { return same(r, hook.jump) }) {
+			hook := hooks[h]
+			if !slices.ContainsFunc(hook.jumps(v.chains(h)), func(r xtables.Rule) bool { return same(r, hook.jump()) }) {
 				faults = append(faults, fmt.Sprintf("the jump from %s to %s is missing", hook.builtIn, hook.chain))
 			}
 			if got, want := v.dispatch[h][a.Addr], dispatchRule(&e, a, h); len(got) != 1 || !same(got[0], want) {
 				faults = append(faults, fmt.Sprintf("the rule for %s in chain %s is missing or changed", a.Addr, hook.chain))
 			}
-			if strangers := v.dispatch[h][netip.Addr{}]; len(strangers) > 0 {
-				faults = append(faults, fmt.Sprintf("chain %s holds %q, which is not ours", hook.chain, strangers[0]))
+			if foreign := v.dispatch[h][netip.Addr{}]; len(foreign) > 0 {
+				faults = append(faults, fmt.Sprintf("chain %s holds %q, which is not ours", hook.chain, foreign[0]))
 			}
 			faults = append(faults, v.programFaults(h, a.Program[h], e.Missing)...)
 		}

@@ -29,7 +29,11 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 		for _, e := range want[mapName(plan.Early, f)] {
 			next.Last = e.Addr()
 		}
-		next.Drops = next.Drops || len(want[mapName(plan.Invalid, f)]) > 0
+		for h := range plan.Hooks {
+			if len(want[mapName(h, f)]) > 0 {
+				next.AddHook(h)
+			}
+		}
 	}
 	if !next.Last.IsValid() {
 		if !v.exists {
@@ -42,7 +46,7 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 	if !v.exists || v.dormant {
 		t.AddTable()
 	}
-	t.ensureHooks(next.Drops)
+	t.ensureHooks(next.Hooks().All())
 	for _, e := range c.Put {
 		for _, a := range e.Addresses {
 			for _, chain := range a.Program {
@@ -104,7 +108,7 @@ func (v *view) membersAfter(c backend.Change) map[string]map[string]nft.Element 
 	return want
 }
 
-func (t *transaction) ensureHooks(drops bool) {
+func (t *transaction) ensureHooks(hooks []plan.Hook) {
 	ensureSet := func(name string, flags, keyType, keyLen uint32) {
 		if t.used[name] = true; !t.sets[name] {
 			t.AddSet(name, flags, keyType, keyLen)
@@ -114,17 +118,17 @@ func (t *transaction) ensureHooks(drops bool) {
 		const concatShift = 6 // how nft packs the types of a concatenation
 		h := headerOf(f)
 		ensureSet(selfName(f), 0, h.keyType<<concatShift|h.keyType, 2*h.length)
-		for _, hook := range hooksOf(drops) {
+		for _, hook := range hooks {
 			ensureSet(mapName(hook, f), unix.NFT_SET_MAP, h.keyType, h.length)
 		}
 	}
-	for _, hook := range hooksOf(drops) {
+	for _, hook := range hooks {
 		if t.unhooked(hook) {
 			t.FlushChain(hook.String())
 			t.DeleteChain(hook.String())
 			delete(t.chains, hook.String())
 		}
-		t.ensureChain(hook.String(), hookRules(hook), func() { t.AddBaseChain(hook.String(), hookOf(hook)) })
+		t.ensureChain(hook.String(), hookRules(hook), func() { t.AddBaseChain(hook.String(), baseChains[hook].Hook) })
 	}
 }
 

@@ -50,38 +50,7 @@ func mapName(h plan.Hook, f plan.Family) string { return h.String() + suffix(f) 
 // selfName names the set that pairs each container address with itself.
 func selfName(f plan.Family) string { return "self" + suffix(f) }
 
-const (
-	ctStateInvalid = 1 << 0
-	ctStatusDNAT   = 1 << 5
-)
-
-// hookOf returns where a hook's base chain stands.
-func hookOf(hook plan.Hook) nft.Hook {
-	const srcnat = 100
-	return [plan.Hooks]nft.Hook{
-		{Type: "nat", Number: unix.NF_INET_POST_ROUTING, Priority: srcnat - 20},
-		{Type: "nat", Number: unix.NF_INET_POST_ROUTING, Priority: srcnat + 20},
-		{Type: "filter", Number: unix.NF_INET_POST_ROUTING},
-	}[hook]
-}
-
-// hookRules returns the rules of a base chain.
-func hookRules(hook plan.Hook) []nft.Exprs {
-	var rules []nft.Exprs
-	for _, f := range plan.Families() {
-		h := headerOf(f)
-		var dispatch nft.Exprs
-		if hook == plan.Invalid {
-			dispatch = dispatch.Ct(unix.NFT_CT_STATE).AnyBit(ctStateInvalid)
-		} else {
-			afterSource := uint32(unix.NFT_REG32_00) + h.length/4
-			self := h.loadDestination(h.loadSource(h.match(nil)), h.length, afterSource)
-			rules = append(rules, self.InSet(selfName(f)).Verdict(unix.NFT_RETURN, ""))
-		}
-		rules = append(rules, h.loadSource(h.match(dispatch)).VerdictMap(mapName(hook, f)))
-	}
-	return rules
-}
+const ctStatusDNAT = 1 << 5
 
 func chainRules(c *plan.Chain) []nft.Exprs {
 	rules := make([]nft.Exprs, len(c.Rules))

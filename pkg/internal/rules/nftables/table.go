@@ -45,7 +45,7 @@ func (t Table) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
 		b.AddElements(p.set, []nft.Element{p.Element})
 	}
 	if err := b.Commit(t.Conn); err != nil {
-		// Most likely the address is taken. The long way says so if not.
+		// Most likely the address is taken. A reading will say so if not.
 		return s, backend.ErrReadFirst
 	}
 	s.Last = e.Addresses[0].Addr
@@ -63,17 +63,10 @@ func (t Table) holds(s backend.Stamp) bool {
 	if witnessed, _ := Ours().HasElement(t.Conn, mapName(plan.Early, plan.FamilyOf(s.Last)), string(s.Last.AsSlice())); !witnessed {
 		return false
 	}
-	return !slices.ContainsFunc(hooksOf(s.Drops), func(hook plan.Hook) bool {
+	return !slices.ContainsFunc(s.Hooks().All(), func(hook plan.Hook) bool {
 		chain, _ := Ours().Chain(t.Conn, hook.String())
-		return chain.Hook != hookOf(hook) || !t.hasRules(hook.String(), len(hookRules(hook)))
+		return chain.Hook != baseChains[hook].Hook || !t.hasRules(hook.String(), len(hookRules(hook)))
 	})
-}
-
-func hooksOf(drops bool) []plan.Hook {
-	if drops {
-		return []plan.Hook{plan.Early, plan.Late, plan.Invalid}
-	}
-	return []plan.Hook{plan.Early, plan.Late}
 }
 
 func (t Table) hasRules(chain string, n int) bool {
@@ -95,7 +88,7 @@ func Probe(conn *nfnetlink.Conn) error {
 	}
 	b := nft.Batch{Table: nft.TableID{Family: unix.NFPROTO_INET, Name: "cni_ip_masq_probe"}}
 	b.AddTable()
-	b.AddBaseChain(plan.Early.String(), hookOf(plan.Early))
+	b.AddBaseChain(plan.Early.String(), baseChains[plan.Early].Hook)
 	b.AddRules(plan.Early.String(), chainRules(&plan.Chain{
 		Family: plan.IPv4,
 		Rules:  []plan.Rule{{DNATed: true, Action: plan.Keep}, {Action: plan.Masquerade, Random: true}},

@@ -27,7 +27,11 @@ type view struct {
 
 // perAddressSets lists the sets that hold one element for each container address.
 func perAddressSets(f plan.Family) []string {
-	return []string{mapName(plan.Early, f), mapName(plan.Late, f), mapName(plan.Invalid, f), selfName(f)}
+	sets := []string{selfName(f)}
+	for h := range plan.Hooks {
+		sets = append(sets, mapName(h, f))
+	}
+	return sets
 }
 
 // Read implements backend.Table.
@@ -49,7 +53,7 @@ func (t Table) Read() (backend.View, error) {
 	for _, chain := range chains {
 		v.chains[chain.Name] = nil
 		for hook := range plan.Hooks {
-			v.hooked[hook] = v.hooked[hook] || chain.Name == hook.String() && chain.Hook == hookOf(hook)
+			v.hooked[hook] = v.hooked[hook] || chain.Name == hook.String() && chain.Hook == baseChains[hook].Hook
 		}
 	}
 	rules, err := Ours().Rules(t.Conn, "")
@@ -105,7 +109,7 @@ func (v *view) HasOrphans() bool {
 func (v *view) Intact(s backend.Stamp) bool {
 	_, inEpoch := v.chains[epochPrefix+s.Epoch]
 	_, witnessed := v.members[mapName(plan.Early, plan.FamilyOf(s.Last))][string(s.Last.AsSlice())]
-	return inEpoch && witnessed && len(v.hookFaults(s.Drops)) == 0 && !v.hasFlushedChain()
+	return inEpoch && witnessed && len(v.hookFaults(s.Hooks())) == 0 && !v.hasFlushedChain()
 }
 
 func (v *view) hasFlushedChain() bool {
@@ -117,14 +121,14 @@ func (v *view) hasFlushedChain() bool {
 	return false
 }
 
-// InPlace is always true: a base chain's priority fixes its place.
+// InPlace is always true: a base chain's priority fixes its order.
 func (v *view) InPlace() bool { return true }
 
 func (v *view) Diff(e backend.Entry) ([]string, error) {
 	if !v.exists {
 		return []string{"table inet " + Ours().Name + " is missing"}, nil
 	}
-	faults := v.hookFaults(slices.ContainsFunc(e.Addresses, func(a backend.Address) bool { return a.Program[plan.Invalid] != nil }))
+	faults := v.hookFaults(e.Hooks())
 	for _, want := range elementsOf(&e) {
 		addr, _ := netip.AddrFromSlice([]byte(want.Key))
 		if want.Chain == "" {
@@ -150,12 +154,12 @@ func (v *view) Diff(e backend.Entry) ([]string, error) {
 	return slices.Compact(faults), nil
 }
 
-func (v *view) hookFaults(drops bool) []string {
+func (v *view) hookFaults(hooks plan.HookSet) []string {
 	var faults []string
 	if v.dormant {
 		faults = append(faults, "table inet "+Ours().Name+" is dormant")
 	}
-	for _, hook := range hooksOf(drops) {
+	for _, hook := range hooks.All() {
 		if _, compared := v.faults[hook.String()]; !compared {
 			v.faults[hook.String()] = v.chainFaults(hook.String(), hookRules(hook))
 		}

@@ -33,26 +33,6 @@ func FamilyOf(addr netip.Addr) Family {
 	return IPv6
 }
 
-// Hook is a place where a container's packets meet our rules.
-type Hook uint8
-
-const (
-	// Early comes before the node's other NAT rules.
-	Early Hook = iota
-	// Late comes after them.
-	Late
-	// Invalid sees packets that conntrack found invalid.
-	Invalid
-	// Hooks is their number.
-	Hooks
-)
-
-func (h Hook) String() string { return [Hooks]string{"early", "late", "invalid"}[h] }
-
-// Program holds the first chain for each hook. Invalid may be nil. A back end
-// must itself pass over NAT for packets addressed to their own source.
-type Program [Hooks]*Chain
-
 // Chain is a list of rules. The first that ends the packet's way wins.
 type Chain struct {
 	// Role says what the chain is for; Hash says which one it is.
