@@ -93,18 +93,12 @@ func Each(visit func(Flow)) error {
 func Delete(conn *nfnetlink.Conn, match func(Flow) bool) (int, error) {
 	var deletions []nfnetlink.Message
 	err := dump(conn, func(m nfnetlink.Message) {
-		original := m.Attrs.Get(attrOriginal)
-		// A delete that names no tuple would empty the whole table.
-		if original == nil || !match(decode(m.Attrs)) {
+		if !match(decode(m.Attrs)) {
 			return
 		}
-		request := nfnetlink.Attrs{}.Nest(attrOriginal, original)
-		for _, kind := range []uint16{attrID, attrZone} {
-			if value := m.Attrs.Get(kind); value != nil {
-				request = request.Put(kind, value)
-			}
+		if request, ok := deletionOf(m); ok {
+			deletions = append(deletions, request)
 		}
-		deletions = append(deletions, nfnetlink.Message{Type: msgDelete, Family: m.Family, Attrs: request})
 	})
 	if err != nil {
 		return 0, err
@@ -115,6 +109,22 @@ func Delete(conn *nfnetlink.Conn, match func(Flow) bool) (int, error) {
 		}
 	}
 	return len(deletions), nil
+}
+
+// deletionOf returns the request that deletes a listed entry and no other.
+func deletionOf(listed nfnetlink.Message) (nfnetlink.Message, bool) {
+	original := listed.Attrs.Get(attrOriginal)
+	if len(original) == 0 {
+		// A delete that names no tuple would empty the whole table.
+		return nfnetlink.Message{}, false
+	}
+	request := nfnetlink.Attrs{}.Nest(attrOriginal, original)
+	for _, kind := range []uint16{attrID, attrZone} {
+		if value := listed.Attrs.Get(kind); value != nil {
+			request = request.Put(kind, value)
+		}
+	}
+	return nfnetlink.Message{Type: msgDelete, Family: listed.Family, Attrs: request}, true
 }
 
 // Follow passes each new flow to visit until ctx ends. It calls ready once it

@@ -107,12 +107,7 @@ func (c *Conn) Dump(request Message) (replies []Message, err error) {
 
 // Commit applies nf_tables messages as one transaction.
 func (c *Conn) Commit(messages []Message) error {
-	batch := c.encode(nil, Message{Type: unix.NFNL_MSG_BATCH_BEGIN}, unix.NFNL_SUBSYS_NFTABLES)
-	for _, m := range messages {
-		batch = c.encode(batch, m, 0)
-	}
-	batch = c.encode(batch, Message{Type: unix.NFNL_MSG_BATCH_END}, unix.NFNL_SUBSYS_NFTABLES)
-	if err := c.send(batch); err != nil {
+	if err := c.send(c.encodeBatch(messages)); err != nil {
 		return err
 	}
 	// The kernel ran the batch inside send, and has queued only its errors.
@@ -149,6 +144,14 @@ func (c *Conn) Events(timeoutMS int, visit func(Message)) error {
 	}
 	_, err = c.receive(0, visit)
 	return err
+}
+
+func (c *Conn) encodeBatch(messages []Message) []byte {
+	batch := c.encode(nil, Message{Type: unix.NFNL_MSG_BATCH_BEGIN}, unix.NFNL_SUBSYS_NFTABLES)
+	for _, m := range messages {
+		batch = c.encode(batch, m, 0)
+	}
+	return c.encode(batch, Message{Type: unix.NFNL_MSG_BATCH_END}, unix.NFNL_SUBSYS_NFTABLES)
 }
 
 func (c *Conn) encode(b []byte, m Message, resource uint16) []byte {
@@ -192,19 +195,24 @@ func (c *Conn) receive(flags int, visit func(Message)) (done bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	for rest := c.buffer[:n]; len(rest) >= headerLen; {
+	return decode(c.buffer[:n], visit)
+}
+
+// decode passes on the messages of one datagram.
+func decode(datagram []byte, visit func(Message)) (done bool, err error) {
+	for rest := datagram; len(rest) >= headerLen; {
 		size := int(binary.NativeEndian.Uint32(rest))
 		if size < headerLen || size > len(rest) {
-			return false, fmt.Errorf("netlink message of %d bytes in a datagram of %d", size, n)
+			return false, fmt.Errorf("netlink message of %d bytes in a datagram of %d", size, len(datagram))
 		}
-		kind := binary.NativeEndian.Uint16(rest[4:])
+		kind, flags := binary.NativeEndian.Uint16(rest[4:]), binary.NativeEndian.Uint16(rest[6:])
 		if kind == unix.NLMSG_ERROR || kind == unix.NLMSG_DONE {
 			if code := int32(binary.NativeEndian.Uint32(rest[unix.SizeofNlMsghdr:])); code < 0 {
 				return true, unix.Errno(-code)
 			}
 			return true, nil
 		}
-		visit(Message{Type: kind, Flags: binary.NativeEndian.Uint16(rest[6:]), Family: rest[unix.SizeofNlMsghdr], Attrs: rest[headerLen:size]})
+		visit(Message{Type: kind, Flags: flags, Family: rest[unix.SizeofNlMsghdr], Attrs: rest[headerLen:size]})
 		rest = rest[min(align(size), len(rest)):]
 	}
 	return false, nil
