@@ -1,28 +1,19 @@
 package metrics
 
 import (
-	"bufio"
 	"context"
-	"errors"
-	"fmt"
 	"io"
 	"net"
-	"strings"
-	"sync"
+	"net/http"
 	"time"
 
 	"golang.org/x/sync/singleflight"
 )
 
-// This is not net/http because linking that adds about half a millisecond to
-// every start of the binary, and so to every container's. A scraper and a
-// health probe need only one GET for each connection.
-
 const (
 	maxConnections = 64
 	maxHeadBytes   = 16 << 10
 	ioTimeout      = 10 * time.Second
-	acceptPause    = 100 * time.Millisecond
 )
 
 // Server answers GET and HEAD for /metrics and /healthz.
@@ -37,81 +28,59 @@ type Server struct {
 
 // Serve answers on listener until ctx ends, and then closes it.
 func (s *Server) Serve(ctx context.Context, listener net.Listener) {
-	defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
-	var handlers sync.WaitGroup
-	defer handlers.Wait()
+	server := http.Server{
+		Handler: http.HandlerFunc(s.answer), ConnState: keepNewest(),
+		ReadTimeout: ioTimeout, MaxHeaderBytes: maxHeadBytes,
+	}
+	server.SetKeepAlivesEnabled(false)
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	// It retries what fails for a while, such as running out of descriptors.
+	_ = server.Serve(listener)
+}
 
-	// A new connection ends the oldest, so idle ones cannot shut out a probe.
+// keepNewest has each new connection end the oldest, so that idle ones can
+// neither use up our descriptors nor shut out a probe.
+func keepNewest() func(net.Conn, http.ConnState) {
 	var recent [maxConnections]net.Conn
-	for i := 0; ; i = (i + 1) % maxConnections {
-		conn, err := listener.Accept()
-		if errors.Is(err, net.ErrClosed) {
+	oldest := 0
+	return func(conn net.Conn, state http.ConnState) {
+		if state != http.StateNew { // only the accepting goroutine goes on
 			return
 		}
-		if err != nil { // out of descriptors, say
-			time.Sleep(acceptPause)
-			continue
+		if recent[oldest] != nil {
+			_ = recent[oldest].Close()
 		}
-		if recent[i] != nil {
-			_ = recent[i].Close()
-		}
-		recent[i] = conn
-		handlers.Go(func() {
-			defer func() { _ = conn.Close() }()
-			defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-			s.answer(conn)
-		})
+		recent[oldest] = conn
+		oldest = (oldest + 1) % maxConnections
 	}
 }
 
 // answer has nobody to report a broken connection to, and so drops those errors.
-func (s *Server) answer(conn net.Conn) {
-	_ = conn.SetReadDeadline(time.Now().Add(ioTimeout))
-	method, path, ok := readRequest(conn)
-	status, body := "400 Bad Request", "not an HTTP/1 request\n"
-	if ok {
-		status, body = s.route(method, path)
-	}
-	head := fmt.Sprintf("HTTP/1.1 %s\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"+
-		"Content-Length: %d\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n", status, len(body))
-	if method == "HEAD" {
-		body = ""
-	}
-	_ = conn.SetWriteDeadline(time.Now().Add(ioTimeout))
-	_, _ = io.WriteString(conn, head+body)
+func (s *Server) answer(w http.ResponseWriter, r *http.Request) {
+	status, body := s.route(r.Method, r.URL.Path)
+	// The clock starts only now, since a scrape of a full conntrack table is slow.
+	_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(ioTimeout))
+	w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+	w.Header().Set("Allow", "GET, HEAD")
+	w.WriteHeader(status)
+	_, _ = io.WriteString(w, body)
 }
 
-func readRequest(conn io.Reader) (method, path string, ok bool) {
-	lines := bufio.NewScanner(io.LimitReader(conn, maxHeadBytes))
-	lines.Scan()
-	words := strings.Fields(lines.Text())
-	if len(words) != 3 || !strings.HasPrefix(words[2], "HTTP/1.") {
-		return "", "", false
-	}
-	path, _, _ = strings.Cut(words[1], "?")
-	for lines.Scan() {
-		if lines.Text() == "" {
-			return words[0], path, true
-		}
-	}
-	return "", "", false
-}
-
-func (s *Server) route(method, path string) (status, body string) {
+func (s *Server) route(method, path string) (status int, body string) {
 	switch {
-	case method != "GET" && method != "HEAD":
-		return "405 Method Not Allowed", "use GET\n"
+	case method != http.MethodGet && method != http.MethodHead:
+		return http.StatusMethodNotAllowed, "use GET\n"
 	case path == "/healthz":
 		if err := s.Health(); err != nil {
-			return "503 Service Unavailable", err.Error() + "\n"
+			return http.StatusServiceUnavailable, err.Error() + "\n"
 		}
-		return "200 OK", "ok\n"
+		return http.StatusOK, "ok\n"
 	case path == "/metrics":
 		text, err, _ := s.scrapes.Do(path, func() (any, error) { return s.Metrics() })
 		if err != nil {
-			return "500 Internal Server Error", err.Error() + "\n"
+			return http.StatusInternalServerError, err.Error() + "\n"
 		}
-		return "200 OK", fmt.Sprint(text)
+		return http.StatusOK, text.(string)
 	}
-	return "404 Not Found", "use /metrics or /healthz\n"
+	return http.StatusNotFound, "use /metrics or /healthz\n"
 }

@@ -74,10 +74,21 @@ func TestIdleConnectionsDoNotShutOutAProbe(t *testing.T) {
 }
 
 func TestBadRequestsAreRefused(t *testing.T) {
-	const line = "GET /metrics HTTP/1.1\r\n"
+	const line = "GET /metrics HTTP/1.1\r\nHost: node\r\n"
+	g, address := NewWithT(t), serve(t, &Server{Metrics: func() (string, error) { return "up 1\n", nil }})
+	send := func(request string) string {
+		conn, err := net.Dial("tcp", address)
+		g.Expect(err).NotTo(HaveOccurred())
+		defer func() { _ = conn.Close() }()
+		// The server may hang up before it has read everything.
+		_, _ = io.WriteString(conn, request)
+		_ = conn.(*net.TCPConn).CloseWrite()
+		answer, _ := io.ReadAll(conn)
+		return string(answer)
+	}
+	g.Expect(send(line + "\r\n")).To(HaveSuffix("up 1\n"))
 	for _, request := range []string{"", "\x16\x03\x01", "GET /metrics\r\n\r\n", line, line + strings.Repeat("A: b\r\n", maxHeadBytes) + "\r\n"} {
-		_, _, ok := readRequest(strings.NewReader(request))
-		NewWithT(t).Expect(ok).To(BeFalse())
+		g.Expect(send(request)).To(Or(BeEmpty(), HavePrefix("HTTP/1.1 4")), "%.40q", request)
 	}
 }
 

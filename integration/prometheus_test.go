@@ -1,0 +1,33 @@
+package integration_test
+
+import (
+	"strings"
+
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+	"github.com/prometheus/common/expfmt"
+	"github.com/prometheus/common/model"
+
+	"ip-masq/integration/lab"
+)
+
+var _ = Describe("Prometheus' own parser", Label("nftables"), func() {
+	It("reads every metric of a node at work", func() {
+		node := newNode(lab.Nftables)
+		web := must(node.RunContainer("web", pods(lab.Nftables, exempting)))
+		Expect(web.SeenAs(lab.Flow{Protocol: lab.UDP, To: exemptV4})).To(Equal(podV4))
+		text := must(node.Run(node.Binary, "metrics"))
+
+		parser := expfmt.NewTextParser(model.LegacyValidation)
+		families := must(parser.TextToMetricFamilies(strings.NewReader(text)))
+		Expect(families).To(HaveLen(strings.Count(text, "# TYPE ")))
+		for name, family := range families {
+			Expect(family.GetHelp()).NotTo(BeEmpty(), name)
+			Expect(family.GetType().String()).To(Equal(map[bool]string{true: "COUNTER", false: "GAUGE"}[strings.HasSuffix(name, "_total")]), name)
+		}
+		Expect(families["ip_masq_attachments"].GetMetric()).To(ConsistOf(And(
+			HaveField("GetGauge().GetValue()", 1.0),
+			HaveField("GetLabel()", ContainElement(And(HaveField("GetName()", "network"), HaveField("GetValue()", "pods")))),
+		)))
+	})
+})
