@@ -76,7 +76,7 @@ func (c *Container) Interface(name string) *Container {
 	return &other
 }
 
-// Pin asks a Bridge for these addresses.
+// Pin asks a Bridge or PTP for these addresses.
 func (c *Container) Pin(addresses ...string) *Container {
 	c.Capabilities["ips"] = addresses
 	return c
@@ -165,6 +165,43 @@ func (c *Container) RemoveNetNSPath() error {
 		}
 		return os.Remove(c.NetNS)
 	})
+}
+
+// HideAddresses takes the container's addresses off its link, as a VM's or
+// gVisor's runtime does. show puts them back, with their routes.
+func (c *Container) HideAddresses() (show func() error, err error) {
+	var link netlink.Link
+	var addresses []netlink.Addr
+	var routes []netlink.Route
+	err = c.Do(func() (err error) {
+		if link, err = netlink.LinkByName(c.IfName); err != nil {
+			return err
+		}
+		if routes, err = netlink.RouteList(link, netlink.FAMILY_ALL); err != nil {
+			return err
+		}
+		addresses, err = netlink.AddrList(link, netlink.FAMILY_ALL)
+		addresses = slices.DeleteFunc(addresses, func(a netlink.Addr) bool { return !a.IP.IsGlobalUnicast() })
+		for _, address := range addresses {
+			err = errors.Join(err, netlink.AddrDel(link, &address))
+		}
+		return err
+	})
+	// A route through a gateway needs the route to that gateway first.
+	slices.SortStableFunc(routes, func(a, b netlink.Route) int { return len(a.Gw) - len(b.Gw) })
+	show = func() error {
+		return c.Do(func() (err error) {
+			for _, address := range addresses {
+				address.Flags |= unix.IFA_F_NOPREFIXROUTE
+				err = errors.Join(err, netlink.AddrAdd(link, &address))
+			}
+			for _, route := range routes {
+				err = errors.Join(err, netlink.RouteReplace(&route))
+			}
+			return err
+		})
+	}
+	return show, err
 }
 
 // Kill ends the container without a DEL: its namespace and links are gone,

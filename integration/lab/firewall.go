@@ -26,3 +26,26 @@ func (n *Node) SaveRules(backend Backend) (restore func() error, err error) {
 	}
 	return func() error { return n.Sh(load) }, n.Sh(save)
 }
+
+// SaveAllRules is SaveRules for a node that mixes them: it saves what the
+// iptables on its PATH shows, and the CNI plugins' own nftables tables. The
+// returned function loads them after a Reboot.
+func (n *Node) SaveAllRules() (restore func() error, err error) {
+	inFolder := fmt.Sprintf("cd %q; PATH=$PWD/alternatives:$PATH\n", n.Dir)
+	const save = `iptables-save >saved.ip; ip6tables-save >saved.ip6
+		nft list tables | while read -r _ family name; do
+			case $name in cni_*) nft list table $family $name; esac
+		done >saved.nft`
+	const load = `iptables-restore --wait <saved.ip; ip6tables-restore --wait <saved.ip6; nft -f saved.nft`
+	return func() error { return n.Sh(inFolder + load) }, n.Sh(inFolder + save)
+}
+
+// RemoveCommentMatch makes iptables refuse "-m comment" from now on, also after a
+// Reboot, as it does on a kernel without xt_comment.
+func (n *Node) RemoveCommentMatch() error {
+	n.noCommentMatch = true
+	return n.Sh(`for library in /usr/lib*/xtables/libxt_comment.so /usr/lib/*/xtables/libxt_comment.so; do
+			[ ! -e "$library" ] || mount --bind /dev/null "$library"
+		done
+		if iptables -m comment -h >/dev/null 2>&1; then echo "cannot hide iptables' comment match"; exit 1; fi`)
+}

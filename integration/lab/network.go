@@ -34,7 +34,7 @@ func Bridge(device string, subnets ...string) Config {
 
 // PTP is like Bridge, for the ptp plugin.
 func PTP(subnets ...string) Config {
-	return Config{"type": "ptp", "ipam": HostLocal(subnets...)}
+	return Config{"type": "ptp", "ipam": HostLocal(subnets...), "capabilities": Config{"ips": true}}
 }
 
 // Portmap returns the portmap plugin, which serves Container.Publish.

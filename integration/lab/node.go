@@ -42,7 +42,8 @@ type Node struct {
 	// other namespaces, as a kernel before Linux 4.20 does.
 	NoCensus bool
 
-	mounts *os.File
+	mounts         *os.File
+	noCommentMatch bool
 
 	mutex      sync.Mutex
 	containers []*Host
@@ -100,6 +101,11 @@ func (n *Node) boot() (err error) {
 	n.outside = n.Outside
 	if err := connect(n.Host, n.Outside); err != nil {
 		return fmt.Errorf("connecting the node to the outside: %w", err)
+	}
+	if n.noCommentMatch {
+		if err := n.RemoveCommentMatch(); err != nil {
+			return err
+		}
 	}
 	if hook, err := lookPath("on-boot", filepath.SplitList(os.Getenv(ShimVariable))); err == nil {
 		if _, err := n.Start(Command{Args: []string{hook}}); err != nil {
