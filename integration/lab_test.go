@@ -1,6 +1,8 @@
 package integration_test
 
 import (
+	"net/netip"
+
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
 
@@ -23,6 +25,15 @@ var _ = Describe("The lab", func() {
 		Entry("after bridge", lab.Bridge("cni0", subnetV4, subnetV6)),
 		Entry("after ptp", lab.PTP(subnetV4, subnetV6)),
 	)
+
+	It("plugs a container into a bridge without the plugin", func() {
+		node := newNode(lab.NFT)
+		must(node.RunContainer("first", lab.NewNetwork("pods", lab.Bridge("cni0", subnetV4))))
+		web := must(node.NewContainer("web"))
+		Expect(web.PlugInto("cni0", netip.MustParsePrefix("10.244.1.77/24"))).To(Succeed())
+		Expect(node.Listen(lab.Port)).To(Succeed())
+		Expect(web.SeenBy(gatewayV4)).To(And(Equal(web.V4()), Equal("10.244.1.77")))
+	})
 
 	It("keeps the disk over a reboot, and nothing else", func() {
 		node := newNode(lab.Legacy)

@@ -4,6 +4,7 @@ import (
 	"crypto/sha512"
 	"encoding/json"
 	"fmt"
+	"net/netip"
 	"path/filepath"
 	"strings"
 
@@ -12,6 +13,7 @@ import (
 
 const (
 	networkName = "pods"
+	bridgeName  = "cni0"
 	subnet      = "10.244.0.0/16"
 	policyFile  = lab.PolicyDir + "/policy.yaml"
 	manyRanges  = 5000
@@ -65,9 +67,9 @@ func otherID(i int) string { return fmt.Sprintf("%064x", i) }
 
 func otherAddress(i int) string { return fmt.Sprintf("10.244.%d.%d", 100+i/250, 1+i%250) }
 
-func bridge() lab.Config { return lab.Bridge("cni0", subnet) }
+func bridge() lab.Config { return lab.Bridge(bridgeName, subnet) }
 
-// ourNode is a node with one real container, which has just had its ADD.
+// ourNode is a node of real containers. pod, the measured one, is the oldest.
 type ourNode struct {
 	*lab.Node
 	network lab.Network
@@ -88,13 +90,16 @@ func (b *bench) newOurNode(v variant) ourNode {
 	n.network = lab.NewNetwork(networkName, bridge(), backend.Plugin(settings))
 	n.pod = must(n.RunContainer("pod", n.network))
 
-	// The others have a lease and a real ADD, but no namespace.
 	for i := range v.others {
+		other := must(n.NewContainer(otherID(i)))
+		check(other.PlugInto(bridgeName, netip.MustParsePrefix(otherAddress(i)+"/16")))
 		check(n.WriteFile("/var/lib/cni/networks/"+networkName+"/"+otherAddress(i), otherID(i)+"\r\neth0"))
-		call := n.pod.Call("ADD", n.network)
-		call.ContainerID = otherID(i)
-		call.Input = call.Input.With(fmt.Sprintf(`{"prevResult": {"cniVersion": %q, "ips": [{"address": "%s/16"}]}}`, n.network.Version, otherAddress(i)))
-		check(n.Plugin(call).Err())
+		check(n.Plugin(other.Call("ADD", n.network)).Err())
+	}
+	// A sweep that took the others for dead would flatter every figure.
+	check(n.Tool("gc").Err())
+	if records := must(n.Records()); len(records) != v.others+1 {
+		check(fmt.Errorf("%d records for %d containers", len(records), v.others+1))
 	}
 	return n
 }
