@@ -29,6 +29,7 @@ var _ = onEachBackend("Random policies", func(backend lab.Backend) {
 
 	DescribeTable("packets agree with policy.Decide", func(withRival bool) {
 		node := newNode(backend)
+		Expect(node.Sh(generate.MarkScript())).To(Succeed())
 		if withRival {
 			Expect(node.Sh(`
 				iptables -t nat -A POSTROUTING -j SNAT --to-source ` + rivalV4 + `
@@ -49,9 +50,10 @@ var _ = onEachBackend("Random policies", func(backend lab.Backend) {
 				source, port := answer.Source.Addr(), answer.Source.Port()
 				if withRival && (trip.Decision.Verdict == policy.Yield || trip.Decision.Late) {
 					trip.Source = map[bool]string{true: rivalV4, false: rivalV6}[source.Is4()]
+					trip.Alone = policy.Decision{}
 				}
 				g.Expect(source.String()).To(Equal(trip.Source), "%+v with %s", trip, c)
-				if ports := trip.Decision.Ports; ports != nil {
+				if ports := trip.Alone.Ports; ports != nil {
 					holdsPort := func(r policy.PortRange) bool { return r.First <= port && port <= r.Last }
 					g.Expect(slices.ContainsFunc(ports, holdsPort)).To(BeTrue(), "port %d of %+v with %s", port, trip, c)
 				}

@@ -45,6 +45,9 @@ type Decision struct {
 	Ports []PortRange
 	// Late is set for the plain masquerade, which other rules may overrule.
 	Late bool
+	// Otherwise is set for a flow that yields for its mark alone. It takes effect
+	// if none of the node's other rules translates the flow.
+	Otherwise *Decision
 }
 
 // Decide returns the fate of a flow from container c.
@@ -77,7 +80,7 @@ func (p *Policy) decideFixed(c Container, f Flow) (Decision, bool) {
 	case f.Source.Is6() && !p.EnableIPv6:
 		return Decision{Verdict: Yield, Setting: "enableIPv6"}, true
 	case f.Mark&p.YieldMark != 0:
-		return Decision{Verdict: Yield, Setting: "yieldMark"}, true
+		return p.decideMarked(c, f), true
 	case f.Destination == f.Source, f.DNATed && inSubnet:
 		return Decision{Verdict: Yield, Setting: "hairpin"}, true
 	case inSubnet:
@@ -86,6 +89,17 @@ func (p *Policy) decideFixed(c Container, f Flow) (Decision, bool) {
 		return Decision{Verdict: Keep, Setting: "multicast or broadcast"}, true
 	}
 	return Decision{}, false
+}
+
+// decideMarked lets other rules go first. A mark is only a hint that one of them
+// wants the flow: a VPN or a policy route may use the same bits.
+func (p *Policy) decideMarked(c Container, f Flow) Decision {
+	d := Decision{Verdict: Yield, Setting: "yieldMark"}
+	f.Mark = 0
+	if unmarked := p.Decide(c, f); unmarked.Verdict != Yield {
+		d.Otherwise = &unmarked
+	}
+	return d
 }
 
 func (p *Policy) decideByLists(c Container, dst netip.Addr) (Decision, bool) {

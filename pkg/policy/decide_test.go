@@ -78,3 +78,18 @@ func TestDecide(t *testing.T) {
 		})
 	}
 }
+
+func TestAMarkedFlowThatNobodyTakes(t *testing.T) {
+	p, own := Default(), netip.MustParsePrefix("10.244.1.2/24")
+	p.Network.Keep = ranges("10.240.0.0/16")
+	for to, want := range map[string]Verdict{"203.0.113.9": Masquerade, "10.240.0.9": Keep, "10.244.1.2": ""} {
+		d := p.Decide(Container{Addresses: []netip.Prefix{own}}, Flow{Source: own.Addr(), Destination: netip.MustParseAddr(to), Mark: 0xca6c})
+		var got Verdict
+		if d.Otherwise != nil {
+			got = d.Otherwise.Verdict
+		}
+		if d.Verdict != Yield || got != want {
+			t.Errorf("to %s: got %s and then %q, want yield and then %q", to, d.Verdict, got, want)
+		}
+	}
+}

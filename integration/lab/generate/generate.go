@@ -39,6 +39,19 @@ var areas = []netip.Prefix{
 
 var ports = []uint16{22, 7999, 8000, 8100, 8101}
 
+// marks holds the mark that MarkScript gives to packets for each port: a VPN's,
+// which shares a bit with the default yieldMark, and one that shares none.
+var marks = map[uint16]uint32{8100: 0xca6c, 7999: 0x100}
+
+// MarkScript has a node mark packets as Trips assume.
+func MarkScript() string {
+	var rules strings.Builder
+	for port, mark := range marks {
+		fmt.Fprintf(&rules, "th dport %d meta mark set %#x; ", port, mark)
+	}
+	return "nft 'table inet marks { chain in { type filter hook prerouting priority mangle; " + rules.String() + "}; }'"
+}
+
 // Case is one container's configuration.
 type Case struct {
 	// Settings are the keys of the ip-masq entry.
@@ -87,7 +100,9 @@ func (c *Case) Run(node *lab.Node, backend lab.Backend, id string) (*lab.Contain
 type Trip struct {
 	Flow     lab.Flow
 	Decision policy.Decision
-	// Source is what a listener sees on a node with no other rules.
+	// Alone is the decision that takes effect on a node with no other NAT rules,
+	// and Source is what a listener then sees.
+	Alone  policy.Decision
 	Source string
 }
 
@@ -103,7 +118,7 @@ func (c *Case) DrawTrip(t *rapid.T, from *lab.Container) Trip {
 	if to.Is6() {
 		own, node, second, behindSecond = from.V6(), lab.NodeV6, lab.SecondV6, lab.BehindSecondV6
 	}
-	flow := policy.Flow{Source: netip.MustParseAddr(own), Destination: to, Protocol: protocols[protocol], Port: port, OutInterface: lab.Uplink}
+	flow := policy.Flow{Source: netip.MustParseAddr(own), Destination: to, Protocol: protocols[protocol], Port: port, Mark: marks[port], OutInterface: lab.Uplink}
 	if netip.MustParsePrefix(behindSecond).Contains(to) {
 		flow.OutInterface, node = lab.SecondUplink, second
 	}
@@ -113,11 +128,15 @@ func (c *Case) DrawTrip(t *rapid.T, from *lab.Container) Trip {
 	}
 
 	trip := Trip{Flow: lab.Flow{Protocol: protocol, To: netip.AddrPortFrom(to, port).String()}, Decision: c.Policy.Decide(container, flow)}
-	switch trip.Decision.Verdict {
+	trip.Alone = trip.Decision
+	if trip.Decision.Otherwise != nil {
+		trip.Alone = *trip.Decision.Otherwise
+	}
+	switch trip.Alone.Verdict {
 	case policy.Masquerade:
 		trip.Source = node
 	case policy.FixedSource:
-		trip.Source = trip.Decision.To.String()
+		trip.Source = trip.Alone.To.String()
 	case policy.Keep, policy.Yield:
 		trip.Source = own
 	}
@@ -222,6 +241,10 @@ func (c *Case) drawSwitches(t *rapid.T) {
 	if sometimes(t, "masqueradeInterfaces") {
 		c.Policy.Interfaces = rapid.SampledFrom([][]string{{"eth0"}, {"ens*"}, {"eth", "ens1"}, {"e*"}}).Draw(t, "interfaces")
 		c.Settings["masqueradeInterfaces"] = c.Policy.Interfaces
+	}
+	if sometimes(t, "yieldMark") {
+		c.Policy.YieldMark = rapid.SampledFrom([]uint32{0, 0x100, 0xffffffff}).Draw(t, "bits")
+		c.Settings["yieldMark"] = c.Policy.YieldMark
 	}
 	if sometimes(t, "dropInvalid") {
 		c.Policy.DropInvalid, c.Settings["dropInvalid"] = true, true

@@ -175,8 +175,13 @@ func printAnswer(w io.Writer, a *explain.Answer, protocol string) error {
 	}
 	row("Connection", connection, plain)
 	row("Verdict", string(a.Verdict), paint.bold)
-	row("Seen as", describeSource(a), plain)
-	row("Because", describeCause(a), plain)
+	row("Seen as", describeSource(a.Outcome, a.Interface), plain)
+	row("Because", describeCause(a.Outcome), plain)
+	if o := a.Otherwise; o != nil {
+		row("Otherwise", fmt.Sprintf("%s, if no other rule takes it", o.Verdict), paint.bold)
+		row("Seen as", describeSource(*o, a.Interface), plain)
+		row("Because", describeCause(*o), plain)
+	}
 	if a.Late {
 		row("Unless", "another program's NAT rule takes it first; ip-masq doctor lists those", plain)
 	}
@@ -191,7 +196,7 @@ func printAnswer(w io.Writer, a *explain.Answer, protocol string) error {
 	return err
 }
 
-func describeSource(a *explain.Answer) string {
+func describeSource(a explain.Outcome, outInterface string) string {
 	var text string
 	switch a.Verdict {
 	case policy.Keep:
@@ -201,7 +206,7 @@ func describeSource(a *explain.Answer) string {
 	case policy.FixedSource:
 		text = a.SeenAs.String()
 	case policy.Masquerade:
-		if text = "the address of " + cmp.Or(a.Interface, "the outgoing interface"); a.SeenAs.IsValid() {
+		if text = "the address of " + cmp.Or(outInterface, "the outgoing interface"); a.SeenAs.IsValid() {
 			text = a.SeenAs.String() + ", " + text
 		}
 	}
@@ -216,7 +221,7 @@ func describeSource(a *explain.Answer) string {
 	return text
 }
 
-func describeCause(a *explain.Answer) string {
+func describeCause(a explain.Outcome) string {
 	text := a.Setting
 	switch {
 	case a.Layer == policy.BuiltInLayer && a.Setting == "cluster range":

@@ -32,6 +32,7 @@ func TestExplainWhatIf(t *testing.T) {
 		"10.244.1.5 203.0.113.9 -p icmp":                                  "Unless:     another program's NAT rule",
 		"10.244.1.5 203.0.113.9":                                          "some snat entries go by port",
 		"10.244.1.5 10.244.1.77 --dnat":                                   "Verdict:    yield",
+		"10.244.1.5 10.240.0.9 --mark 0xca6c":                             "Otherwise:  keep, if no other rule takes it",
 		"10.244.1.5 10.240.0.9 --mark 16384":                              "the packet has a bit of yieldMark",
 		"10.244.1.5 203.0.113.9 --arg TEAM=a":                             "0.0.0.0/0 (workload layer, c:7)",
 		"10.244.1.5 203.0.113.9 --out-interface tunnel9":                  "masqueradeInterfaces does not name",

@@ -211,6 +211,8 @@ func renderAction(r plan.Rule, f plan.Family, missing backend.Missing) string {
 		return "-g " + sharedChain(r.Chain)
 	case plan.Drop:
 		return "-j DROP"
+	case plan.Accept:
+		return "-j ACCEPT"
 	case plan.Keep:
 		if missing.NETMAP {
 			return "-j ACCEPT"

@@ -116,6 +116,8 @@ func renderAction(e nft.Exprs, r plan.Rule, h header) nft.Exprs {
 		return e.Verdict(unix.NFT_GOTO, chainName(r.Chain))
 	case plan.Drop:
 		return e.Verdict(nft.Drop, "")
+	case plan.Accept:
+		return e.Verdict(nft.Accept, "")
 	case plan.Keep:
 		if r.To.Bits() <= 0 && r.ToSet == nil {
 			e = h.match(e)

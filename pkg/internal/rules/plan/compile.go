@@ -44,15 +44,11 @@ func Compile(p *policy.Policy, container policy.Container, target Target, sets *
 		c.layers = append(c.layers, sets.layer(c.Network, c.Family, lists))
 	}
 
-	yield, decide := c.yieldRules(), c.decideRules()
-	late := yield
-	if c.SplitHooks {
-		late = slices.Concat(yield, decide)
+	decide := c.decideRules()
+	program := Program{
+		Early: c.chain("early", slices.Concat(c.markRules(), c.hairpinRules(), decide)),
+		Late:  c.chain("late", c.lateRules(decide)),
 	}
-	if p.Masquerade {
-		late = append(slices.Clip(late), Rule{Action: Masquerade, Random: c.Random})
-	}
-	program := Program{Early: c.chain("early", slices.Concat(yield, decide)), Late: c.chain("late", late)}
 	if p.DropInvalid {
 		program[Invalid] = c.invalidChain()
 	}
@@ -93,8 +89,46 @@ func (c *compiler) markRules() []Rule {
 	return []Rule{{AnyMark: c.policy.YieldMark, Action: Return}}
 }
 
-func (c *compiler) yieldRules() []Rule {
-	return append(c.markRules(), forEach(c.subnets, Rule{DNATed: true, Action: Return})...)
+func (c *compiler) hairpinRules() []Rule {
+	return forEach(c.subnets, Rule{DNATed: true, Action: Return})
+}
+
+// markExemption takes marked packets away from the late and the invalid hook,
+// which only the first layout does.
+func (c *compiler) markExemption() []Rule {
+	if c.Layout != FirstLayout {
+		return nil
+	}
+	return c.markRules()
+}
+
+// decidesMarked reports whether marked flows get to decideRules, at the late hook.
+func (c *compiler) decidesMarked() bool { return c.Layout != FirstLayout && c.policy.YieldMark != 0 }
+
+// lateRules settle what the early hook passed over and no other rule has taken.
+func (c *compiler) lateRules(decide []Rule) []Rule {
+	rules := slices.Concat(c.markExemption(), c.hairpinRules())
+	switch {
+	case c.SplitHooks:
+		rules = append(rules, decide...)
+	case c.decidesMarked():
+		// The early hook has searched the lists for all other flows.
+		rules = append(rules, Rule{AnyMark: c.policy.YieldMark, Action: Jump, Chain: c.chain("marked", decide)})
+	}
+	if c.policy.Masquerade {
+		rules = append(rules, Rule{Action: Masquerade, Random: c.Random})
+	}
+	return rules
+}
+
+// keepRule leaves a flow its source. A marked flow is not bound to it: its
+// taker may be in a table that comes after even our late hook, as can happen
+// among tables of one priority.
+func (c *compiler) keepRule() Rule {
+	if !c.decidesMarked() {
+		return Rule{Action: Keep}
+	}
+	return Rule{Action: Jump, Chain: c.chain("keep", []Rule{{AnyMark: c.policy.YieldMark, Action: Accept}, {Action: Keep}})}
 }
 
 func (c *compiler) alwaysKept() []netip.Prefix {
@@ -103,17 +137,18 @@ func (c *compiler) alwaysKept() []netip.Prefix {
 
 // decideRules settle every flow but those that take the plain masquerade.
 func (c *compiler) decideRules() []Rule {
-	rules := forEach(c.alwaysKept(), Rule{Action: Keep})
+	keep := c.keepRule()
+	rules := forEach(c.alwaysKept(), keep)
 	for _, layer := range c.layers {
 		listed := Rule{Action: Jump}
 		if layer.masq != nil {
 			listed.Chain = c.shapeChain(true)
 		}
-		for _, rule := range layer.rules(Rule{Action: Keep}, listed) {
+		for _, rule := range layer.rules(keep, listed) {
 			rules = append(rules, c.inOwnChain(rule))
 		}
 	}
-	rules = append(rules, forEach(c.builtIn, Rule{Action: Keep})...)
+	rules = append(rules, forEach(c.builtIn, keep)...)
 	if c.policy.Masquerade {
 		if shape := c.shapeChain(c.policy.RandomFully.Explicit()); shape != nil {
 			rules = append(rules, Rule{Action: Jump, Chain: shape})
@@ -154,5 +189,5 @@ func (c *compiler) invalidChain() *Chain {
 			rest = []Rule{{Action: Goto, Chain: c.chain("invalid_ranges", append(rules, rest...))}}
 		}
 	}
-	return c.chain("invalid", slices.Concat(c.markRules(), forEach(c.alwaysKept(), Rule{Action: Return}), rest))
+	return c.chain("invalid", slices.Concat(c.markExemption(), forEach(c.alwaysKept(), Rule{Action: Return}), rest))
 }

@@ -8,7 +8,10 @@ type Layout uint8
 const (
 	// FirstLayout is that of records that name none.
 	FirstLayout Layout = iota
+	// SecondLayout gives a marked flow that no other rule takes its policy's
+	// verdict. The first left it untranslated.
+	SecondLayout
 
 	// CurrentLayout is given to new containers.
-	CurrentLayout = FirstLayout
+	CurrentLayout = SecondLayout
 )

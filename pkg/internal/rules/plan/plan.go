@@ -53,6 +53,8 @@ const (
 	Masquerade
 	SNAT
 	Drop
+	// Accept ends our part and binds nothing, so a later table may yet translate.
+	Accept
 )
 
 // Rule is a set of matches, all of which must hold, and an action. The zero

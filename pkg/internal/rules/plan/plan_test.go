@@ -90,22 +90,30 @@ var pod = policy.Container{
 func TestProgramsAgreeWithTheDecision(t *testing.T) {
 	d := dice{rand.New(rand.NewPCG(1, 2))}
 	actions := map[policy.Verdict]Action{policy.Keep: Keep, policy.Masquerade: Masquerade, policy.FixedSource: SNAT}
-	for range 3000 {
-		p, split := d.policy(), pick(d, true, false)
-		program := Compile(&p, pod, Target{Network: "pods", Family: IPv4, SplitHooks: split}, &Sets{})
+	for range 4000 {
+		p, split, layout := d.policy(), pick(d, true, false), pick(d, FirstLayout, CurrentLayout, CurrentLayout)
+		program := Compile(&p, pod, Target{Network: "pods", Family: IPv4, Layout: layout, SplitHooks: split}, &Sets{})
 		for range 40 {
 			f := policy.Flow{
 				Source: pod.Addresses[0].Addr(), Destination: d.addr(), Protocol: pick(d, 1, policy.TCP, policy.UDP), Port: pick[uint16](d, 22, 85, 91),
-				Mark: pick[uint32](d, 0, 0, 0, 0x2000), DNATed: pick(d, false, true), OutInterface: pick(d, "eth0", "ens3", "wg0"),
+				Mark: pick[uint32](d, 0, 0, 0, 0x2000, 0xca6c, 0x100), DNATed: pick(d, false, true), OutInterface: pick(d, "eth0", "ens3", "wg0"),
 			}
 			want := p.Decide(pod, f)
+			action := actions[want.Verdict]
+			if want.Otherwise != nil && layout != FirstLayout {
+				want = *want.Otherwise
+				want.Late, action = true, actions[want.Verdict]
+				if action == Keep {
+					action = Accept
+				}
+			}
 			got := walk(program[Early], f)
 			late := got == nil
 			if late {
 				got = walk(program[Late], f)
 			}
 			if got == nil != (want.Verdict == policy.Yield) ||
-				got != nil && (got.Action != actions[want.Verdict] || late != want.Late || got.Source != want.To || (got.SourcePorts.Last != 0) != (want.Ports != nil)) {
+				got != nil && (got.Action != action || late != want.Late || got.Source != want.To || (got.SourcePorts.Last != 0) != (want.Ports != nil)) {
 				t.Fatalf("policy %+v\nflow %+v\ngot %+v (late %t), want %+v", p, f, got, late, want)
 			}
 			if alone := walk(program[Late], f); split && (alone == nil != (got == nil) || alone != nil && alone.Action != got.Action) {

@@ -28,7 +28,7 @@ func (c *compiler) shapeChain(final bool) *Chain {
 		return c.chain("masq", rules)
 	}
 	leave := Rule{Action: Goto, Chain: c.chain("masq", rules)}
-	return c.chain("interfaces", append(c.perInterface(leave), Rule{Action: Keep}))
+	return c.chain("interfaces", append(c.perInterface(leave), c.keepRule()))
 }
 
 func (c *compiler) perInterface(template Rule) []Rule {

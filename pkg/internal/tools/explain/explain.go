@@ -12,6 +12,7 @@ import (
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
+	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/policy"
 )
@@ -25,6 +26,17 @@ type Answer struct {
 	Port        uint16     `json:"port,omitempty"`
 	Interface   string     `json:"outInterface,omitempty"`
 
+	Outcome
+	// Otherwise is what becomes of a marked connection that no other rule takes.
+	Otherwise *Outcome `json:"otherwise,omitempty"`
+
+	// Drift names each way in which the kernel differs from the record.
+	Drift []string `json:"drift"`
+	Notes []string `json:"notes"`
+}
+
+// Outcome is a verdict and what led to it.
+type Outcome struct {
 	Verdict policy.Verdict `json:"verdict"`
 	// SeenAs is the source at the far end; zero where it cannot be told.
 	SeenAs netip.Addr         `json:"seenAs,omitzero"`
@@ -36,10 +48,6 @@ type Answer struct {
 	Layer   policy.Layer `json:"layer,omitempty"`
 	Range   netip.Prefix `json:"range,omitzero"`
 	policy.Origin
-
-	// Drift names each way in which the kernel differs from the record.
-	Drift []string `json:"drift"`
-	Notes []string `json:"notes"`
 }
 
 // OwnAddress is the Setting of a connection to the node itself.
@@ -67,6 +75,10 @@ func Running(n *node.Node, query string, flow policy.Flow) (*Answer, error) {
 	}
 	a := decide(&p, r.Subject(), flow)
 	a.Attachment, a.Identity = r.Attachment, r.Container.Identity()
+	if a.Otherwise != nil && r.Layout == plan.FirstLayout {
+		a.Otherwise = nil
+		a.note("an earlier release made these rules, which leave a marked connection untranslated if no other rule takes it; ip-masq sync renews them")
+	}
 	if len(attachments) > 1 {
 		a.note("the container has %d interfaces; name an address to choose another", len(attachments))
 	}
@@ -135,24 +147,35 @@ func decide(p *policy.Policy, c policy.Container, flow policy.Flow) *Answer {
 	}
 	a := &Answer{
 		Source: flow.Source, Destination: flow.Destination, Port: flow.Port, Interface: w.device,
-		Verdict: d.Verdict, Ports: d.Ports, Late: d.Late, Setting: d.Setting, Layer: d.Layer, Range: d.Range, Origin: d.Origin,
-		Drift: []string{}, Notes: []string{},
+		Outcome: outcomeOf(d, flow, w), Drift: []string{}, Notes: []string{},
 	}
-	switch d.Verdict {
-	case policy.Keep:
-		a.SeenAs = flow.Source
-	case policy.Masquerade, policy.FixedSource:
-		a.SeenAs = cmp.Or(d.To, w.masqueradeAs)
-		byPort := func(s policy.SNAT) bool { return len(s.Ports) > 0 && s.Protocol == flow.Protocol }
-		if flow.Port == 0 && slices.ContainsFunc(p.SNAT, byPort) {
-			a.note("some snat entries go by port; give the destination's")
-		}
-	case policy.Yield:
+	if d.Otherwise != nil {
+		d = *d.Otherwise
+		d.Late = true
+		otherwise := outcomeOf(d, flow, w)
+		a.Otherwise = &otherwise
+	}
+	translated := d.Verdict == policy.Masquerade || d.Verdict == policy.FixedSource
+	byPort := func(s policy.SNAT) bool { return len(s.Ports) > 0 && s.Protocol == flow.Protocol }
+	if translated && flow.Port == 0 && slices.ContainsFunc(p.SNAT, byPort) {
+		a.note("some snat entries go by port; give the destination's")
 	}
 	if w == (way{}) {
 		a.note("this machine has no route to %s", flow.Destination)
 	}
 	return a
+}
+
+func outcomeOf(d policy.Decision, flow policy.Flow, w way) Outcome {
+	o := Outcome{Verdict: d.Verdict, Ports: d.Ports, Late: d.Late, Setting: d.Setting, Layer: d.Layer, Range: d.Range, Origin: d.Origin}
+	switch d.Verdict {
+	case policy.Keep:
+		o.SeenAs = flow.Source
+	case policy.Masquerade, policy.FixedSource:
+		o.SeenAs = cmp.Or(d.To, w.masqueradeAs)
+	case policy.Yield:
+	}
+	return o
 }
 
 func (a *Answer) note(format string, args ...any) {
