@@ -19,6 +19,7 @@ func FuzzDecode(f *testing.F) {
 	b.AddRules("c", []Exprs{
 		Exprs{}.Payload(unix.NFT_PAYLOAD_NETWORK_HEADER, 12, 4, unix.NFT_REG_1).Mask([]byte{255, 240, 0, 0}).Equals(addr.AsSlice()...).Masquerade(Translation{}),
 		Exprs{}.Meta(unix.NFT_META_OIFNAME).Equals('e').Chance(1, 3).Address(addr).SNAT(unix.NFPROTO_IPV4, Translation{Ports: policy.PortRange{First: 1, Last: 2}}),
+		Exprs{}.add("range", attrs{}.Nest(unix.NFTA_RANGE_FROM_DATA, value(Port(1))).Nest(unix.NFTA_RANGE_TO_DATA, value(Port(2)))),
 		Exprs{}.Ct(unix.NFT_CT_STATE).AnyBit(1).InSet("s").Verdict(unix.NFT_JUMP, "next"),
 	})
 	for _, m := range b.messages {

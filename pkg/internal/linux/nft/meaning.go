@@ -38,7 +38,7 @@ func (e Exprs) Uses() (chain, set string) {
 // with its defaults filled in.
 func (e Exprs) Meaning() string {
 	var text strings.Builder
-	for _, x := range e.list() {
+	for _, x := range splitRanges(e.list()) {
 		text.WriteString(";" + x.name)
 		numbers := func(kinds ...uint16) {
 			for _, kind := range kinds {
@@ -77,4 +77,20 @@ func (e Exprs) Meaning() string {
 		}
 	}
 	return text.String()
+}
+
+// splitRanges spells each range as two comparisons. We write those, and from
+// version 1.1 on nft reloads them as a range.
+func splitRanges(list []expression) []expression {
+	var split []expression
+	for _, x := range list {
+		if x.name != "range" || x.data.Get(unix.NFTA_RANGE_OP).Uint() != unix.NFT_RANGE_EQ {
+			split = append(split, x)
+			continue
+		}
+		from := x.data.Get(unix.NFTA_RANGE_FROM_DATA).Get(unix.NFTA_DATA_VALUE)
+		to := x.data.Get(unix.NFTA_RANGE_TO_DATA).Get(unix.NFTA_DATA_VALUE)
+		split = append(split, Exprs{}.Cmp(unix.NFT_CMP_GTE, from).Cmp(unix.NFT_CMP_LTE, to).list()...)
+	}
+	return split
 }

@@ -1,0 +1,62 @@
+package integration_test
+
+import (
+	"encoding/binary"
+	"errors"
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+
+	"ip-masq/integration/lab"
+)
+
+// joinComparisons does to our table what a save and reload with nft 1.1 does:
+// the pair of comparisons for a range of ports becomes one expression.
+func joinComparisons(op expr.CmpOp, lastPort uint16) error {
+	var conn nftables.Conn
+	chains, err := conn.ListChains()
+	if err != nil {
+		return err
+	}
+	for _, chain := range chains {
+		rules, err := conn.GetRules(chain.Table, chain)
+		if err != nil {
+			return err
+		}
+		for _, rule := range rules {
+			i := slices.IndexFunc(rule.Exprs, func(e expr.Any) bool {
+				cmp, ok := e.(*expr.Cmp)
+				return ok && cmp.Op == expr.CmpOpGte
+			})
+			if i >= 0 {
+				joined := &expr.Range{Op: op, Register: 1, FromData: rule.Exprs[i].(*expr.Cmp).Data, ToData: binary.BigEndian.AppendUint16(nil, lastPort)}
+				rule.Exprs = slices.Replace(rule.Exprs, i, i+2, expr.Any(joined))
+				conn.ReplaceRule(rule)
+				return conn.Flush()
+			}
+		}
+	}
+	return errors.New("no rule has a range of ports")
+}
+
+var _ = Describe("N12: a range of ports, as nft 1.1 reloads it,", Label("nftables"), func() {
+	DescribeTable("is compared by its meaning", func(op expr.CmpOp, lastPort int, check OmegaMatcher, source string) {
+		node := newNode(lab.Nftables)
+		network := pods(lab.Nftables, `{"snat": [{"to": "192.0.2.9", "protocol": "tcp", "ports": ["8000-8100"]}]}`)
+		web := must(node.RunContainer("web", network))
+		Expect(node.Do(func() error { return joinComparisons(op, uint16(lastPort)) })).To(Succeed())
+		Expect(web.SeenBy(elsewhereV4 + ":8100")).To(Equal(source))
+		Expect(web.Check(network)).To(check)
+
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		Expect(web.SeenBy(elsewhereV4 + ":8100")).To(Equal("192.0.2.9"))
+		Expect(web.SeenBy(elsewhereV4 + ":8101")).To(Equal(lab.NodeV4))
+	},
+		Entry("when it is the same", expr.CmpOpEq, 8100, Succeed(), "192.0.2.9"),
+		Entry("when it is shorter", expr.CmpOpEq, 8099, MatchError(ContainSubstring("changed")), lab.NodeV4),
+		Entry("when it is negated", expr.CmpOpNeq, 8100, MatchError(ContainSubstring("changed")), lab.NodeV4),
+	)
+})
