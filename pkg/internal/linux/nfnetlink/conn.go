@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -33,8 +34,10 @@ type Conn struct {
 const (
 	headerLen = unix.SizeofNlMsghdr + 4 // with the nfgenmsg
 	// The kernel fills at most this much of a dump at a time.
-	bufferLen    = 32 << 10
+	bufferLen = 32 << 10
+	// A dump that commits keep cutting into is given up when both have run out.
 	dumpAttempts = 20
+	dumpPatience = 5 * time.Second
 )
 
 var errChangedDuringDump = errors.New("the rules changed while they were being read; try again")
@@ -92,7 +95,8 @@ func (c *Conn) Do(request Message, visit func(Message)) error {
 // Dump returns a consistent listing, reading again if a commit cut into it.
 func (c *Conn) Dump(request Message) (replies []Message, err error) {
 	request.Flags |= unix.NLM_F_DUMP
-	for range dumpAttempts {
+	start := time.Now()
+	for attempt := 0; attempt < dumpAttempts || time.Since(start) < dumpPatience; attempt++ {
 		replies = replies[:0]
 		err = c.Do(request, func(m Message) {
 			m.Attrs = slices.Clone(m.Attrs)
@@ -209,6 +213,10 @@ func decode(datagram []byte, visit func(Message)) (done bool, err error) {
 		if kind == unix.NLMSG_ERROR || kind == unix.NLMSG_DONE {
 			if code := int32(binary.NativeEndian.Uint32(rest[unix.SizeofNlMsghdr:])); code < 0 {
 				return true, unix.Errno(-code)
+			}
+			if flags&unix.NLM_F_DUMP_INTR != 0 {
+				// A commit after the last full page shows here alone.
+				return true, errChangedDuringDump
 			}
 			return true, nil
 		}

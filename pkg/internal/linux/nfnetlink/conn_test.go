@@ -29,6 +29,15 @@ func TestABatchOnTheWire(t *testing.T) {
 	NewWithT(t).Expect(hex.EncodeToString(batch)).To(Equal(strings.Join(strings.Fields(golden), "")))
 }
 
+func TestN16AnInterruptionThatOnlyTheEndOfADumpShows(t *testing.T) {
+	var c Conn
+	page := c.encode(nil, Message{Type: 0x0a03, Flags: unix.NLM_F_MULTI}, 0)
+	done, err := decode(c.encode(page, Message{Type: unix.NLMSG_DONE, Flags: unix.NLM_F_DUMP_INTR}, 0), func(Message) {})
+	g := NewWithT(t)
+	g.Expect(done).To(BeTrue())
+	g.Expect(err).To(MatchError(errChangedDuringDump))
+}
+
 func FuzzDecode(f *testing.F) {
 	var c Conn
 	reply := c.encode(nil, Message{Type: 0x0a03, Attrs: Attrs{}.PutText(1, "nat")}, 0)

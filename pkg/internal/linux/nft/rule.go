@@ -73,14 +73,15 @@ func (t TableID) Rules(conn *nfnetlink.Conn, chain string) ([]Rule, error) {
 }
 
 // Targets returns, for each rule of a chain, the chain that it leads to or "".
-// It is nil if the chain cannot be read in one piece.
+// It is nil if the chain cannot be read.
 func (t TableID) Targets(conn *nfnetlink.Conn, chain string) []string {
-	var targets []string
-	if conn.Do(t.message(unix.NFT_MSG_GETRULE, unix.NLM_F_DUMP, ruleIn(chain)), func(m nfnetlink.Message) {
-		target, _ := Exprs(m.Attrs.Get(unix.NFTA_RULE_EXPRESSIONS)).Uses()
-		targets = append(targets, target)
-	}) != nil {
+	rules, err := t.Rules(conn, chain)
+	if err != nil {
 		return nil
+	}
+	targets := make([]string, len(rules))
+	for i, rule := range rules {
+		targets[i], _ = rule.Exprs.Uses()
 	}
 	return targets
 }

@@ -46,15 +46,8 @@ func (t Table) Read() (backend.View, error) {
 	}
 	v.exists, v.dormant = true, state == nft.Dormant
 
-	chains, err := Ours().DescribeChains(t.Conn)
-	if err != nil {
+	if err := v.readChains(); err != nil {
 		return nil, err
-	}
-	for _, chain := range chains {
-		v.chains[chain.Name] = nil
-		for hook := range plan.Hooks {
-			v.hooked[hook] = v.hooked[hook] || chain.Name == hook.String() && chain.Hook == baseChains[hook].Hook
-		}
 	}
 	rules, err := Ours().Rules(t.Conn, "")
 	if err != nil {
@@ -71,6 +64,26 @@ func (t Table) Read() (backend.View, error) {
 		v.sets[set] = true
 	}
 	return v, v.readMembers()
+}
+
+func (v *view) readChains() error {
+	chains, err := Ours().DescribeChains(v.conn)
+	if err != nil {
+		return err
+	}
+	for _, chain := range chains {
+		v.chains[chain.Name] = nil
+	}
+	// The kernel lists all tables' chains by position, so another's commit can hide
+	// one of ours, and not always with a sign. Any other chain shows by its rules.
+	for hook := range plan.Hooks {
+		chain, err := Ours().Chain(v.conn, hook.String())
+		if err != nil {
+			return err
+		}
+		v.hooked[hook] = chain.Hook == baseChains[hook].Hook
+	}
+	return nil
 }
 
 func (v *view) readMembers() error {
@@ -108,6 +121,10 @@ func (v *view) HasOrphans() bool {
 
 func (v *view) Intact(s backend.Stamp) bool {
 	_, inEpoch := v.chains[epochPrefix+s.Epoch]
+	if !inEpoch && v.exists {
+		// It has no rules to show by; see readChains.
+		inEpoch, _ = Ours().HasChain(v.conn, epochPrefix+s.Epoch)
+	}
 	_, witnessed := v.members[mapName(plan.Early, plan.FamilyOf(s.Last))][string(s.Last.AsSlice())]
 	return inEpoch && witnessed && len(v.hookFaults(s.Hooks())) == 0 && !v.hasFlushedChain()
 }
