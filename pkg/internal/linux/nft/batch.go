@@ -65,10 +65,10 @@ func (b *Batch) AddRules(chain string, rules []Exprs) {
 func namedSet(name string) attrs { return attrs{}.PutText(unix.NFTA_SET_NAME, name) }
 
 // AddSet makes a set, or with NFT_SET_MAP a verdict map.
-func (b *Batch) AddSet(name string, flags, keyType, keyLen uint32) {
-	set := namedSet(name).PutUint32(unix.NFTA_SET_FLAGS, flags).PutUint32(unix.NFTA_SET_KEY_TYPE, keyType).
-		PutUint32(unix.NFTA_SET_KEY_LEN, keyLen).PutUint32(unix.NFTA_SET_ID, uint32(len(b.messages))+1)
-	if flags&unix.NFT_SET_MAP != 0 {
+func (b *Batch) AddSet(s Set) {
+	set := namedSet(s.Name).PutUint32(unix.NFTA_SET_FLAGS, s.Flags).PutUint32(unix.NFTA_SET_KEY_TYPE, s.KeyType).
+		PutUint32(unix.NFTA_SET_KEY_LEN, s.KeyLen).PutUint32(unix.NFTA_SET_ID, uint32(len(b.messages))+1)
+	if s.Flags&unix.NFT_SET_MAP != 0 {
 		set = set.PutUint32(unix.NFTA_SET_DATA_TYPE, unix.NFT_DATA_VERDICT)
 	}
 	// Tells nft that the keys are big-endian, as addresses are.
@@ -82,7 +82,7 @@ func (b *Batch) DeleteSet(name string) { b.add(unix.NFT_MSG_DELSET, 0, namedSet(
 
 // Element is a member of a set, or of a verdict map if it has a chain.
 type Element struct {
-	// Key holds the bytes of the key.
+	// Key holds the bytes of the key. The element that catches all keys has none.
 	Key            string
 	Chain, Comment string
 	EndsInterval   bool
@@ -96,6 +96,10 @@ func (e Element) Addr() netip.Addr {
 
 func (e Element) encode() attrs {
 	item := attrs{}.Nest(unix.NFTA_SET_ELEM_KEY, value([]byte(e.Key)))
+	if e.Key == "" {
+		const catchAll = 2
+		item = attrs{}.PutUint32(unix.NFTA_SET_ELEM_FLAGS, catchAll)
+	}
 	if e.EndsInterval {
 		item = item.PutUint32(unix.NFTA_SET_ELEM_FLAGS, unix.NFT_SET_ELEM_INTERVAL_END)
 	}

@@ -32,9 +32,9 @@ func creations() *Batch {
 	b.AddTable()
 	b.AddBaseChain("out", Hook{"nat", unix.NF_INET_POST_ROUTING, 80})
 	b.AddChain("next")
-	b.AddSet("ranges", unix.NFT_SET_INTERVAL, addressType, 4)
+	b.AddSet(Set{Name: "ranges", Flags: unix.NFT_SET_INTERVAL, KeyType: addressType, KeyLen: 4})
 	b.AddElements("ranges", []Element{{Key: "\x0a\x00\x00\x00"}, {Key: "\x0b\x00\x00\x00", EndsInterval: true}})
-	b.AddSet("owners", unix.NFT_SET_MAP, addressType, 4)
+	b.AddSet(Set{Name: "owners", Flags: unix.NFT_SET_MAP, KeyType: addressType, KeyLen: 4})
 	b.AddElements("owners", []Element{{Key: "\x0a\x00\x00\x02", Chain: "next", Comment: "web"}})
 	b.AddRules("out", []Exprs{
 		source().VerdictMap("owners"),

@@ -44,7 +44,8 @@ func FuzzDecode(f *testing.F) {
 		}
 
 		// A comment's length is one byte, which counts the NUL at its end too.
-		if e := decodeElement(listed); len(e.Comment) < 255 && decodeElement(e.encode()) != e {
+		// The element with no key cannot end an interval.
+		if e := decodeElement(listed); len(e.Comment) < 255 && (e.Key != "" || !e.EndsInterval) && decodeElement(e.encode()) != e {
 			t.Errorf("%+v comes back as %+v", e, decodeElement(e.encode()))
 		}
 	})

@@ -8,17 +8,32 @@ import (
 	"ip-masq/pkg/internal/linux/nfnetlink"
 )
 
-// Sets lists the names of the table's sets and maps. It leaves out anonymous
-// ones, which come and go with their rules.
-func (t TableID) Sets(conn *nfnetlink.Conn) ([]string, error) {
-	sets, err := t.dump(conn, unix.NFT_MSG_GETSET, nil)
-	var names []string
-	for _, set := range sets {
-		if set.Get(unix.NFTA_SET_FLAGS).Uint()&unix.NFT_SET_ANONYMOUS == 0 {
-			names = append(names, set.Get(unix.NFTA_SET_NAME).Text())
+// Set is a named set or map, less its elements.
+type Set struct {
+	Name string
+	// Flags holds those of NFT_SET_* that change what an element means.
+	Flags  uint32
+	KeyLen uint32
+	// KeyType is nft's number for the type of the keys, which only nft reads.
+	KeyType uint32
+}
+
+// Sets lists the table's sets and maps. It leaves out anonymous ones, which come
+// and go with their rules.
+func (t TableID) Sets(conn *nfnetlink.Conn) ([]Set, error) {
+	const meaningful = unix.NFT_SET_MAP | unix.NFT_SET_INTERVAL | unix.NFT_SET_CONSTANT | unix.NFT_SET_TIMEOUT
+	objects, err := t.dump(conn, unix.NFT_MSG_GETSET, nil)
+	var sets []Set
+	for _, o := range objects {
+		flags := uint32(o.Get(unix.NFTA_SET_FLAGS).Uint())
+		if flags&unix.NFT_SET_ANONYMOUS == 0 {
+			sets = append(sets, Set{
+				Name: o.Get(unix.NFTA_SET_NAME).Text(), Flags: flags & meaningful,
+				KeyLen: uint32(o.Get(unix.NFTA_SET_KEY_LEN).Uint()), KeyType: uint32(o.Get(unix.NFTA_SET_KEY_TYPE).Uint()),
+			})
 		}
 	}
-	return names, err
+	return sets, err
 }
 
 // HasElement looks up one key.

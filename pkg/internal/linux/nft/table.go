@@ -92,3 +92,14 @@ func (t TableID) State(conn *nfnetlink.Conn) (State, error) {
 func (t TableID) Exists(conn *nfnetlink.Conn) (bool, error) {
 	return t.get(conn, unix.NFT_MSG_GETTABLE, nil, nil)
 }
+
+// Wake hooks a dormant table's chains again. It is a transaction of its own: the
+// kernel refuses one that also adds or deletes a base chain.
+func (t TableID) Wake(conn *nfnetlink.Conn) error {
+	b := Batch{Table: t}
+	b.AddTable()
+	if err := b.Commit(conn); err != nil {
+		return fmt.Errorf("waking nftables table %s: %w", t, err)
+	}
+	return nil
+}

@@ -67,8 +67,10 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 	if len(script) == 0 {
 		return next, nil
 	}
-	_, err := v.tool.Restore(script)
-	return next, err
+	if _, err := v.tool.Restore(script); err != nil || !next.Last.IsValid() {
+		return next, err
+	}
+	return next, v.wakeNAT()
 }
 
 func stampFor(set backend.RuleSet, dispatch [plan.Hooks]map[netip.Addr]xtables.Rule) backend.Stamp {

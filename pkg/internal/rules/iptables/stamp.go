@@ -26,6 +26,9 @@ func InNFTables(f plan.Family, table string) nft.TableID {
 // of the node chains too: 17 ms more at 1,000 containers.
 func HoldsInNFTables(conn *nfnetlink.Conn, s backend.Stamp, chains []string) bool {
 	natTable := InNFTables(s.RuleSet.Family, nat.String())
+	if state, _ := natTable.State(conn); state != nft.Awake {
+		return false
+	}
 	if inEpoch, _ := natTable.HasChain(conn, epochPrefix+s.Epoch); !inEpoch {
 		return false
 	}

@@ -8,14 +8,17 @@ import (
 	"strings"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/linux/nfnetlink"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/xtables"
 )
 
 type view struct {
-	tool *xtables.Tool
-	dump *xtables.Dump
+	tool    *xtables.Tool
+	conn    *nfnetlink.Conn
+	dump    *xtables.Dump
+	dormant [tables]bool
 	// dispatch holds the rules of each node-wide chain by container address.
 	dispatch [plan.Hooks]map[netip.Addr][]xtables.Rule
 	// faults remembers what was wrong with each shared program that was compared.
@@ -28,7 +31,7 @@ func (t Table) Read() (backend.View, error) {
 	if err != nil {
 		return nil, err
 	}
-	v := &view{tool: t.Tool, dump: dump, faults: map[string][]string{}}
+	v := &view{tool: t.Tool, conn: t.Conn, dump: dump, faults: map[string][]string{}}
 	for h := range plan.Hooks {
 		v.dispatch[h] = map[netip.Addr][]xtables.Rule{}
 		for _, rule := range v.chains(h)[hooks[h].chain] {
@@ -36,7 +39,7 @@ func (t Table) Read() (backend.View, error) {
 			v.dispatch[h][addr] = append(v.dispatch[h][addr], rule)
 		}
 	}
-	return v, nil
+	return v, v.readDormant()
 }
 
 // chains returns the table that a hook is in.
@@ -66,7 +69,7 @@ func (v *view) HasOrphans() bool {
 }
 
 func (v *view) Intact(s backend.Stamp) bool {
-	if _, inEpoch := v.dump.NAT[epochPrefix+s.Epoch]; !inEpoch || len(v.dispatch[plan.Early][s.Last]) == 0 {
+	if _, inEpoch := v.dump.NAT[epochPrefix+s.Epoch]; !inEpoch || v.dormant[nat] || len(v.dispatch[plan.Early][s.Last]) == 0 {
 		return false
 	}
 	for _, h := range s.Hooks().All() {
@@ -102,6 +105,9 @@ func (v *view) Diff(e backend.Entry) ([]string, error) {
 				continue
 			}
 			hook := hooks[h]
+			if v.dormant[hook.table] {
+				faults = append(faults, v.dormantFault(hook.table))
+			}
 			if !slices.ContainsFunc(hook.jumps(v.chains(h)), func(r xtables.Rule) bool { return same(r, hook.jump()) }) {
 				faults = append(faults, fmt.Sprintf("the jump from %s to %s is missing", hook.builtIn, hook.chain))
 			}

@@ -5,8 +5,6 @@ import (
 	"maps"
 	"slices"
 
-	"golang.org/x/sys/unix"
-
 	"ip-masq/pkg/internal/linux/nft"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
@@ -43,9 +41,10 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 		return next, t.commit()
 	}
 
-	if !v.exists || v.dormant {
+	if !v.exists {
 		t.AddTable()
 	}
+	t.deleteMisshapen()
 	t.ensureHooks(next.Hooks().All())
 	for _, e := range c.Put {
 		for _, a := range e.Addresses {
@@ -65,7 +64,11 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 	next.Epoch = backend.NewEpoch()
 	t.AddChain(epochPrefix + next.Epoch)
 	t.deleteUnused()
-	return next, t.commit()
+	if err := t.commit(); err != nil || !v.dormant {
+		return next, err
+	}
+	// Last, so that packets never meet the damage that was just repaired.
+	return next, Ours().Wake(v.conn)
 }
 
 func (t *transaction) commit() error {
@@ -109,26 +112,21 @@ func (v *view) membersAfter(c backend.Change) map[string]map[string]nft.Element 
 }
 
 func (t *transaction) ensureHooks(hooks []plan.Hook) {
-	ensureSet := func(name string, flags, keyType, keyLen uint32) {
-		if t.used[name] = true; !t.sets[name] {
-			t.AddSet(name, flags, keyType, keyLen)
-		}
-	}
 	for _, f := range plan.Families() {
-		const concatShift = 6 // how nft packs the types of a concatenation
-		h := headerOf(f)
-		ensureSet(selfName(f), 0, h.keyType<<concatShift|h.keyType, 2*h.length)
+		t.ensureSet(selfSet(f))
 		for _, hook := range hooks {
-			ensureSet(mapName(hook, f), unix.NFT_SET_MAP, h.keyType, h.length)
+			t.ensureSet(dispatchMap(hook, f))
 		}
 	}
 	for _, hook := range hooks {
-		if t.unhooked(hook) {
-			t.FlushChain(hook.String())
-			t.DeleteChain(hook.String())
-			delete(t.chains, hook.String())
-		}
 		t.ensureChain(hook.String(), hookRules(hook), func() { t.AddBaseChain(hook.String(), baseChains[hook].Hook) })
+	}
+}
+
+func (t *transaction) ensureSet(set nft.Set) {
+	t.used[set.Name] = true
+	if !t.sets[set.Name] {
+		t.AddSet(set)
 	}
 }
 
@@ -169,7 +167,7 @@ func (t *transaction) ensureRanges(s *plan.Set) error {
 	t.used[name] = true
 	switch {
 	case !t.sets[name]:
-		t.AddSet(name, unix.NFT_SET_INTERVAL, headerOf(s.Family).keyType, headerOf(s.Family).length)
+		t.AddSet(rangeSet(name, s.Family))
 	case !t.thorough:
 		return nil
 	default:
@@ -185,7 +183,7 @@ func (t *transaction) ensureRanges(s *plan.Set) error {
 func (t *transaction) replaceMembers(want map[string]map[string]nft.Element) {
 	for set, members := range want {
 		for key, e := range t.members[set] {
-			if members[key] != e {
+			if wanted, stays := members[key]; !stays || wanted != e {
 				t.DeleteElement(set, key)
 			}
 		}

@@ -42,7 +42,9 @@ func suffix(f plan.Family) string { return strconv.Itoa(int(f)) }
 
 func chainName(c *plan.Chain) string { return c.Role + suffix(c.Family) + "_" + c.Hash }
 
-func setName(s *plan.Set) string { return "cidrs" + suffix(s.Family) + "_" + s.Hash }
+func rangesPrefix(f plan.Family) string { return "cidrs" + suffix(f) + "_" }
+
+func setName(s *plan.Set) string { return rangesPrefix(s.Family) + s.Hash }
 
 // mapName names the map from container address to its program at a hook.
 func mapName(h plan.Hook, f plan.Family) string { return h.String() + suffix(f) }

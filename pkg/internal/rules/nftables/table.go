@@ -65,7 +65,7 @@ func (t Table) holds(s backend.Stamp) bool {
 	}
 	return !slices.ContainsFunc(s.Hooks().All(), func(hook plan.Hook) bool {
 		chain, _ := Ours().Chain(t.Conn, hook.String())
-		return chain.Hook != baseChains[hook].Hook || !t.hasRules(hook.String(), len(hookRules(hook)))
+		return chainShapeFault(chain) != "" || !t.hasRules(hook.String(), len(hookRules(hook)))
 	})
 }
 

@@ -2,6 +2,7 @@ package nftables
 
 import (
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -16,9 +17,10 @@ import (
 type view struct {
 	conn            *nfnetlink.Conn
 	exists, dormant bool
-	hooked          [plan.Hooks]bool
 	chains          map[string][]nft.Exprs
 	sets            map[string]bool
+	// These hold the fault of each misshapen object. Such a set is not in sets.
+	misshapenChains, misshapenSets map[string]string
 	// members holds the elements of the dispatch maps and the self sets, by key.
 	members map[string]map[string]nft.Element
 	// faults remembers what was wrong with each chain and set that was compared.
@@ -39,6 +41,7 @@ func (t Table) Read() (backend.View, error) {
 	v := &view{
 		conn: t.Conn, chains: map[string][]nft.Exprs{}, sets: map[string]bool{},
 		members: map[string]map[string]nft.Element{}, faults: map[string][]string{},
+		misshapenChains: map[string]string{}, misshapenSets: map[string]string{},
 	}
 	state, err := Ours().State(t.Conn)
 	if err != nil || state == nft.Absent {
@@ -61,7 +64,11 @@ func (t Table) Read() (backend.View, error) {
 		return nil, err
 	}
 	for _, set := range sets {
-		v.sets[set] = true
+		if fault := setShapeFault(set); fault != "" {
+			v.misshapenSets[set.Name] = fault
+		} else {
+			v.sets[set.Name] = true
+		}
 	}
 	return v, v.readMembers()
 }
@@ -71,9 +78,6 @@ func (v *view) readChains() error {
 	if err != nil {
 		return err
 	}
-	for _, chain := range chains {
-		v.chains[chain.Name] = nil
-	}
 	// The kernel lists all tables' chains by position, so another's commit can hide
 	// one of ours, and not always with a sign. Any other chain shows by its rules.
 	for hook := range plan.Hooks {
@@ -81,7 +85,15 @@ func (v *view) readChains() error {
 		if err != nil {
 			return err
 		}
-		v.hooked[hook] = chain.Hook == baseChains[hook].Hook
+		if chain.Name != "" {
+			chains = append(chains, chain)
+		}
+	}
+	for _, chain := range chains {
+		v.chains[chain.Name] = nil
+		if fault := chainShapeFault(chain); fault != "" {
+			v.misshapenChains[chain.Name] = fault
+		}
 	}
 	return nil
 }
@@ -126,7 +138,7 @@ func (v *view) Intact(s backend.Stamp) bool {
 		inEpoch, _ = Ours().HasChain(v.conn, epochPrefix+s.Epoch)
 	}
 	_, witnessed := v.members[mapName(plan.Early, plan.FamilyOf(s.Last))][string(s.Last.AsSlice())]
-	return inEpoch && witnessed && len(v.hookFaults(s.Hooks())) == 0 && !v.hasFlushedChain()
+	return inEpoch && witnessed && len(v.tableFaults(s.Hooks())) == 0 && !v.hasFlushedChain()
 }
 
 func (v *view) hasFlushedChain() bool {
@@ -145,7 +157,7 @@ func (v *view) Diff(e backend.Entry) ([]string, error) {
 	if !v.exists {
 		return []string{"table inet " + Ours().Name + " is missing"}, nil
 	}
-	faults := v.hookFaults(e.Hooks())
+	faults := v.tableFaults(e.Hooks())
 	for _, want := range elementsOf(&e) {
 		addr, _ := netip.AddrFromSlice([]byte(want.Key))
 		if want.Chain == "" {
@@ -171,8 +183,10 @@ func (v *view) Diff(e backend.Entry) ([]string, error) {
 	return slices.Compact(faults), nil
 }
 
-func (v *view) hookFaults(hooks plan.HookSet) []string {
-	var faults []string
+// tableFaults names what is wrong with the parts that all containers share.
+func (v *view) tableFaults(hooks plan.HookSet) []string {
+	faults := slices.Collect(maps.Values(v.misshapenChains))
+	faults = slices.AppendSeq(faults, maps.Values(v.misshapenSets))
 	if v.dormant {
 		faults = append(faults, "table inet "+Ours().Name+" is dormant")
 	}
@@ -181,16 +195,13 @@ func (v *view) hookFaults(hooks plan.HookSet) []string {
 			v.faults[hook.String()] = v.chainFaults(hook.String(), hookRules(hook))
 		}
 		faults = append(faults, v.faults[hook.String()]...)
-		if v.unhooked(hook) {
-			faults = append(faults, "chain "+hook.String()+" has lost its hook or priority")
+		for _, f := range plan.Families() {
+			if _, found := v.members[mapName(hook, f)][""]; found {
+				faults = append(faults, mapName(hook, f)+" has an element for every address")
+			}
 		}
 	}
 	return faults
-}
-
-func (v *view) unhooked(hook plan.Hook) bool {
-	_, found := v.chains[hook.String()]
-	return found && !v.hooked[hook]
 }
 
 func (v *view) chainFaults(name string, want []nft.Exprs) []string {
