@@ -159,3 +159,22 @@ func withinBound(node *lab.Node, call lab.Call) lab.Result {
 	Eventually(process.Exited, waitBound).Should(BeTrue())
 	return process.Wait()
 }
+
+var _ = Describe("S9: a lock on another device with our lock's inode number", Label("nftables"), func() {
+	It("is not blamed for the wait", slow, func() {
+		node, network := newNode(lab.Nftables), pods(lab.Nftables, exempting)
+		// Each tmpfs numbers its own inodes.
+		Expect(node.Sh(`for dir in ` + lab.DataDir + ` /run/bystander; do mkdir -p $dir; mount -t tmpfs fresh $dir; touch $dir/lock; done`)).To(Succeed())
+		if must(node.Run("stat", "-c", "%i", nodeLock)) != must(node.Run("stat", "-c", "%i", "/run/bystander/lock")) {
+			skipOutsideCI("needs Linux 5.9 to make two files with one inode number")
+		}
+		holder := holdLock(node, nodeLock)
+		// The kernel lists the newest lock of the lowest processor first.
+		bystander := must(node.Start(lab.Command{Args: []string{"sh", "-c",
+			`exec taskset -c "$(awk '/^Cpus_allowed_list/ {print $2 + 0}' /proc/self/status)" flock --no-fork /run/bystander/lock sh -c 'echo held; exec sleep 600'`}}))
+		Eventually(bystander.Output).Should(ContainSubstring("held"))
+
+		add := startWithout(node, "web", network).Call("ADD", network)
+		Expect(withinBound(node, add)).To(failWith(11, "process "+strconv.Itoa(holder.Pid())+" "))
+	})
+})

@@ -148,34 +148,3 @@ func readNote(file *os.File) string {
 	n, _ := file.ReadAt(note, 0)
 	return strings.TrimSpace(string(note[:n]))
 }
-
-// describeHolder asks the kernel first, since a holder that is not ip-masq
-// leaves no note. The kernel hides holders in other PID namespaces.
-func describeHolder(file *os.File, note string) string {
-	notedPID, purpose, _ := strings.Cut(note, " ")
-	pid := holderPID(file)
-	if pid == "" || pid == notedPID {
-		if note == "" {
-			return "an unknown process"
-		}
-		return fmt.Sprintf("process %s (ip-masq %q)", notedPID, purpose)
-	}
-	command, _ := os.ReadFile("/proc/" + pid + "/comm")
-	return fmt.Sprintf("process %s (%q)", pid, strings.TrimSpace(string(command)))
-}
-
-func holderPID(file *os.File) string {
-	var stat unix.Stat_t
-	if unix.Fstat(int(file.Fd()), &stat) != nil {
-		return ""
-	}
-	locks, _ := os.ReadFile("/proc/locks")
-	for line := range strings.Lines(string(locks)) {
-		// "1: FLOCK ADVISORY WRITE 4711 fe:00:1234 0 EOF"; a waiter has "->" first.
-		f := strings.Fields(line)
-		if len(f) > 5 && f[1] == "FLOCK" && f[4] != "0" && strings.HasSuffix(f[5], fmt.Sprintf(":%d", stat.Ino)) {
-			return f[4]
-		}
-	}
-	return ""
-}
