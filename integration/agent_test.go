@@ -63,6 +63,21 @@ var _ = Describe("agent", Label(lab.Nftables.Name), func() {
 		Eventually(late.SeenBy).WithArguments(exemptV4).Should(Equal(late.V4()))
 	})
 
+	It("reads a ConfigMap named ip-masq-agent as that agent did", func() {
+		configMap = site.Dir + "/ip-masq-agent"
+		Expect(site.WriteFile(configMap+"/config", "masqLinkLocal: false")).To(Succeed())
+		Expect(site.WriteFile(configMap+"/config-next", "nonMasqueradeCIDRs: [0.0.0.0/0]")).To(Succeed())
+		agent := start()
+		awaitEntry()
+		Expect(agent.Output()).To(MatchRegexp(`config-next.* is left out`))
+		web := must(site.RunContainer("web", site.network()))
+		expectSources(web, map[string]string{"10.128.0.9": web.V4(), elsewhereV4: lab.NodeV4})
+
+		Expect(site.WriteFile(configMap+"/config", exempting)).To(Succeed())
+		Eventually(web.SeenBy).WithArguments("10.128.0.9").Should(Equal(lab.NodeV4))
+		expectExempting(web)
+	})
+
 	It("reports a bad edit on a node with no containers, and lets the first one start", func() {
 		agent := start()
 		awaitEntry()

@@ -44,6 +44,26 @@ data:
 		})
 	})
 
+	DescribeTable("a wrapped policy decides", func(content string, sources map[string]string) {
+		node := newNode(backend)
+		Expect(node.WriteFile(policyFile, content)).To(Succeed())
+		expectSources(must(node.RunContainer("web", pods(backend, `{}`))), sources)
+	},
+		Entry("as ip-masq-agent would, in its ConfigMap with no list", `kind: ConfigMap
+metadata: {name: ip-masq-agent}
+data:
+  config: "{masqLinkLocal: true, resyncInterval: 0s}"
+  config-next: "nonMasqueradeCIDRs: [203.0.113.0/24]"`,
+			map[string]string{"10.128.0.9": podV4, "169.254.10.1": lab.NodeV4, elsewhereV4: lab.NodeV4}),
+		Entry("under a ConfigMap's only key", "kind: ConfigMap\ndata:\n  lan.yml: |\n    nonMasqueradeCIDRs: [10.240.0.0/16]\n",
+			map[string]string{exemptV4: podV4, "10.128.0.9": lab.NodeV4}),
+		Entry("in a chart resource's values", `kind: HelmChart
+spec:
+  valuesContent: |
+    ipMasqAgent: {config: {nonMasqueradeCIDRs: [10.240.0.0/16]}}`,
+			map[string]string{exemptV4: podV4, "10.128.0.9": lab.NodeV4}),
+	)
+
 	It("lists are joined, the last value wins, and hidden files and backups are skipped", func() {
 		node := newNode(backend)
 		for name, content := range map[string]string{
@@ -97,6 +117,7 @@ data:
 		expectExempting(must(node.RunContainer("cache", network)))
 	},
 		Entry("emptied", ""),
+		Entry("N10: misspelt beyond recognition", "nonMasqCIDRs: [10.240.0.0/16, 'fd00:240::/32']"),
 		Entry("cut short", "nonMasqueradeCIDRs: [10.240.0.0/16, fd00:2"),
 	)
 

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"go.yaml.in/yaml/v3"
 
@@ -13,7 +14,7 @@ import (
 
 // ParserRevision is part of each stored revision's name. Raise it whenever the
 // same input comes to be read differently, so that stored results are not reused.
-const ParserRevision = 1
+const ParserRevision = 2
 
 const (
 	keyKeep        = "nonMasqueradeCIDRs"
@@ -101,7 +102,7 @@ func (r *reader) readSetting(name string, f field) error {
 	case "sweep":
 		return readValue(r, f, &s.Sweep, parseBool)
 	case "resyncInterval":
-		return readValue(r, f, &s.ResyncInterval, parseInterval)
+		return r.readInterval(f)
 	case "dataDir":
 		return r.readPath(f, &s.DataDir)
 	case "logFile":
@@ -118,6 +119,15 @@ func (r *reader) readSwitch(f field, option *Option[bool]) error {
 	err := readValue(r, f, &said, parseBool)
 	*option = either(*option, said)
 	return err
+}
+
+// readInterval takes zero for the default: files written for ip-masq-agent have it.
+func (r *reader) readInterval(f field) error {
+	if interval, err := time.ParseDuration(strings.ToLower(f.text())); err == nil && interval == 0 {
+		r.warn(r.At(f.node), f.key+" is zero, so the default is used")
+		return nil
+	}
+	return readValue(r, f, &r.source.ResyncInterval, parseInterval)
 }
 
 // readPath takes "" for the default, as templates write an unset value.

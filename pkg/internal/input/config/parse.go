@@ -76,12 +76,16 @@ func (r *reader) readFile(data []byte) error {
 		}
 		held = max(held, inDocument)
 	}
+	held, err = r.readDoubtful(held)
+	if err != nil {
+		return err
+	}
 	switch held {
 	case foreign:
-		return invalid(r.Line(0), "no ConfigMap here has a policy", `put it in a ConfigMap's data, under the key "config" or one that starts with "ip-masq"`)
+		return invalid(r.Line(0), "no ConfigMap here has a policy", policyKeysAre)
 	case blank, blankPolicy:
 		r.warn(r.Line(0), "the file is empty; write {} for a policy with no settings")
 	}
-	r.source.Files = append(r.source.Files, FileSummary{Name: r.File, Empty: held != settings})
+	r.source.Files = append(r.source.Files, FileSummary{Name: r.File, Empty: held != settings, Keys: r.takeKeys()})
 	return nil
 }

@@ -20,6 +20,9 @@ type reader struct {
 	parser     document.Parser
 	source     Source
 	inConflist bool
+	// keys and doubtful are those of the file being read.
+	keys     map[string]KeyCount
+	doubtful []configMap
 	// cost is spent over all documents, so that many small bombs do no more harm than one.
 	cost int
 }
@@ -177,6 +180,7 @@ func (r *reader) eachKey(object field, known []string, read func(name string, f 
 			if m.key = known[i]; object.key != wholeDocument {
 				m.key = object.key + "." + m.key
 			}
+			r.countKey(object, known[i], m.keyNode, true)
 			err = read(known[i], m)
 		}
 		if err != nil {
@@ -212,6 +216,7 @@ func (r *reader) unknownKey(object, m field, known []string) error {
 			return invalid(at, message, "put a space after "+meant+":")
 		}
 	}
+	r.countKey(object, m.key, m.keyNode, false)
 	r.warn(at, message+" is ignored")
 	return nil
 }

@@ -49,10 +49,11 @@ type Source struct {
 	Bytes, Ranges int
 }
 
-// FileSummary names a policy file and says whether it held nothing at all.
+// FileSummary names a policy file and says what it held.
 type FileSummary struct {
 	Name  string
 	Empty bool
+	Keys  []KeyCount
 }
 
 // Option is a value that a source may leave unsaid.

@@ -29,7 +29,7 @@ func (r *reader) readDocument(tree *yaml.Node, depth int) (content, error) {
 	if isManifest(members) {
 		return r.readManifest(members, depth)
 	}
-	wrapped, ok, err := r.findHelmConfig(members, 0)
+	wrapped, ok, err := r.findHelmConfig(members)
 	if err != nil {
 		return blank, err
 	}
@@ -47,7 +47,7 @@ func (r *reader) readDocument(tree *yaml.Node, depth int) (content, error) {
 // isManifest wants two of a Kubernetes object's keys: excerpts often lack one.
 func isManifest(members []field) bool {
 	signs := 0
-	for _, name := range []string{"apiVersion", "kind", "metadata", "data"} {
+	for _, name := range []string{"apiVersion", "kind", "metadata", "data", "spec"} {
 		if _, ok := find(members, name); ok {
 			signs++
 		}
@@ -83,11 +83,17 @@ func (r *reader) readManifest(members []field, depth int) (content, error) {
 	if f, ok := find(members, "kind"); ok {
 		kind = f.text()
 	}
-	body, ok, err := r.findOnce(members, func(f field) bool { return f.named("data") || f.named("items") })
+	name, err := r.manifestName(members)
+	if err != nil {
+		return blank, err
+	}
+	body, ok, err := r.findOnce(members, func(f field) bool { return f.named("data") || f.named("items") || f.named("spec") })
 	switch {
 	case !ok:
+	case body.named("spec"):
+		return r.readChartResource(name, body)
 	case strings.EqualFold(kind, "ConfigMap"):
-		return r.readConfigMap(body)
+		return r.openConfigMap(name, body)
 	case strings.EqualFold(kind, "List"), strings.EqualFold(kind, "ConfigMapList"):
 		err = r.eachItem(body, func(item field) error {
 			inItem, err := r.readDocument(item.node, depth+1)
@@ -98,87 +104,36 @@ func (r *reader) readManifest(members []field, depth int) (content, error) {
 	return held, err
 }
 
-// readConfigMap reads the keys in name order, as it would their mounted files.
-func (r *reader) readConfigMap(data field) (content, error) {
-	files, err := r.members(data, 0)
-	if err != nil {
-		return blank, err
+func (r *reader) manifestName(members []field) (string, error) {
+	metadata, ok := find(members, "metadata")
+	if !ok || metadata.node.Kind != yaml.MappingNode {
+		return "", nil
 	}
-	files = slices.DeleteFunc(files, func(f field) bool { return !f.named("config") && !hasPrefixFold(f.key, "ip-masq") })
-	slices.SortStableFunc(files, func(a, b field) int { return strings.Compare(a.key, b.key) })
-	held := foreign
-	for i, file := range files {
-		if i > 0 && file.key == files[i-1].key {
-			return blank, r.repeatedKey(file.key, files[i-1].keyNode, file.keyNode)
-		}
-		inFile, err := r.readWrapped(file)
-		if err != nil {
-			return blank, err
-		}
-		held = max(held, inFile)
+	members, err := r.members(metadata, 0)
+	if name, ok := find(members, "name"); ok {
+		return name.text(), nil
 	}
-	return held, nil
-}
-
-func isAgentSection(f field) bool {
-	return f.named("ipMasqAgent") || f.named("ip-masq-agent")
-}
-
-// findHelmConfig looks for ipMasqAgent.config, also under the name of a parent
-// chart, and for the top-level config of a chart that holds the agent alone.
-func (r *reader) findHelmConfig(members []field, depth int) (field, bool, error) {
-	const deepestSubchart = 2
-	agent, ok, err := r.findOnce(members, isAgentSection)
-	if err != nil || ok {
-		return r.agentConfig(agent, err)
-	}
-	if slices.ContainsFunc(members, func(f field) bool { return slices.ContainsFunc(topKeys, f.named) }) {
-		return field{}, false, nil
-	}
-	for _, m := range members {
-		if depth == deepestSubchart || m.node.Kind != yaml.MappingNode {
-			continue
-		}
-		inner, err := r.members(m, 0)
-		if err != nil {
-			return field{}, false, err
-		}
-		if config, ok, err := r.findHelmConfig(inner, depth+1); ok || err != nil {
-			return config, ok, err
-		}
-	}
-	return r.findOnce(members, func(f field) bool { return depth == 0 && f.named("config") })
-}
-
-func (r *reader) agentConfig(agent field, err error) (field, bool, error) {
-	if err != nil {
-		return field{}, false, err
-	}
-	members, err := r.members(agent, 0)
-	if err != nil {
-		return field{}, false, err
-	}
-	if enabled, ok := find(members, "enabled"); ok {
-		if on, err := parseBool(enabled.text()); err == nil && !on {
-			r.warn(r.At(enabled.node), "enabled: false is for Helm; ip-masq applies these settings all the same")
-		}
-	}
-	config, ok, err := r.findOnce(members, func(f field) bool { return f.named("config") })
-	if err == nil && !ok {
-		err = invalid(r.At(agent.keyNode), agent.key+" has no config", "put the settings under "+agent.key+".config")
-	}
-	return config, ok, err
+	return "", err
 }
 
 // readWrapped reads settings that are the value of a key: an object, or a
 // string that holds a whole file.
 func (r *reader) readWrapped(f field) (content, error) {
-	switch {
-	case f.null():
-		return blankPolicy, nil
-	case f.node.Kind != yaml.ScalarNode:
-		return settings, r.readSettings(f.node)
+	read := func(tree *yaml.Node) (content, error) {
+		if (field{node: tree}).null() {
+			return blankPolicy, nil
+		}
+		return settings, r.readSettings(tree)
 	}
+	if f.null() || f.node.Kind != yaml.ScalarNode {
+		return read(f.node)
+	}
+	held, err := r.readText(f, read)
+	return max(held, blankPolicy), err
+}
+
+// readText calls read for each document of a file that is the value of a key.
+func (r *reader) readText(f field, read func(*yaml.Node) (content, error)) (content, error) {
 	if err := r.charge(f.node, slowCost); err != nil {
 		return blank, err
 	}
@@ -189,14 +144,13 @@ func (r *reader) readWrapped(f field) (content, error) {
 	if err != nil {
 		return blank, err
 	}
-	held := blankPolicy
+	held := blank
 	for _, tree := range trees {
-		if !(field{node: tree}).null() {
-			held = settings
-		}
-		if err := r.readSettings(tree); err != nil {
+		inTree, err := read(tree)
+		if err != nil {
 			return blank, err
 		}
+		held = max(held, inTree)
 	}
 	return held, nil
 }

@@ -150,6 +150,12 @@ func source(c *codec, s *config.Source) {
 	list(c, &s.Files, func(c *codec, f *config.FileSummary) {
 		text(c, &f.Name)
 		flag(c, &f.Empty)
+		list(c, &f.Keys, func(c *codec, k *config.KeyCount) {
+			text(c, &k.Key)
+			flag(c, &k.Known)
+			number(c, &k.Count)
+			number(c, &k.Line)
+		})
 	})
 	list(c, &s.Warnings, func(c *codec, w *config.Warning) {
 		origin(c, &w.Origin)

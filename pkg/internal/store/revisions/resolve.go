@@ -4,10 +4,7 @@ import (
 	"bytes"
 	"slices"
 
-	"github.com/containernetworking/cni/pkg/types"
-
 	"ip-masq/pkg/internal/input/config"
-	"ip-masq/pkg/policy"
 )
 
 // Resolve returns the configuration that a new container of network gets now.
@@ -22,7 +19,7 @@ func (s Store) Resolve(network string, entry []byte, wrapped bool) (*Revision, e
 	if fault == nil {
 		r, fault = s.cachedOrParsed(entry, wrapped, textsOf(files))
 	}
-	if fault == nil && !slices.ContainsFunc(r.files.Files, isEmpty) {
+	if fault == nil && !slices.ContainsFunc(r.files.Files, config.FileSummary.MayBeBadEdit) {
 		return r, nil
 	}
 
@@ -31,7 +28,7 @@ func (s Store) Resolve(network string, entry []byte, wrapped bool) (*Revision, e
 		return r, fault
 	}
 	if fault == nil {
-		if fault = emptied(good.files.Files, r.files.Files); fault == nil {
+		if fault = config.CheckEdit(good.files.Files, r.files.Files); fault == nil {
 			return r, nil
 		}
 	}
@@ -69,20 +66,4 @@ func (s Store) cachedOrParsed(entry []byte, wrapped bool, t *texts) (*Revision, 
 	}
 	r.Fresh = true
 	return r.named(id), nil
-}
-
-func isEmpty(file config.FileSummary) bool { return file.Empty }
-
-// emptied reports a file that had content and has none: most likely it is being
-// written, or its disk is full.
-func emptied(before, now []config.FileSummary) error {
-	for _, file := range now {
-		if file.Empty && slices.Contains(before, config.FileSummary{Name: file.Name}) {
-			return &config.Error{
-				Origin: policy.Origin{File: file.Name}, Code: types.ErrInvalidNetworkConfig,
-				Message: "the file is suddenly empty", Remedy: "restore it; to drop its settings, delete it or write {} in it",
-			}
-		}
-	}
-	return nil
 }

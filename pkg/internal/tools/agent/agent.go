@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -34,6 +35,8 @@ type Agent struct {
 	settled   string
 	retryAt   time.Time
 	lastFault string
+	// leftOut holds the ConfigMap's keys that have been warned of.
+	leftOut []string
 }
 
 // Start opens the pod's policy folders, and then moves the whole process into
@@ -97,13 +100,19 @@ func (a *Agent) step() bool {
 }
 
 func (a *Agent) copyPolicy() error {
-	files, from, err := firstPolicy(a.policies)
+	p, err := firstPolicy(a.policies)
 	if err != nil {
-		return fmt.Errorf("reading the policy in %s: %w", from, err)
+		return fmt.Errorf("reading the policy in %s: %w", p.from, err)
 	}
-	changed, err := mirror(files, config.DefaultConfigPath)
+	for _, key := range p.leftOut {
+		if !slices.Contains(a.leftOut, key) {
+			a.log.Warn(config.LeftOut(key), "from", p.from)
+		}
+	}
+	a.leftOut = p.leftOut
+	changed, err := mirror(p.files, config.DefaultConfigPath)
 	if changed {
-		a.log.Info("policy copied to the node", "from", from, "files", len(files))
+		a.log.Info("policy copied to the node", "from", p.from, "files", len(p.files))
 	}
 	return err
 }
