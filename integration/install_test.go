@@ -379,7 +379,9 @@ var _ = onEachBackend("install --nomad", func(backend lab.Backend) {
 		before := must(open.Ask())
 
 		wrapper("uninstall")
-		Expect(os.ReadDir(site.binDir)).To(BeEmpty())
+		Expect(site.Run("find", site.binDir, "-mindepth", "1", "-printf", "%f %M")).To(HavePrefix("README -rw-"),
+			"N8: Nomad 1.9 finds no plugin after an empty folder")
+		Expect(os.ReadDir(site.binDir)).To(HaveLen(1))
 		Expect(site.Leftovers()).To(BeEmpty())
 		Expect(open.Ask()).To(Equal(before))
 		for _, c := range []*lab.Container{older, newer} {

@@ -8,8 +8,8 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
-	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/tools/install"
 )
 
@@ -21,8 +21,10 @@ func newInstallCommand() *cobra.Command {
 		Short: "Add the plugin to a network on this node",
 		Long: `Copies this program to the runtime's plugin folder, appends an ip-masq entry
 to the conflist, and gives running containers the policy without a restart.
-The rest of the conflist stays as it is. It is safe to repeat, and repeating
-it from a newer program upgrades the plugin.
+The rest of the conflist stays as it is. It is safe to repeat.
+
+With --all it joins every network that it can, and says why it skips the others.
+With --upgrade it replaces every installed copy, and edits no conflist.
 
 With --nomad it makes the wrapper for Nomad's bridge mode instead, whose
 conflist cannot be edited.`,
@@ -31,11 +33,20 @@ conflist cannot be edited.`,
 
   ip-masq install --conflist /etc/cni/net.d/10-pods.conflist --bin-dir /opt/cni/bin
 
+  ip-masq install --all
+
   ip-masq install --nomad`,
 		Args: cobra.NoArgs,
 	}
 	flags := addInstallFlags(cmd)
+	upgrade := cmd.Flags().Bool("upgrade", false, "only replace every installed copy of the plugin with this program")
+	for _, other := range []string{"all", "conflist", "nomad"} {
+		cmd.MarkFlagsMutuallyExclusive("upgrade", other)
+	}
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if *upgrade {
+			return flags.run(cmd, false, install.Installer.Upgrade)
+		}
 		if flags.nomad {
 			if cmd.Flag(dataDirFlag).Changed {
 				return usageErrorf("Nomad's conflist cannot name a dataDir, so --nomad takes no --data-dir")
@@ -52,7 +63,9 @@ conflist cannot be edited.`,
 
 // addPlaceFlags adds the flags that say where the plugin goes, for newInstaller to read.
 func addPlaceFlags(cmd *cobra.Command) {
-	cmd.Flags().String("conflist", "", "the network's `file` (default: the first in the usual folders)")
+	cmd.Flags().StringArray("conflist", nil, "a network's `file`; may be repeated (default: the first in the usual folders)")
+	cmd.Flags().Bool("all", false, "every network in the usual folders")
+	cmd.MarkFlagsMutuallyExclusive("all", "conflist")
 	cmd.Flags().String("bin-dir", "", "the runtime's plugin `folder` (default: the usual ones that hold the network's main plugin)")
 	cobra.CheckErr(cmd.MarkFlagFilename("conflist", "conflist", "conf", "json"))
 	cobra.CheckErr(cmd.MarkFlagDirname("bin-dir"))
@@ -60,23 +73,35 @@ func addPlaceFlags(cmd *cobra.Command) {
 
 // newInstaller returns an Installer whose Binary the caller must close.
 func newInstaller(cmd *cobra.Command) (in install.Installer, err error) {
-	in = install.Installer{Layout: conflist.UsualLayout(), Log: stderrLogger(cmd, slog.LevelWarn)}
-	for flag, path := range map[string]*string{"conflist": &in.Conflist, "bin-dir": &in.BinDir, dataDirFlag: &in.DataDir} {
-		given := cmd.Flag(flag)
-		if !given.Changed {
+	in = install.ForThisNode(stderrLogger(cmd, slog.LevelWarn))
+	in.All, _ = cmd.Flags().GetBool("all")
+	for _, given := range cmd.Flag("conflist").Value.(pflag.SliceValue).GetSlice() {
+		path, err := absolutePath("conflist", given)
+		if err != nil {
+			return in, err
+		}
+		in.Conflists = append(in.Conflists, path)
+	}
+	for flag, path := range map[string]*string{"bin-dir": &in.BinDir, dataDirFlag: &in.DataDir} {
+		if !cmd.Flag(flag).Changed {
 			continue
 		}
-		// A script's unset variable must not turn into "look for one".
-		if given.Value.String() == "" {
-			return in, usageErrorf("--%s is empty; give a path, or leave the flag out", flag)
-		}
-		if *path, err = filepath.Abs(given.Value.String()); err != nil {
+		*path, err = absolutePath(flag, cmd.Flag(flag).Value.String())
+		if err != nil {
 			return in, err
 		}
 	}
 	// The program itself, even if its file has since been replaced.
 	in.Binary, err = install.OpenBinary("/proc/self/exe")
 	return in, err
+}
+
+func absolutePath(flag, path string) (string, error) {
+	// A script's unset variable must not turn into "look for one".
+	if path == "" {
+		return "", usageErrorf("--%s is empty; give a path, or leave the flag out", flag)
+	}
+	return filepath.Abs(path)
 }
 
 // installFlags are those of both install and uninstall.
@@ -90,6 +115,7 @@ func addInstallFlags(cmd *cobra.Command) *installFlags {
 	cmd.Flags().BoolVar(&f.nomad, "nomad", false, "the wrapper for Nomad's bridge mode (in /opt/cni/ip-masq, or --bin-dir)")
 	cmd.Flags().BoolVar(&f.dryRun, "dry-run", false, "show the changes, and make none")
 	cmd.MarkFlagsMutuallyExclusive("nomad", "conflist")
+	cmd.MarkFlagsMutuallyExclusive("nomad", "all")
 	return &f
 }
 

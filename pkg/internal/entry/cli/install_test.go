@@ -13,6 +13,9 @@ func TestInstallRefusesFlagsThatContradictEachOther(t *testing.T) {
 		"install --nomad --conflist x":   "[conflist nomad]",
 		"uninstall --nomad --conflist x": "[conflist nomad]",
 		"install --nomad --data-dir /x":  "takes no --data-dir",
+		"install --conflist=":            "--conflist is empty",
+		"install --all --conflist x":     "[all conflist]",
+		"install --upgrade --all":        "[all upgrade]",
 		"install --bin-dir=":             "--bin-dir is empty",
 	} {
 		got := runTool(t, append(strings.Fields(args), "--dry-run")...)

@@ -21,6 +21,8 @@ unless it is forced. With --nomad, each running allocation first gets the
 rules that bridge's ipMasq would have made.`,
 		Example: `  ip-masq uninstall --dry-run
 
+  ip-masq uninstall --all
+
   # Something else on this node masquerades the containers
   ip-masq uninstall --force
 

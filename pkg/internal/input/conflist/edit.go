@@ -54,14 +54,20 @@ func (l List) WithoutEntry() (List, error) {
 	if err != nil {
 		return List{}, err
 	}
+	if only := shorter.inline[0].value; l.Delegate != 0 && shorter.root.Raw == asInlineList(only) {
+		return shorter.splice(shorter.root.Index, end(shorter.root), only.Raw)
+	}
 	return shorter.WithoutEntry()
 }
 
 // splice replaces a part of the text, and reads the list again.
 func (l List) splice(from, to int, text string) (List, error) {
 	edited, err := Parse(l.Path, l.Text[:from]+text+l.Text[to:])
+	if err != nil {
+		return List{}, err
+	}
 	edited.dropIns = l.dropIns
-	return edited, err
+	return edited.delegate(l.Delegate)
 }
 
 func end(value gjson.Result) int { return value.Index + len(value.Raw) }
@@ -75,22 +81,31 @@ func newEntry(dataDir string) string {
 }
 
 func (l List) asList() (List, error) {
+	if l.Delegate != 0 {
+		return l.splice(l.root.Index, end(l.root), asInlineList(l.root))
+	}
 	newline := "\n"
 	if strings.Contains(l.Text, "\r\n") {
 		newline = "\r\n"
 	}
 	lines := []string{"{"}
-	for _, header := range l.headers() {
+	for _, header := range headers(l.root) {
 		lines = append(lines, "  "+header)
 	}
 	plugin := "    " + strings.ReplaceAll(strings.Trim(l.Text, jsonSpace), "\n", "\n    ")
 	return l.splice(0, len(l.Text), strings.Join(append(lines, `  "plugins": [`, plugin, "  ]", "}", ""), newline))
 }
 
+// asInlineList wraps a delegate. No copy of the original can be kept there, so
+// the wrapping has one fixed form, by which WithoutEntry knows it.
+func asInlineList(plugin gjson.Result) string {
+	return "{" + strings.Join(headers(plugin), " ") + ` "plugins": [` + plugin.Raw + "]}"
+}
+
 // headers returns the members that a list takes over from a lone plugin, each with its comma.
-func (l List) headers() (members []string) {
+func headers(plugin gjson.Result) (members []string) {
 	for _, key := range []string{"cniVersion", "cniVersions", "name"} {
-		if value := member(l.root, key); value.Exists() {
+		if value := member(plugin, key); value.Exists() {
 			members = append(members, fmt.Sprintf("%q: %s,", key, value.Raw))
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/input/config/document"
 	"ip-masq/pkg/policy"
 )
 
@@ -47,6 +48,23 @@ func (f File) Networks() []File {
 		networks = append(networks, File{delegate, f.Info})
 	}
 	return networks
+}
+
+// Reread returns the same list of the file as it is now.
+func (f File) Reread() (File, error) {
+	now, err := Read(f.Path)
+	if err != nil {
+		return File{}, err
+	}
+	now.List, err = now.delegate(f.Delegate)
+	return now, err
+}
+
+// MentionsUs reports whether a file that cannot be read as a list may have our entry.
+func MentionsUs(path string) bool {
+	text, _, _ := readText(path)
+	decoded, _ := document.Decode([]byte(text))
+	return strings.Contains(string(decoded), `"`+EntryType+`"`)
 }
 
 func readText(path string) (string, fs.FileInfo, error) {

@@ -12,6 +12,7 @@ type Layout struct {
 	Runtimes []Runtime
 	// Results is libcni's cache.
 	Results string
+	Podman  Podman
 }
 
 // Runtime pairs a folder of conflists with the folders that may hold their plugins.
@@ -32,6 +33,10 @@ func UsualLayout() Layout {
 			{"/opt/cni/config", binDirs},
 		},
 		Results: "/var/lib/cni/results",
+		Podman: Podman{
+			Chosen:   "/var/lib/containers/storage/defaultNetworkBackend",
+			Settings: []string{"/usr/share/containers/containers.conf", "/etc/containers/containers.conf", "/etc/containers/containers.conf.d/*.conf"},
+		},
 	}
 }
 

@@ -124,18 +124,28 @@ func (l List) Main() Plugin {
 // Delegates returns the networks that a meta-plugin such as Multus holds in
 // its own configuration, the default one first. Those that cannot be read are left out.
 func (l List) Delegates() (delegates []List) {
-	if l.Delegate != 0 {
+	number, main := 0, l.Main()
+	if l.Delegate != 0 || main.Path != l.Path {
 		return nil
 	}
-	number, main := 0, l.Main()
 	for _, value := range main.setting("delegates").ForEach {
 		number++
-		if delegate, err := parseAt(main.Path, main.text, value); err == nil {
+		if delegate, err := parseAt(l.Path, l.Text, value); err == nil {
 			delegate.Delegate = number
 			delegates = append(delegates, delegate)
 		}
 	}
 	return delegates
+}
+
+// delegate returns the list itself for number 0.
+func (l List) delegate(number int) (List, error) {
+	lists := append(l.Delegates(), l)
+	i := slices.IndexFunc(lists, func(list List) bool { return list.Delegate == number })
+	if i < 0 {
+		return List{}, invalid(l.at(l.root), fmt.Sprintf("delegates[%d] has gone", number-1), "try again")
+	}
+	return lists[i], nil
 }
 
 func (l List) at(value gjson.Result) policy.Origin {

@@ -47,6 +47,10 @@ func Load(file config.File) (*Loaded, error) {
 			return nil, err
 		}
 	}
+	// A meta-plugin's containers get the policy from its default network.
+	if behind := (File{List: list}).DefaultNetwork(); len(behind) > 0 && !list.Entry().Exists() {
+		return behind[0].Load()
+	}
 	return list.Load()
 }
 

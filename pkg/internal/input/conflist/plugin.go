@@ -46,6 +46,19 @@ func (p Plugin) usesVeths() bool {
 	return slices.Contains([]string{"bridge", "ptp", "calico", "cilium-cni", "cni-kindnet", "weave-net", "antrea", "aws-cni"}, p.LinkType())
 }
 
+// NoEffect says why the node's NAT never sees the packets of the plugin's containers, or is "".
+func (p Plugin) NoEffect() string {
+	link, settings := p.LinkType(), p.value
+	if p.Type() == flannelType {
+		settings = p.setting("delegate")
+	}
+	bypasses := slices.Contains([]string{"macvlan", "macvtap", "ipvlan", "vlan", "host-device", "sriov", "ib-sriov"}, link)
+	if !bypasses || link == "ipvlan" && setting(settings, "mode").Str == "l3s" {
+		return ""
+	}
+	return "packets leave a " + link + " link without passing the node's NAT, so ip-masq has no effect on them"
+}
+
 func (p Plugin) bridge() string {
 	const defaultBridge = "cni0"
 	switch {

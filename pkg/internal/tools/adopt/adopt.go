@@ -19,7 +19,9 @@ import (
 // Network is a conflist that has our entry, and the node that keeps its records.
 type Network struct {
 	List conflist.List
-	Node *node.Node
+	// Wrapper names the meta-plugin's network, if this is its default one.
+	Wrapper string
+	Node    *node.Node
 	// Results is libcni's cache.
 	Results string
 	Warn    func(text string)
@@ -31,6 +33,12 @@ func (n Network) Unadopted() ([]Container, error) {
 	if err != nil {
 		return nil, err
 	}
+	for i := range cached {
+		if c := &cached[i]; n.Wrapper != "" && c.Network == n.Wrapper {
+			// Multus passes on the result, but not a pod's annotations.
+			c.Network, c.capabilityArgs = n.List.Name(), nil
+		}
+	}
 	leased, err := leaseHolders(n.List.Network())
 	if err != nil {
 		return nil, err
@@ -40,7 +48,9 @@ func (n Network) Unadopted() ([]Container, error) {
 		return nil, err
 	}
 	return StillRunning(slices.DeleteFunc(append(cached, leased...), func(c Container) bool {
-		return c.Network != n.List.Name() || slices.ContainsFunc(live, func(r *records.Record) bool { return r.Attachment == c.Attachment })
+		// Under a meta-plugin, the record may have the other network's name.
+		isRecorded := func(r *records.Record) bool { return r.ContainerID == c.ContainerID && r.IfName == c.IfName }
+		return c.Network != n.List.Name() || slices.ContainsFunc(live, isRecorded)
 	})), nil
 }
 

@@ -37,7 +37,8 @@ func (c Container) addresses() (addresses []netip.Addr) {
 
 func (c Container) hostLinks() (hostSide []string) {
 	for _, link := range c.result.Interfaces {
-		if link.Sandbox == "" {
+		// kindnet and others name the container's own interface with no sandbox.
+		if link.Sandbox == "" && link.Name != c.IfName {
 			hostSide = append(hostSide, link.Name)
 		}
 	}

@@ -42,7 +42,7 @@ type Agent struct {
 // Start opens the pod's policy folders, and then moves the whole process into
 // hostRoot, where the node's files and its iptables are.
 func Start(installer install.Installer, policyDirs []string, hostRoot string, log *slog.Logger) (*Agent, error) {
-	installer.Report, installer.Watched = logReporter{log}, true
+	installer.Report, installer.Watched = logReporter{log, map[string]bool{}}, true
 	a := &Agent{installer: installer, log: log}
 	for _, dir := range policyDirs {
 		folder, err := os.OpenRoot(dir)
@@ -154,8 +154,22 @@ func stateOf(paths []string) string {
 	return state.String() + "\n"
 }
 
-type logReporter struct{ log *slog.Logger }
+// logReporter gives each warning once, since an install follows every container's start.
+type logReporter struct {
+	log    *slog.Logger
+	warned map[string]bool
+}
 
 func (r logReporter) Change(text, _ string) { r.log.Info(text) }
 func (r logReporter) Note(text string)      { r.log.Info(text) }
-func (r logReporter) Warn(text string)      { r.log.Warn(text) }
+
+func (r logReporter) Warn(text string) {
+	const remembered = 1000
+	if len(r.warned) > remembered {
+		clear(r.warned)
+	}
+	if !r.warned[text] {
+		r.log.Warn(text)
+	}
+	r.warned[text] = true
+}

@@ -29,13 +29,13 @@ func TestTheUsualPathsAreFound(t *testing.T) {
 		{ConfDir: dir + "/net.d", BinDirs: []string{dir + "/opt", dir + "/alias", dir + "/libexec", dir + "/lib"}},
 	}
 
-	file, err := in.findConflist()
+	file, err := in.findFirst()
 	g.Expect(err).NotTo(HaveOccurred())
 	g.Expect(file.Path).To(Equal(dir + "/net.d/10-pods.conflist"))
 	g.Expect(in.findBinDirs(file)).To(Equal([]string{dir + "/opt", dir + "/lib"}))
 
 	in.Layout.Runtimes = []conflist.Runtime{{ConfDir: dir + "/absent", BinDirs: []string{dir + "/libexec"}}}
-	g.Expect(in.findConflist()).Error().To(MatchError(ContainSubstring("name one with --conflist")))
+	g.Expect(in.findFirst()).Error().To(MatchError(ContainSubstring("name one with --conflist")))
 	g.Expect(in.findBinDirs(file)).Error().To(MatchError(ContainSubstring("--bin-dir")))
 }
 

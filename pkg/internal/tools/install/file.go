@@ -19,6 +19,16 @@ import (
 // skip it, since they go by the extension.
 const keptSuffix = ".before-ip-masq"
 
+func isLoneFile(file conflist.File) bool { return file.Lone && file.Delegate == 0 }
+
+// current rereads a delegate, whose file this run may have edited for another one.
+func current(file conflist.File) (conflist.File, error) {
+	if file.Delegate == 0 {
+		return file, nil
+	}
+	return file.Reread()
+}
+
 // listPath is where the file stands once it is a list.
 func listPath(path string) string {
 	return strings.TrimSuffix(path, filepath.Ext(path)) + conflist.Extension

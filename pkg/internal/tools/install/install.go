@@ -1,6 +1,7 @@
 package install
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -14,63 +15,70 @@ import (
 // ErrNotAdopted marks an Install that did all but adopt some containers.
 var ErrNotAdopted = errors.New("the plugin is installed, but not every running container has the policy")
 
-// Install puts the binary in place, then the entry that makes the runtime call
-// it, and then adopts the containers that started without it. Repeating it
-// changes only what is no longer so. It returns the files that it looks after.
+// Install puts the binary in place, then the entries that make the runtime call
+// it, and then adopts the containers that started without it. Every network is
+// checked before any is changed, and repeating it changes only what is no
+// longer so. It returns the files that it looks after.
 func (in Installer) Install() (paths []string, err error) {
-	file, err := in.findConflist()
-	if err != nil {
-		return nil, err
+	joins, unjoined := in.plan()
+	if len(joins) == 0 {
+		return nil, unjoined
 	}
-	if err := file.Check(); err != nil {
-		return nil, err
-	}
-	binDirs, err := in.findBinDirs(file)
-	if err != nil {
-		return nil, err
-	}
-	dataDir, err := in.dataDirOf(file)
-	if err != nil {
-		return nil, err
-	}
-	edited, err := file.WithEntry(dataDir)
-	if err != nil {
-		return nil, err
-	}
-	if err := checkRoomForList(file, dataDir); err != nil {
-		return nil, err
-	}
-	network := in.openNetwork(dataDir, edited)
-	if edited.Text != file.Text {
-		if err := in.prepare(network); err != nil {
-			return nil, fmt.Errorf("not installing, because containers would fail to start: %w", err)
+	var binDirs []string
+	for _, j := range joins {
+		if err := in.checkJoin(j); err != nil {
+			return nil, err
 		}
+		binDirs = append(binDirs, j.binDirs...)
 	}
-
-	for _, dir := range binDirs {
-		if program := file.Main().Type(); edited.Text != file.Text && !exists(filepath.Join(dir, program)) {
-			in.Report.Warn(fmt.Sprintf("%s does not hold the plugin %q. Unless the runtime looks there, containers will fail to start.", dir, program))
-		}
+	slices.Sort(binDirs)
+	for _, dir := range slices.Compact(binDirs) {
 		if err := in.placeBinary(dir); err != nil {
 			return nil, err
 		}
 		paths = append(paths, filepath.Join(dir, pluginType))
 	}
-	path, err := in.placeEntry(file, edited)
-	if err != nil {
-		return nil, err
-	}
-	if edited.Text == file.Text {
-		// The binary is in place all the same, since a DEL needs it.
-		if _, err := network.resolve(); err != nil {
+	failures := []error{unjoined}
+	for _, j := range joins {
+		path, err := in.placeEntry(j)
+		if err != nil {
+			return nil, err
+		}
+		paths = append(paths, path, cmp.Or(j.Entry().Path, path), cmp.Or(j.wrapper.Path, path))
+		// This comes after the binary, which a DEL needs all the same.
+		if _, err := j.network.resolve(); err != nil {
 			return nil, fmt.Errorf("the plugin is installed, but containers fail to start: %w", err)
 		}
+		if !j.source {
+			failures = append(failures, in.repairRecorded(j.network), in.adoptRunning(j))
+		}
 	}
-	err = errors.Join(in.repairRecorded(network), in.adoptRunning(network))
-	if err != nil {
-		err = fmt.Errorf("%w: %w", ErrNotAdopted, err)
+	if err := errors.Join(failures...); err != nil {
+		return paths, fmt.Errorf("%w: %w", ErrNotAdopted, err)
 	}
-	return append(paths, path), err
+	return paths, nil
+}
+
+// checkJoin refuses a new entry that would stop containers, and warns of one that would do nothing.
+func (in Installer) checkJoin(j join) error {
+	if reason := j.Main().NoEffect(); reason != "" {
+		in.Report.Warn(fmt.Sprintf("%s: %s.", j.Path, reason))
+	}
+	if j.isPodmans() && in.Layout.Podman.UsesNetavark() {
+		in.Report.Warn(fmt.Sprintf("%s: %s.", j.Path, conflist.NetavarkNote))
+	}
+	if j.Entry().Exists() {
+		return nil
+	}
+	if err := in.prepare(j.network); err != nil {
+		return fmt.Errorf("not installing, because containers would fail to start: %w", err)
+	}
+	for _, dir := range j.binDirs {
+		if program := j.Main().Type(); !exists(filepath.Join(dir, program)) {
+			in.Report.Warn(fmt.Sprintf("%s does not hold the plugin %q. Unless the runtime looks there, containers will fail to start.", dir, program))
+		}
+	}
+	return nil
 }
 
 // prepare makes sure that an ADD would work. It stores the policy as the last
@@ -108,19 +116,27 @@ func (in Installer) prepare(n network) error {
 }
 
 // placeEntry returns the path that the list has afterwards.
-func (in Installer) placeEntry(file conflist.File, edited conflist.List) (string, error) {
+func (in Installer) placeEntry(j join) (string, error) {
+	file, err := current(j.File)
+	if err != nil {
+		return "", err
+	}
+	edited, err := file.WithEntry(j.dataDir)
+	if err != nil {
+		return "", err
+	}
 	in.removePending(file.Path, listPath(file.Path))
 	if edited.Text == file.Text {
 		return file.Path, nil
 	}
 	path, text := file.Path, fmt.Sprintf("Adding ip-masq to the network %q in %s", file.Name(), file.Path)
-	if file.Lone {
+	if isLoneFile(file) {
 		path = listPath(file.Path)
 		text += ", which becomes " + filepath.Base(path)
 	}
 	return path, in.change(text, unifiedDiff(file.Path, file.Text, path, edited.Text), func() error {
 		// The list first, so that the folder is never without the network.
-		if err := writeAs(file, path, edited.Text); err != nil || !file.Lone {
+		if err := writeAs(file, path, edited.Text); err != nil || !isLoneFile(file) {
 			return err
 		}
 		return os.Rename(file.Path, file.Path+keptSuffix)
@@ -132,7 +148,7 @@ func (in Installer) placeEntry(file conflist.File, edited conflist.List) (string
 // owner has written it again.
 func checkRoomForList(file conflist.File, dataDir string) error {
 	path := listPath(file.Path)
-	if !file.Lone {
+	if !isLoneFile(file) {
 		return nil
 	}
 	if !slices.Contains(conflist.LoneExtensions(), filepath.Ext(file.Path)) {

@@ -18,15 +18,27 @@ const pluginType = conflist.EntryType
 
 // Installer holds what the operator chose. Paths that are empty are looked for.
 type Installer struct {
-	Conflist, BinDir, DataDir string
-	DryRun, Force             bool
+	Conflists []string
+	// All stands for every network in the usual folders.
+	All             bool
+	BinDir, DataDir string
+	DryRun, Force   bool
 	// Watched says that sync --watch follows, and looks after the rules of recorded containers.
 	Watched bool
 
 	Binary *Binary
 	Layout conflist.Layout
-	Report Reporter
-	Log    *slog.Logger
+	// WrapperDir is where Nomad's wrapper goes by default.
+	WrapperDir string
+	// CopiesFile lists the folders outside Layout that hold the plugin.
+	CopiesFile string
+	Report     Reporter
+	Log        *slog.Logger
+}
+
+// ForThisNode returns an Installer that knows the usual places.
+func ForThisNode(log *slog.Logger) Installer {
+	return Installer{Layout: conflist.UsualLayout(), WrapperDir: "/opt/cni/ip-masq", CopiesFile: "/var/lib/cni/ip-masq.copies", Log: log}
 }
 
 // Reporter is told what happens, in whole sentences.
@@ -79,15 +91,6 @@ func (n network) resolve() (*revisions.Revision, error) {
 		return nil, err
 	}
 	return n.node.Revisions().Resolve(n.list.Name(), call.Entry, false)
-}
-
-func (in Installer) placeBinary(dir string) error {
-	path := filepath.Join(dir, pluginType)
-	in.removePending(path)
-	if in.Binary.isAt(path) {
-		return nil
-	}
-	return in.change("Copying the plugin to "+path, "", func() error { return in.Binary.copyTo(path) })
 }
 
 func (in Installer) removePending(paths ...string) {

@@ -9,12 +9,15 @@ import (
 
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/input/config"
-	"ip-masq/pkg/internal/input/conflist"
 )
 
 const (
-	defaultWrapperDir = "/opt/cni/ip-masq"
-	defaultNomadPath  = "/opt/cni/bin"
+	defaultNomadPath = "/opt/cni/bin"
+
+	// Nomad 1.9 stops looking for plugins at an empty folder in its cni_path.
+	placeholderName = "README"
+	placeholderText = "Nomad's cni_path may name this folder, and some releases of Nomad find no plugin after an empty one.\n" +
+		"Take the folder out of cni_path, and then delete it.\n"
 )
 
 // wrappedPlugins ends with bridge, the one that changes what containers see.
@@ -43,6 +46,9 @@ func (in Installer) InstallNomad() error {
 			return err
 		}
 	}
+	if text, _ := os.ReadFile(filepath.Join(dir, placeholderName)); string(text) == placeholderText && !in.DryRun {
+		_ = os.Remove(filepath.Join(dir, placeholderName)) // if it stays, it harms nothing
+	}
 	realDir := append(holding(in.Layout.BinDirsFor("/opt/cni/config"), "bridge"), defaultNomadPath)[0]
 	in.Report.Note(fmt.Sprintf("Put this in the client block of Nomad's configuration, and restart the agent:\n\n  cni_path = %q\n", dir+":"+realDir))
 	return nil
@@ -59,6 +65,10 @@ func (in Installer) UninstallNomad() error {
 	if err := in.handBack(host); err != nil {
 		return err
 	}
+	if err := in.keepFolderFilled(dir); err != nil {
+		return err
+	}
+	defer in.noteDirs()
 	var removed bool
 	for _, name := range slices.Backward(append([]string{pluginType}, wrappedPlugins()...)) {
 		path := filepath.Join(dir, name)
@@ -90,6 +100,26 @@ func (in Installer) UninstallNomad() error {
 	return nil
 }
 
+// keepFolderFilled comes before the links go, so that the folder is at no time empty.
+func (in Installer) keepFolderFilled(dir string) error {
+	path := filepath.Join(dir, placeholderName)
+	entries, err := os.ReadDir(dir)
+	wouldStayFilled := slices.ContainsFunc(entries, func(entry os.DirEntry) bool {
+		return entry.Name() != pluginType && !slices.Contains(wrappedPlugins(), entry.Name())
+	})
+	if err != nil || wouldStayFilled {
+		return nil
+	}
+	return in.change("Writing "+path+", since Nomad 1.9 stops at an empty folder", "", func() error {
+		return os.WriteFile(path, []byte(placeholderText), 0o644)
+	})
+}
+
+func isWrapperLink(path string) bool {
+	target, _ := os.Readlink(path)
+	return filepath.Base(target) == pluginType
+}
+
 func (in Installer) handBack(host *node.Node) error {
 	all, err := host.Records()
 	if err != nil {
@@ -113,10 +143,9 @@ func (in Installer) handBack(host *node.Node) error {
 // conflistThatMayUse returns a conflist that names ip-masq while no usual
 // folder holds it: Nomad would then have been finding it beside the links.
 func (in Installer) conflistThatMayUse() string {
-	for _, path := range in.Layout.Paths() {
-		file, err := conflist.Read(path)
-		if err == nil && file.Entry().Exists() && len(holding(in.Layout.BinDirsFor(filepath.Dir(path)), pluginType)) == 0 {
-			return path
+	for _, file := range in.othersWithEntry(nil) {
+		if len(holding(in.Layout.BinDirsFor(filepath.Dir(file.Path)), pluginType)) == 0 {
+			return file.Path
 		}
 	}
 	return ""
@@ -124,11 +153,11 @@ func (in Installer) conflistThatMayUse() string {
 
 // wrapperDir refuses a folder that holds the real plugins.
 func (in Installer) wrapperDir() (string, error) {
-	dir := cmp.Or(in.BinDir, defaultWrapperDir)
+	dir := cmp.Or(in.BinDir, in.WrapperDir)
 	for _, name := range wrappedPlugins() {
 		path := filepath.Join(dir, name)
-		if target, _ := os.Readlink(path); exists(path) && filepath.Base(target) != pluginType {
-			return "", fmt.Errorf("%s is not a link to ip-masq; the wrapper needs a folder of its own, such as %s", path, defaultWrapperDir)
+		if exists(path) && !isWrapperLink(path) {
+			return "", fmt.Errorf("%s is not a link to ip-masq; the wrapper needs a folder of its own, such as %s", path, in.WrapperDir)
 		}
 	}
 	return dir, nil

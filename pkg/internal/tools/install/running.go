@@ -11,8 +11,8 @@ import (
 )
 
 // adoptRunning gives the policy to each running container that has no record.
-func (in Installer) adoptRunning(n network) error {
-	running := adopt.Network{List: n.list, Node: n.node, Results: in.Layout.Results, Warn: in.Report.Warn}
+func (in Installer) adoptRunning(j join) error {
+	running := adopt.Network{List: j.network.list, Wrapper: j.wrapper.Name(), Node: j.network.node, Results: in.Layout.Results, Warn: in.Report.Warn}
 	unadopted, err := running.Unadopted()
 	if err != nil && in.DryRun {
 		in.Report.Warn("Cannot tell which containers would be adopted: " + err.Error())

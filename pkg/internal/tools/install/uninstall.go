@@ -13,57 +13,125 @@ import (
 	"ip-masq/pkg/internal/tools/adopt"
 )
 
-// Uninstall removes the entry, then the rules and records, and the binary last
-// and only when no runtime can call it again: a missing plugin fails a DEL.
-func (in Installer) Uninstall() error {
-	file, err := in.findInstalled()
-	if err != nil {
-		return err
-	}
-	edited, err := file.WithoutEntry()
-	if err != nil {
-		return err
-	}
-	binDirs := []string{in.BinDir}
-	if in.BinDir == "" {
-		binDirs = in.Layout.BinDirsFor(filepath.Dir(file.Path))
-	}
-	dataDir, err := in.dataDirOf(file)
-	if err != nil {
-		return err
-	}
-	network := in.openNetwork(dataDir, file.List)
-	if err := in.checkWayOut(network); err != nil {
-		return err
-	}
-
-	if err := in.removeEntry(file, edited, dataDir); err != nil {
-		return err
-	}
-	if err := in.release(network); err != nil {
-		return err
-	}
-	return in.removeBinary(holding(binDirs, pluginType), file, network)
+// leave is a list that Uninstall takes our entry out of, if it has one.
+type leave struct {
+	conflist.File
+	network network
+	dataDir string
+	// namesake is a list that keeps our entry under the same network name, and so the records, or "".
+	namesake string
 }
 
-// findInstalled falls back on the file that Install would choose, so that a
-// second run can finish what the first had to leave.
-func (in Installer) findInstalled() (conflist.File, error) {
-	if in.Conflist == "" {
-		for _, path := range in.Layout.Paths() {
-			if file, err := conflist.Read(path); err == nil && file.Entry().Exists() {
-				return file, nil
+// Uninstall removes the entries, then the rules and records, and the binary last
+// and only when no runtime can call it again: a missing plugin fails a DEL.
+// Every network is checked before any is changed.
+func (in Installer) Uninstall() error {
+	files, err := in.chooseToLeave()
+	if err != nil {
+		return err
+	}
+	staying := in.othersWithEntry(files)
+	leaves := make([]leave, len(files))
+	for i, file := range files {
+		leaves[i], err = in.planLeave(file, staying)
+		if err != nil {
+			return err
+		}
+	}
+	for _, l := range leaves {
+		if err := in.removeEntry(l.File, l.dataDir); err != nil {
+			return err
+		}
+	}
+	for i, l := range leaves {
+		isDone := func(other leave) bool { return other.Name() == l.Name() && other.dataDir == l.dataDir }
+		if slices.ContainsFunc(leaves[:i], isDone) {
+			continue
+		}
+		if l.namesake != "" {
+			in.Report.Note(fmt.Sprintf("Keeping the rules of the network %q: %s has that name too.", l.Name(), l.namesake))
+		} else if err := in.release(l.network); err != nil {
+			return err
+		}
+	}
+	return in.removeBinary(leaves, staying)
+}
+
+// chooseToLeave takes lists with no entry too, so that a second run can finish
+// what the first had to leave.
+func (in Installer) chooseToLeave() (chosen []conflist.File, err error) {
+	var files []conflist.File
+	switch {
+	case len(in.Conflists) > 0:
+		files, err = in.readAllNamed()
+	case in.All:
+		files, err = in.readEvery()
+	default:
+		files, err = in.findInstalled()
+	}
+	for _, file := range files {
+		// A run that was killed leaves both a lone plugin's file and our list.
+		if list, err := conflist.Read(listPath(file.Path)); err == nil && isLoneFile(file) && list.Name() == file.Name() && list.Entry().Exists() {
+			file = list
+		}
+		related := []conflist.File{file}
+		if wrapper, lists := in.family(file); len(lists) > 0 {
+			related = append([]conflist.File{wrapper}, lists...)
+		}
+		for _, list := range related {
+			if !slices.ContainsFunc(chosen, list.Is) {
+				chosen = append(chosen, list)
 			}
 		}
 	}
-	file, err := in.findConflist()
-	if err == nil && file.Lone {
-		// A run that was killed leaves both the plugin's file and our list.
-		if list, err := conflist.Read(listPath(file.Path)); err == nil && list.Name() == file.Name() && list.Entry().Exists() {
-			return list, nil
+	return chosen, err
+}
+
+// findInstalled falls back on the file that Install would choose.
+func (in Installer) findInstalled() ([]conflist.File, error) {
+	if installed := in.othersWithEntry(nil); len(installed) > 0 {
+		return installed[:1], nil
+	}
+	first, err := in.findFirst()
+	if err != nil {
+		return nil, err
+	}
+	return []conflist.File{first}, nil
+}
+
+// othersWithEntry searches the usual folders, and those of files.
+func (in Installer) othersWithEntry(files []conflist.File) (others []conflist.File) {
+	for _, file := range in.Layout.Files(dirsOf(files)...) {
+		for _, list := range append([]conflist.File{file}, file.DefaultNetwork()...) {
+			if list.Entry().Exists() && !slices.ContainsFunc(files, list.Is) {
+				others = append(others, list)
+			}
 		}
 	}
-	return file, err
+	return others
+}
+
+func dirsOf(files []conflist.File) (dirs []string) {
+	for _, file := range files {
+		dirs = append(dirs, filepath.Dir(file.Path))
+	}
+	return dirs
+}
+
+func (in Installer) planLeave(file conflist.File, staying []conflist.File) (leave, error) {
+	if _, err := file.WithoutEntry(); err != nil {
+		return leave{}, err
+	}
+	dataDir, err := in.dataDirOf(file)
+	if err != nil {
+		return leave{}, err
+	}
+	l := leave{File: file, network: in.openNetwork(dataDir, file.List), dataDir: dataDir}
+	if i := slices.IndexFunc(staying, func(other conflist.File) bool { return other.Name() == file.Name() }); i >= 0 {
+		l.namesake = staying[i].Path
+		return l, nil
+	}
+	return l, in.checkWayOut(l.network)
 }
 
 // checkWayOut refuses to leave containers with nothing that masquerades them.
@@ -84,11 +152,14 @@ func (in Installer) checkWayOut(n network) error {
 		// What counts is the conflist of its ADD; today's may have gained ipMasq since.
 		startedWith := n.list
 		if i := slices.IndexFunc(cached, func(c adopt.Container) bool { return c.Attachment == r.Attachment }); i >= 0 {
-			if then, err := conflist.Parse("", cached[i].StartedWith); err == nil {
+			if then, err := conflist.Parse(n.list.Path, cached[i].StartedWith); err == nil {
 				startedWith = then
 			}
 		}
-		if !startedWith.Main().Masquerades() {
+		if behind := (conflist.File{List: startedWith}).DefaultNetwork(); len(behind) > 0 {
+			startedWith = behind[0].List
+		}
+		if !startedWith.Main().Masquerades() && startedWith.Main().NoEffect() == "" {
 			stranded = append(stranded, names.ShortID(r.ContainerID))
 		}
 	}
@@ -112,8 +183,26 @@ func firstFew(names []string) string {
 	return strings.Join(names, ", ")
 }
 
-func (in Installer) removeEntry(file conflist.File, edited conflist.List, dataDir string) error {
+func (in Installer) removeEntry(file conflist.File, dataDir string) error {
 	in.removePending(file.Path)
+	for _, plugin := range file.Plugins() {
+		if plugin.Type() != pluginType || plugin.Path == file.Path {
+			continue
+		}
+		// A drop-in is its owner's work, so it is only put where runtimes skip it.
+		aside := plugin.Path + ".uninstalled"
+		if err := in.change("Renaming the drop-in "+plugin.Path+" to "+filepath.Base(aside), "", func() error { return os.Rename(plugin.Path, aside) }); err != nil {
+			return err
+		}
+	}
+	file, err := current(file)
+	if err != nil {
+		return err
+	}
+	edited, err := file.WithoutEntry()
+	if err != nil {
+		return err
+	}
 	if edited.Text == file.Text {
 		return nil
 	}
@@ -157,52 +246,4 @@ func (in Installer) release(n network) error {
 	}
 	// With no record too, since rules can outlive theirs.
 	return n.node.Release(n.list.Name())
-}
-
-func (in Installer) removeBinary(dirs []string, file conflist.File, n network) error {
-	if len(dirs) == 0 {
-		return nil
-	}
-	reason, err := in.reasonToKeepBinary(file, n)
-	if err != nil {
-		return err
-	}
-	for _, dir := range dirs {
-		path := filepath.Join(dir, pluginType)
-		in.removePending(path)
-		if reason != "" {
-			in.Report.Note(fmt.Sprintf("Keeping %s: %s.", path, reason))
-		} else if err := in.change("Removing "+path, "", func() error { return os.Remove(path) }); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (in Installer) reasonToKeepBinary(file conflist.File, n network) (string, error) {
-	for _, path := range in.Layout.Paths(filepath.Dir(file.Path)) {
-		if other, err := conflist.Read(path); err == nil && other.Entry().Exists() && !os.SameFile(other.Info, file.Info) {
-			return path + " uses it", nil
-		}
-	}
-	live, err := n.node.Live()
-	if err != nil {
-		return "", err
-	}
-	if i := slices.IndexFunc(live, func(r *records.Record) bool { return r.Network != n.list.Name() && !r.Wrapped }); i >= 0 {
-		return fmt.Sprintf("the network %q uses it", live[i].Network), nil
-	}
-	// podman and CRI-O stop a container with the conflist that started it.
-	cached, err := adopt.ReadCache(in.Layout.Results)
-	if err != nil {
-		return "", err
-	}
-	callers := adopt.StillRunning(slices.DeleteFunc(cached, func(c adopt.Container) bool {
-		then, err := conflist.Parse("", c.StartedWith)
-		return err != nil || !then.Entry().Exists()
-	}))
-	if len(callers) == 0 {
-		return "", nil
-	}
-	return fmt.Sprintf("the runtime may call it to stop %s. Run uninstall again afterwards", countContainers(len(callers))), nil
 }
