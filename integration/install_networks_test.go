@@ -12,10 +12,16 @@ import (
 
 const confDir = "/etc/cni/net.d/"
 
-// inUsualFolders runs a command that searches for conflists, with the machine's own out of its sight.
-func (s installSite) inUsualFolders(args ...string) lab.Result {
+// hideMachinesConflists covers the usual folders of which a node has none of its own.
+func (s installSite) hideMachinesConflists() {
 	GinkgoHelper()
 	Expect(s.Sh(`for dir in /opt/cni /var/lib/rancher; do [ ! -d $dir ] || mount -t tmpfs empty $dir; done`)).To(Succeed())
+}
+
+// inUsualFolders runs a command that searches for conflists.
+func (s installSite) inUsualFolders(args ...string) lab.Result {
+	GinkgoHelper()
+	s.hideMachinesConflists()
 	return s.Tool(append(args, "--bin-dir", s.binDir)...)
 }
 

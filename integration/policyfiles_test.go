@@ -131,3 +131,23 @@ spec:
 		Expect(node.Leftovers()).To(BeEmpty())
 	})
 })
+
+var _ = Describe("validate with no argument", Label(lab.Nftables.Name), func() {
+	It("checks the node's files, and finds an edit that the plugin refuses", func() {
+		site := newInstallSite(lab.Nftables, "10-pods.conflist", networkBeforeInstall(`{}`).JSON())
+		site.hideMachinesConflists()
+		Expect(site.WriteFile(confDir+"20-other.conflist", "{ not ours")).To(Succeed())
+		site.mustRun("install")
+		Expect(site.Tool("validate", "--strict")).To(And(HaveField("Code", 0),
+			HaveField("Stdout", MatchRegexp(`^ok: `+site.conflist+`: 2 ranges kept.*\nok: `+lab.PolicyDir+`: .*\n$`))))
+
+		Expect(site.WriteFile(lab.PolicyDir+"/exempt.json", `{"nonMasqCIDRs": ["10.240.0.0/16"]}`)).To(Succeed())
+		Expect(site.Tool("validate")).To(And(HaveField("Code", 1), HaveField("Stdout", MatchRegexp(`error: .*exempt.json:1: the unknown key "nonMasqCIDRs"`))))
+
+		Expect(site.WriteFile(site.conflist, `{"plugins": [{"type": "ip-masq"},]}`)).To(Succeed())
+		Expect(site.Tool("validate").Stdout).To(ContainSubstring("10-pods.conflist:1: not valid JSON"))
+
+		Expect(site.Sh("rm -r /etc/cni/*")).To(Succeed())
+		Expect(site.Tool("validate")).To(And(HaveField("Code", 1), HaveField("Stderr", ContainSubstring("name the files to check"))))
+	})
+})

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -30,75 +31,94 @@ type validation struct {
 
 func newValidateCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "validate FILE...",
+		Use:   "validate [FILE...]",
 		Short: "Check conflists and policy files",
 		Long: `Check conflists and policy files as the plugin would read them. It needs no root.
 
 Each argument is checked by itself. A conflist is checked together with the
 policy files in its configPaths, and a folder as one set of policy files.
-"-" is standard input. Warnings leave the exit status at 0.`,
-		Example: `  ip-masq validate /etc/cni/net.d/10-pods.conflist
+"-" is standard input. Warnings leave the exit status at 0, unless it is strict.
+
+With no argument it checks this node's conflists that have ip-masq, and
+/etc/cni/ip-masq.d. As root it also finds edits that the plugin has refused.`,
+		Example: `  ip-masq validate --strict
+  ip-masq validate /etc/cni/net.d/10-pods.conflist
   ip-masq validate /etc/cni/ip-masq.d
   kubectl -n kube-system get configmap ip-masq-agent -o yaml | ip-masq validate -`,
-		Args: cobra.MinimumNArgs(1),
+		Args: cobra.ArbitraryArgs,
 	}
 	asJSON := addJSONFlag(cmd)
+	strict := cmd.Flags().Bool("strict", false, "exit 1 on warnings too")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		var results []validation
-		var outcome error
-		for _, name := range args {
-			result := validate(name, cmd.InOrStdin())
-			if results = append(results, result); !result.Valid {
-				outcome = errFaultFound
-			}
+		results, err := validateAll(cmd, args)
+		if err != nil {
+			return err
 		}
 		if err := printValidations(cmd.OutOrStdout(), results, *asJSON); err != nil {
 			return err
 		}
-		return outcome
+		if slices.ContainsFunc(results, func(v validation) bool { return !v.Valid || *strict && len(v.Warnings) > 0 }) {
+			return errFaultFound
+		}
+		return nil
 	}
 	return cmd
 }
 
+func validateAll(cmd *cobra.Command, args []string) (results []validation, err error) {
+	if len(args) == 0 {
+		return validateNode(conflist.UsualLayout(), config.DefaultConfigPath, dataDir(cmd))
+	}
+	for _, name := range args {
+		results = append(results, validate(name, cmd.InOrStdin()))
+	}
+	return results, nil
+}
+
+func newValidation(name, kind string) validation {
+	return validation{File: name, Kind: kind, Read: []string{}, Warnings: []config.Warning{}}
+}
+
 func validate(name string, stdin io.Reader) validation {
-	v := validation{File: name, Kind: "policy", Read: []string{}, Warnings: []config.Warning{}}
-	settings, warnings, err := v.load(stdin)
+	v := newValidation(name, "policy")
+	v.take(v.load(stdin))
+	return v
+}
+
+func (v *validation) take(loaded *conflist.Loaded, err error) {
 	if err != nil {
 		if !errors.As(err, &v.Error) {
 			v.Error = &config.Error{Message: err.Error()}
 		}
-		return v
+		return
 	}
-	v.Valid, v.Warnings = true, append(v.Warnings, warnings...)
-	for _, file := range settings.Files {
+	v.Valid = true
+	v.Warnings = append(append(v.Warnings, loaded.Warnings...), loaded.Ineffective()...)
+	for _, file := range loaded.Settings.Files {
 		v.Read = append(v.Read, file.Name)
 	}
-	v.summary = summarizeSettings(settings)
+	v.summary = summarizeSettings(loaded.Settings)
 	if v.Kind != "policy" {
 		v.summary += "; " + counted(len(v.Read), "policy file", "policy files")
 	}
-	return v
 }
 
-func (v *validation) load(stdin io.Reader) (*config.Settings, []config.Warning, error) {
+// load returns policy files as the settings of no network.
+func (v *validation) load(stdin io.Reader) (*conflist.Loaded, error) {
 	files, err := v.read(stdin)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	if v.Kind != "folder" && conflist.IsConflist(files[0]) {
 		v.Kind = "conflist"
-		network, err := conflist.Load(files[0])
-		if err != nil {
-			return nil, nil, err
-		}
-		return network.Settings, network.Warnings, nil
+		return conflist.Load(files[0])
 	}
 	source, err := config.ParseFiles(files)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	settings, warnings := config.Merge(&config.Source{}, source, false)
-	return settings, warnings, nil
+	return &conflist.Loaded{Settings: settings, Warnings: warnings}, nil
 }
 
 func (v *validation) read(stdin io.Reader) ([]config.File, error) {

@@ -32,7 +32,24 @@ func TestValidate(t *testing.T) {
 	g.Expect(together.status).To(Equal(1))
 	g.Expect(together.stdout).To(HavePrefix("error: keep.yaml:2: 10.1.0.0/16 is in both"))
 	g.Expect(together.stdout).To(ContainSubstring("\nerror: none: cannot be read: no such file"))
-	g.Expect(runTool(t, "validate").status).To(Equal(2))
+	g.Expect(runTool(t, "validate", "--strict", "keep.yaml").status).To(Equal(1))
+	g.Expect(runTool(t, "validate", "--strict", "masq.yaml").status).To(Equal(0))
+}
+
+func TestValidateWarnsOfWhatHasNoEffect(t *testing.T) {
+	for main, want := range map[string]string{
+		`"type": "bridge", "ipam": {"subnet": "10.1.0.0/16"}`: "n.conflist:2: 10.1.2.0/24 in masqueradeCIDRs has no effect",
+		`"type": "macvlan"`:                                   "n.conflist:1: packets leave a macvlan link",
+		`"type": "ipvlan", "mode": "l3s"`:                     "ok:",
+		`"type": "calico", "ipam": {"subnet": "10.1.0.0/16"}`: "ok:",
+		`"type": "ptp", "ipam": {"ranges": [[{"subnet": "10.1.0.0/16"}, {"subnet": "10.2.0.0/16"}]]}`: "ok:",
+	} {
+		inFolderWith(t, map[string]string{"n.conflist": `{"cniVersion": "1.0.0", "name": "n", "plugins": [{` + main + "},\n" +
+			`{"type": "ip-masq", "configPaths": [], "masqueradeCIDRs": ["10.1.2.0/24"]}]}`})
+		got := runTool(t, "validate", "n.conflist")
+		NewWithT(t).Expect(strings.TrimPrefix(got.stdout, "warning: ")).To(HavePrefix(want))
+		NewWithT(t).Expect(got.status).To(Equal(0))
+	}
 }
 
 func TestValidateAsJSON(t *testing.T) {

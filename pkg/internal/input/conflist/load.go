@@ -1,8 +1,10 @@
 package conflist
 
 import (
+	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/tidwall/gjson"
 
@@ -17,6 +19,24 @@ type Loaded struct {
 	Network
 	Settings *config.Settings
 	Warnings []config.Warning
+
+	main Plugin
+}
+
+// Ineffective warns of what can decide no connection on this network.
+func (l *Loaded) Ineffective() []config.Warning {
+	if reason := l.main.NoEffect(); reason != "" {
+		return []config.Warning{{Origin: l.main.Origin(), Message: reason}}
+	}
+	// Other plugins give a container a single address, and of several subnets it is in only one.
+	var own []netip.Prefix
+	for _, subnet := range l.Subnets {
+		isRival := func(other netip.Prefix) bool { return other != subnet && other.Addr().Is4() == subnet.Addr().Is4() }
+		if slices.Contains([]string{"bridge", "ptp"}, l.main.LinkType()) && !slices.ContainsFunc(l.Subnets, isRival) {
+			own = append(own, subnet)
+		}
+	}
+	return l.Settings.Ineffective(own)
 }
 
 // IsConflist tells a runtime's file from a policy file.
@@ -35,7 +55,7 @@ func Load(file config.File) (*Loaded, error) {
 		return nil, err
 	}
 	if alone := (Plugin{file.Name, text, gjson.Parse(text)}); alone.isOurs() {
-		return loadEntry(alone, Network{})
+		return loadEntry(alone, List{})
 	}
 	list, err := parseAt(file.Name, text, gjson.Parse(text))
 	if err != nil {
@@ -63,13 +83,13 @@ func (l List) Load() (*Loaded, error) {
 		at := policy.Origin{File: l.Path}
 		return nil, invalid(at, `no plugin has "type": "ip-masq"`, "add one with: ip-masq install --conflist "+config.Place(at))
 	}
-	return loadEntry(l.Entry(), l.Network())
+	return loadEntry(l.Entry(), l)
 }
 
-func loadEntry(entry Plugin, network Network) (*Loaded, error) {
+func loadEntry(entry Plugin, list List) (*Loaded, error) {
 	settings, warnings, err := config.LoadEntry(entry.Origin(), []byte(entry.value.Raw))
 	if err != nil {
 		return nil, err
 	}
-	return &Loaded{network, settings, warnings}, nil
+	return &Loaded{list.Network(), settings, warnings, list.Main()}, nil
 }

@@ -1,0 +1,77 @@
+package config
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"ip-masq/pkg/policy"
+)
+
+// maxCompared bounds the search for shadowed workloads, whose cost is a square.
+const maxCompared = 2000
+
+// Ineffective warns of settings that can decide no connection. subnets are
+// those that every container of the network is in, if any are known. It is too
+// slow for an ADD.
+func (s *Settings) Ineffective(subnets []netip.Prefix) []Warning {
+	var r reader
+	checkRange := func(at policy.Origin, key string, prefix netip.Prefix) {
+		i := slices.IndexFunc(subnets, func(subnet netip.Prefix) bool {
+			return subnet.Bits() <= prefix.Bits() && subnet.Contains(prefix.Addr())
+		})
+		switch {
+		case i >= 0:
+			r.warn(at, fmt.Sprintf("%s in %s has no effect: the container's own subnet, %s, always sees its address", prefix, key, subnets[i]))
+		case prefix.Addr().Is6() && !s.Base.EnableIPv6:
+			r.warn(at, fmt.Sprintf("%s in %s has no effect: enableIPv6 is false", prefix, key))
+		}
+	}
+	checkLayer := func(lists policy.Lists, entries []policy.SNAT) {
+		for _, item := range lists.Keep {
+			checkRange(item.Origin, keyKeep, item.Prefix)
+		}
+		for _, item := range lists.Masquerade {
+			checkRange(item.Origin, keyMasquerade, item.Prefix)
+		}
+		for _, entry := range entries {
+			for _, prefix := range entry.Destinations {
+				checkRange(entry.Origin, "snat", prefix)
+			}
+		}
+	}
+	checkLayer(s.Base.Network, s.Base.SNAT)
+	for i, w := range s.Workloads {
+		checkLayer(w.Lists, w.SNAT)
+		if i >= maxCompared {
+			continue
+		}
+		if first := slices.IndexFunc(s.Workloads[:i], w.isShadowedBy); first >= 0 {
+			r.warn(w.Origin, "this workload has no effect: the one at "+Place(s.Workloads[first].Origin)+" matches all its containers first")
+		}
+	}
+	return r.source.Warnings
+}
+
+func (w Workload) isShadowedBy(earlier Workload) bool {
+	return !slices.ContainsFunc(earlier.Match, func(wide Condition) bool { return !slices.ContainsFunc(w.Match, wide.includes) })
+}
+
+// includes reports whether c surely holds wherever narrow does.
+func (c Condition) includes(narrow Condition) bool {
+	const special = `*?[\`
+	switch {
+	case c.Key != narrow.Key:
+		return false
+	case c.Glob == narrow.Glob:
+		return true
+	case !strings.ContainsAny(c.Glob, special):
+		return false
+	case !strings.ContainsAny(narrow.Glob, special):
+		matched, _ := matchGlob(c.Glob, narrow.Glob) // the glob was checked when it was read
+		return matched
+	}
+	start, isOpen := strings.CutSuffix(c.Glob, "*")
+	return isOpen && !strings.ContainsAny(start, special) && strings.HasPrefix(narrow.Glob, start)
+}
