@@ -14,6 +14,9 @@ suggests:
 rpm:
   # The default is the builder's host name.
   buildhost: localhost
+scripts:
+  postinstall: deploy/packages/postinstall
+  preremove: deploy/packages/preremove
 contents:
   - {src: "${STAGE}/ip-masq", dst: /usr/bin/ip-masq, expand: true}
   - {src: "${STAGE}/man/*", dst: /usr/share/man/man8/, expand: true}

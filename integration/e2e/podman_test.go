@@ -116,6 +116,40 @@ allowRequests: {nonMasqueradeCIDRs: [10.0.0.0/8]}`)
 		})
 	})
 
+	It("has two networks with running containers joined by install --all, and restored by uninstall --all", func() {
+		tool := harness.ProjectPath("bin/ip-masq")
+		host.Run("rm", "/opt/cni/bin/ip-masq")
+		host.Sh(`[ ! -d /var/lib/rancher ] || mount -t tmpfs empty /var/lib/rancher`)
+		host.Run("podman", "load", "--input", host.ImageArchive())
+		host.WriteFile(defaultPolicyFile, exemptIntranet)
+		run := func(name, network string) workload {
+			host.Run("podman", "run", "--detach", "--pull=never", "--name="+name, "--network="+network, harness.Image)
+			return workload{&host.Machine, []string{"podman", "exec", name}}
+		}
+		host.Run("podman", "network", "create", "--subnet=10.89.1.0/24", "front")
+		host.Run("podman", "network", "create", "--subnet=10.89.2.0/24", "back")
+		web, db := run("web", "front"), run("db", "back")
+		Expect(web.seenBy(harness.Intranet)).To(Equal(host.Addr))
+		const checksums = `sha256sum /etc/cni/net.d/*.conflist`
+		before := host.Sh(checksums)
+
+		host.Run(tool, "install", "--all")
+		web.expectExempting("10.89.1.2")
+		db.expectExempting("10.89.2.2")
+		cache := run("cache", "back")
+		cache.expectExempting("10.89.2.3")
+
+		Expect(host.Run(tool, "uninstall", "--all")).To(ContainSubstring("Keeping /opt/cni/bin/ip-masq"))
+		Expect(host.Sh(checksums)).To(Equal(before))
+		expectNothingOfOurs(&host.Machine)
+		for _, w := range []workload{web, db, cache} {
+			Expect(w.seenBy(harness.Intranet)).To(Equal(host.Addr))
+		}
+		host.Run("podman", "rm", "--all", "--force", "--time=0")
+		host.Run(tool, "uninstall", "--all")
+		Expect(host.Run("ls", "/opt/cni/bin")).NotTo(ContainSubstring("ip-masq"))
+	})
+
 	It("runs rootless, where an exemption cuts its range off", func() {
 		host.Sh(`useradd --create-home --base-dir /var/home tenant
 			echo tenant:200000:65536 | tee /etc/subuid >/etc/subgid
