@@ -239,8 +239,11 @@ func (v *view) programFaults(c *plan.Chain) ([]string, error) {
 		if err != nil {
 			return nil, err
 		}
-		faults = slices.Concat(faults, ofSet, further)
+		faults = append(append(faults, ofSet...), further...)
 	}
+	// Many rules may lead to one chain.
+	slices.Sort(faults)
+	faults = slices.Compact(faults)
 	v.faults[name] = faults
 	return faults, nil
 }

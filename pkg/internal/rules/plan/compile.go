@@ -28,11 +28,14 @@ type compiler struct {
 	subnets []netip.Prefix
 	builtIn []netip.Prefix
 	layers  []layerSets
+	// These remember chains that many rules lead to.
+	shapes     map[bool]*Chain
+	snatChains map[netip.Addr]*Chain
 }
 
 // Compile returns the program for a container's addresses of one family.
 func Compile(p *policy.Policy, container policy.Container, target Target, sets *Sets) Program {
-	c := compiler{Target: target, policy: p}
+	c := compiler{Target: target, policy: p, shapes: map[bool]*Chain{}, snatChains: map[netip.Addr]*Chain{}}
 	c.Random = target.Random && (p.RandomFully == policy.RandomIfSupported || p.RandomFully == policy.RandomOn)
 	for _, own := range container.Addresses {
 		if !own.IsSingleIP() {

@@ -52,7 +52,8 @@ func TestEachFieldOfARuleIsInItsChainsHash(t *testing.T) {
 // made. A hash covers all that its chain leads to, so these pin every rule.
 func TestTheOutputOfALayoutNeverChanges(t *testing.T) {
 	for layout, want := range map[Layout]string{
-		FirstLayout: "10bdefb415d3de50b7eb1b4c",
+		FirstLayout:  "10bdefb415d3de50b7eb1b4c",
+		SecondLayout: "03921b2daa731db89b967269",
 	} {
 		d, digest := dice{rand.New(rand.NewPCG(5, 6))}, sha256.New()
 		for range 500 {

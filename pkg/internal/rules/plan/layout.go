@@ -9,7 +9,8 @@ const (
 	// FirstLayout is that of records that name none.
 	FirstLayout Layout = iota
 	// SecondLayout gives a marked flow that no other rule takes its policy's
-	// verdict. The first left it untranslated.
+	// verdict. The first left it untranslated. It also has one way into the snat
+	// rules, where the first had one for each of masqueradeInterfaces.
 	SecondLayout
 
 	// CurrentLayout is given to new containers.

@@ -10,6 +10,15 @@ import (
 // A flow that none of them shapes is masqueraded if final, and else returns.
 // The chain is nil if it would have nothing to do.
 func (c *compiler) shapeChain(final bool) *Chain {
+	chain, known := c.shapes[final]
+	if !known {
+		chain = c.onInterfaces(c.shapeRules(final))
+		c.shapes[final] = chain
+	}
+	return chain
+}
+
+func (c *compiler) shapeRules(final bool) []Rule {
 	var rules []Rule
 	for _, entry := range c.policy.SNAT {
 		if FamilyOf(entry.To) == c.Family {
@@ -20,15 +29,25 @@ func (c *compiler) shapeChain(final bool) *Chain {
 	if final {
 		rules = append(rules, Rule{Action: Masquerade, Random: c.Random})
 	}
+	return rules
+}
 
+// onInterfaces applies rules to what leaves by masqueradeInterfaces, and keeps
+// the source of the rest.
+func (c *compiler) onInterfaces(rules []Rule) *Chain {
 	if len(c.policy.Interfaces) == 0 {
 		if len(rules) == 0 {
 			return nil
 		}
 		return c.chain("masq", rules)
 	}
-	leave := Rule{Action: Goto, Chain: c.chain("masq", rules)}
-	return c.chain("interfaces", append(c.perInterface(leave), c.keepRule()))
+	if c.Layout == FirstLayout {
+		leave := Rule{Action: Goto, Chain: c.chain("masq", rules)}
+		return c.chain("interfaces", append(c.perInterface(leave), c.keepRule()))
+	}
+	// At each commit the kernel may walk a chain once for every way into it.
+	others := c.chain("interfaces", append(c.perInterface(Rule{Action: Return}), c.keepRule()))
+	return c.chain("masq", append([]Rule{{Action: Jump, Chain: others}}, rules...))
 }
 
 func (c *compiler) perInterface(template Rule) []Rule {
@@ -43,10 +62,7 @@ func (c *compiler) perInterface(template Rule) []Rule {
 }
 
 func (c *compiler) snatRules(entry policy.SNAT) []Rule {
-	translate := Rule{Action: SNAT, Source: entry.To, Random: c.Random}
-	if ported := c.portRules(translate); len(ported) > 0 {
-		translate = Rule{Action: Jump, Chain: c.chain("snat", append(ported, translate))}
-	}
+	translate := c.snatTo(entry.To)
 	translate.Protocol = entry.Protocol
 
 	rules := []Rule{translate}
@@ -69,6 +85,18 @@ func (c *compiler) snatRules(entry policy.SNAT) []Rule {
 		return nil
 	}
 	return []Rule{c.inOwnChain(Rule{ToSet: set, Action: Jump, Chain: c.chain("snat", rules)})}
+}
+
+// snatTo returns a rule that translates to an address, and to a port of toPorts.
+func (c *compiler) snatTo(source netip.Addr) Rule {
+	translate := Rule{Action: SNAT, Source: source, Random: c.Random}
+	if len(c.policy.ToPorts) == 0 {
+		return translate
+	}
+	if c.snatChains[source] == nil {
+		c.snatChains[source] = c.chain("snat", append(c.portRules(translate), translate))
+	}
+	return Rule{Action: Jump, Chain: c.snatChains[source]}
 }
 
 // portRules spreads flows over the toPorts ranges by their size: each range
