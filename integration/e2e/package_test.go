@@ -92,7 +92,7 @@ var _ = Describe("outside the checkout", Label("package"), func() {
 		for _, argv := range [][]string{
 			{"git", "clone", "--quiet", "file://" + harness.ProjectPath("."), clone},
 			{"make", "-C", clone, "build"},
-			{"env", "CGO_ENABLED=0", "go", "build", "-C", clone, "-trimpath", "-o", "bin/plain", "./plugins/ip-masq"},
+			{"env", "CGO_ENABLED=0", "go", "build", "-C", clone, "-buildvcs=auto", "-trimpath", "-o", "bin/plain", "./plugins/ip-masq"},
 		} {
 			output, err := exec.Command(argv[0], argv[1:]...).CombinedOutput()
 			Expect(err).NotTo(HaveOccurred(), "%s", output)
