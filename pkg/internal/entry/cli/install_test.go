@@ -74,3 +74,12 @@ func TestInstallAndValidateAgree(t *testing.T) {
 		}
 	}
 }
+
+func TestInstallWarnsOfAListThatNoRuntimeWouldLoad(t *testing.T) {
+	for name, warns := range map[string]bool{"net.conflist": false, "net.CONFLIST": true, "net.conf": true} {
+		g, dir := NewWithT(t), t.TempDir()
+		g.Expect(os.WriteFile(dir+"/"+name, []byte(`{"cniVersion": "1.0.0", "name": "a", "plugins": [{"type": "ptp"}]}`), 0o644)).To(Succeed())
+		got := runTool(t, "install", "--dry-run", "--conflist", dir+"/"+name, "--bin-dir", dir, "--data-dir", dir)
+		g.Expect(strings.Contains(got.stderr, "Runtimes skip a file named "+name)).To(Equal(warns), got.stderr)
+	}
+}

@@ -82,7 +82,7 @@ func (r *reader) readFile(data []byte) error {
 	}
 	switch held {
 	case foreign:
-		return invalid(r.Line(0), "no ConfigMap here has a policy", policyKeysAre)
+		return invalid(r.Line(0), "no ConfigMap here has a policy", "check that its kind is ConfigMap; "+policyKeysAre)
 	case blank, blankPolicy:
 		r.warn(r.Line(0), "the file is empty; write {} for a policy with no settings")
 	}

@@ -1,6 +1,7 @@
 package install
 
 import (
+	"slices"
 	"errors"
 	"fmt"
 	"io"
@@ -20,6 +21,13 @@ import (
 const keptSuffix = ".before-ip-masq"
 
 func isLoneFile(file conflist.File) bool { return file.Lone && file.Delegate == 0 }
+
+// hasLoadableName reports whether a runtime would load the file under its name.
+func hasLoadableName(file conflist.File) bool {
+	extension := filepath.Ext(file.Path)
+	mayBeLone := file.Lone || file.Delegate != 0
+	return extension == conflist.Extension || mayBeLone && slices.Contains(conflist.LoneExtensions(), extension)
+}
 
 // current rereads a delegate, whose file this run may have edited for another one.
 func current(file conflist.File) (conflist.File, error) {

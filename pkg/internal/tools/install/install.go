@@ -70,6 +70,9 @@ func (in Installer) checkJoin(j join) error {
 	if j.Entry().Exists() {
 		return nil
 	}
+	if !hasLoadableName(j.File) {
+		in.Report.Warn(fmt.Sprintf("Runtimes skip a file named %s: a list's name ends in .conflist, and a single plugin's in .conf.", filepath.Base(j.Path)))
+	}
 	if err := in.prepare(j.network); err != nil {
 		return fmt.Errorf("not installing, because containers would fail to start: %w", err)
 	}
