@@ -65,11 +65,15 @@ func TestInstallAndValidateAgree(t *testing.T) {
 			g.Expect(os.Mkdir(dir+"/agreed", 0o755)).To(Succeed())
 			g.Expect(os.WriteFile(dir+"/agreed/nat.conf", []byte(strings.ReplaceAll(c.dropIn, "DIR", dir)), 0o644)).To(Succeed())
 		}
+		status := 0
+		if c.fault != "" {
+			status = 1
+		}
 		for _, got := range []outcome{
 			runTool(t, "validate", dir+"/n.conflist"),
 			runTool(t, "install", "--dry-run", "--conflist", dir+"/n.conflist", "--bin-dir", dir),
 		} {
-			g.Expect(got.status == 0).To(Equal(c.fault == ""), "%s: %+v", text, got)
+			g.Expect(got.status).To(Equal(status), "%s: %+v", text, got)
 			g.Expect(got.stdout + got.stderr).To(ContainSubstring(c.fault))
 		}
 	}

@@ -93,6 +93,31 @@ func TestTheEntryGoesLastAndComesOutWithoutATrace(t *testing.T) {
 	}
 }
 
+const multus = `{"cniVersion": "0.3.1", "name": "meta", "type": "multus", "delegates": [
+  {"cniVersion": "0.3.1", "name": "pods", "plugins": [{"type": "calico"}]},
+  {"cniVersion": "0.3.1", "name": "side",
+   "type": "ptp"}
+]}
+`
+
+func TestADelegateIsEditedInItsPlace(t *testing.T) {
+	otherCase := strings.NewReplacer(`"delegates"`, `"Delegates"`, `"type"`, `"TYPE"`)
+	for _, text := range []string{multus, strings.ReplaceAll(multus, "\n", "\r\n"), otherCase.Replace(multus)} {
+		g := NewWithT(t)
+		delegates := mustParse(t, text).Delegates()
+		g.Expect(delegates).To(HaveLen(2))
+		for i, delegate := range delegates {
+			edited, err := delegate.WithEntry(config.DefaultDataDir)
+			g.Expect(err).NotTo(HaveOccurred())
+			var read struct{ Delegates []json.RawMessage }
+			g.Expect(json.Unmarshal([]byte(edited.Text), &read)).To(Succeed())
+			g.Expect(pluginsSeenByARuntime(t, string(read.Delegates[i]))).To(HaveExactElements(Not(BeEmpty()), MatchJSON(shippedEntry)))
+			g.Expect(strings.Count(edited.Text, `"ip-masq"`)).To(Equal(1))
+			g.Expect(edited.WithoutEntry()).To(HaveField("Text", text))
+		}
+	}
+}
+
 func TestTheEntryIsIndentedLikeItsNeighbour(t *testing.T) {
 	edited := mustAdd(t, "{\"name\": \"a\", \"plugins\": [\r\n\t{\"type\": \"ptp\"}\r\n]}")
 	NewWithT(t).Expect(edited.Text).To(Equal("{\"name\": \"a\", \"plugins\": [\r\n\t{\"type\": \"ptp\"},\r\n\t" + shippedEntry + "\r\n]}"))
@@ -177,17 +202,25 @@ func FuzzEditing(f *testing.F) {
 		f.Add(list)
 	}
 	f.Add(`{"name": "a", "type": "ptp"}`)
+	f.Add(multus)
 	f.Fuzz(func(t *testing.T, text string) {
-		c, err := Parse("c", text)
-		if err != nil || !c.Main().Exists() || c.Entry().Exists() {
+		own, err := Parse("c", text)
+		if err != nil {
 			return
 		}
-		edited, err := c.WithEntry(config.DefaultDataDir)
-		if err != nil || !edited.inline[len(c.inline)].isOurs() {
-			t.Fatalf("the entry is not last in %q: %v", edited.Text, err)
-		}
-		if restored, err := edited.WithoutEntry(); err != nil || !c.Lone && restored.Text != text {
-			t.Fatalf("got back %q: %v", restored.Text, err)
+		for _, c := range append(own.Delegates(), own) {
+			_ = c.Check() // it must not panic
+			if !c.Main().Exists() || c.Entry().Exists() {
+				continue
+			}
+			edited, err := c.WithEntry(config.DefaultDataDir)
+			if err != nil || !edited.inline[len(c.inline)].isOurs() {
+				t.Fatalf("the entry is not last in %q: %v", edited.Text, err)
+			}
+			becameList := c.Lone && c.Delegate == 0
+			if restored, err := edited.WithoutEntry(); err != nil || !becameList && restored.Text != text {
+				t.Fatalf("got back %q: %v", restored.Text, err)
+			}
 		}
 	})
 }

@@ -1,13 +1,13 @@
 package install
 
 import (
-	"slices"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 
