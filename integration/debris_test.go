@@ -24,6 +24,8 @@ var _ = onEachBackend("A UDP flow through a dead host port", func(backend lab.Ba
 	It("leaves the new owner of the dead container's address", func() {
 		node, network := newNode(backend), publishing(backend, "iptables", exempting)
 		older := network.Without("ip-masq")
+		// Only a store that a conflist names can prove that the address is the heir's.
+		Expect(node.WriteFile("/etc/cni/net.d/10-pods.conflist", older.JSON())).To(Succeed())
 		dead := serve(node, "dead", 443, older)
 		Expect(dead.Kill()).To(Succeed())
 		removeLeases(node, dead)

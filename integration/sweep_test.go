@@ -253,7 +253,7 @@ var _ = Describe("ip-masq gc", needsRealIptables, func() {
 			leaked = append(leaked, c)
 		}
 		before := must(node.Rules())
-		nameAll := And(ContainSubstring("leak1"), ContainSubstring("leak2"), ContainSubstring("leak3"), ContainSubstring("lease"))
+		nameAll := And(ContainSubstring("leak1"), ContainSubstring("leak2"), ContainSubstring("leak3"), ContainSubstring("no namespace holds"))
 		Expect(node.Tool("gc", "--dry-run")).To(And(HaveField("Code", 0), HaveField("Stdout", nameAll)))
 		Expect(node.Rules()).To(Equal(before))
 
@@ -284,7 +284,7 @@ var _ = Describe("ip-masq gc", needsRealIptables, func() {
 		bystander := serve(node, "bystander", 80, network)
 		suspect := serve(node, "suspect", 443, network.Without("ip-masq"))
 		removeLeases(node, suspect)
-		Expect(node.Tool("gc")).To(And(HaveField("Code", 0), HaveField("Stdout", MatchRegexp(`suspect.*answers`))))
+		Expect(node.Tool("gc")).To(And(HaveField("Code", 0), HaveField("Stdout", MatchRegexp(`suspect.*a namespace holds`))))
 		expectServes(node, "suspect", 443)
 
 		Expect(node.Tool("gc", "--container", "suspect").Err()).To(Succeed())

@@ -8,6 +8,7 @@ import (
 	"ip-masq/pkg/internal/entry/cli"
 	"ip-masq/pkg/internal/entry/cni"
 	"ip-masq/pkg/internal/entry/wrapper"
+	"ip-masq/pkg/internal/rules/standin"
 )
 
 // Main runs as a wrapper, the plugin or the operator's tool, according to the
@@ -16,8 +17,8 @@ func Main() int {
 	switch name := filepath.Base(os.Args[0]); {
 	case wrapper.Wraps(name):
 		return wrapper.Main(name)
-	case wrapper.IsStandIn(name):
-		return wrapper.StandIn(name)
+	case standin.Is(name):
+		return standin.Main(name)
 	case os.Getenv("CNI_COMMAND") != "":
 		return cni.Main()
 	}

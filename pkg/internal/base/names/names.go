@@ -85,3 +85,6 @@ func ShortID(id string) string {
 	}
 	return id
 }
+
+// Chain returns the attachment's own iptables chain, as the mapping file names it.
+func (k Key) Chain() string { return "CNI-IPM-" + string(k) }

@@ -12,11 +12,12 @@ import (
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/ruleset"
+	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/input/hostlocal"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/rules/iptables"
-	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/store/revisions"
 	"ip-masq/pkg/policy"
@@ -33,10 +34,10 @@ type Request struct {
 	// Adopt is for a container that is running already. It keeps its flows, and
 	// nothing happens if it has a live record.
 	Adopt bool
-	// HasHostPorts makes a sweep due, since a dead chain may hold the port.
-	HasHostPorts bool
-	// LeaseDir is host-local's store, if the caller knows it.
-	LeaseDir string
+	// Ports holds its port mappings, where the runtime tells us of them.
+	Ports []backend.HostPort
+	// Leases is host-local's store, if the caller knows it.
+	Leases hostlocal.Store
 }
 
 // A longer entry is stored once, in its revision, and not in each record too.
@@ -46,250 +47,218 @@ const maxSpareEntry = 4 << 10
 func (n *Node) Add(req Request) error {
 	r := &records.Record{
 		Attachment: names.Attachment{Network: req.Network, ContainerID: req.ContainerID, IfName: req.IfName},
-		Container:  req.Container, Wrapped: req.Wrapped, Adopted: req.Adopt,
+		Container:  req.Container, Wrapped: req.Wrapped, Adopted: req.Adopt, HostPorts: len(req.Ports) > 0,
 	}
 	if len(req.Entry) <= maxSpareEntry {
 		r.Entry = req.Entry
 	}
-	if err := readResult(r, req.Result); err != nil {
+	if err := r.ReadResult(req.Result); err != nil {
 		return err
 	}
-	rev, p, err := n.resolve(req)
-	if err != nil {
+	a := addition{request: req, record: r}
+	if err := a.readPolicy(n.host.Revisions); err != nil {
 		return err
 	}
 
-	t, err := n.begin("ADD " + req.ContainerID)
+	s, err := n.host.Begin("ADD " + req.ContainerID)
 	if err != nil {
 		return err
 	}
-	defer t.end()
-	if t.lock.Waited {
+	defer s.End()
+	if s.Lock.Waited {
 		// The holder may have been a sync to a newer policy.
-		if rev, p, err = n.resolve(req); err != nil {
+		if err := a.readPolicy(n.host.Revisions); err != nil {
 			return err
 		}
 	}
-	r.BootID, r.Added = t.bootID, time.Now().UTC()
-	t.use(r, rev)
-	a := addition{turn: t, Request: req, record: r, log: t.logFor(r.Attachment, r)}
-	return a.run(rev, &p)
+	a.revision.Assign(r)
+	s.Liveness.Stamp(r)
+	r.Added, a.log = time.Now().UTC(), n.host.Logs.About(r.Attachment, r.Log())
+	return a.run(s)
 }
 
-func (n *Node) resolve(req Request) (*revisions.Revision, policy.Policy, error) {
-	rev, err := n.revisions.Resolve(req.Network, req.Entry, req.Wrapped)
-	if err != nil {
-		return nil, policy.Policy{}, err
-	}
-	p, err := rev.Settings.Policy(req.Container)
-	return rev, p, err
-}
-
-// use points a record at a revision.
-func (t *turn) use(r *records.Record, rev *revisions.Revision) {
-	t.loaded[rev.ID], r.Layout = rev, plan.CurrentLayout
-	r.Revision, r.LogFile, r.LogLevel = rev.ID, rev.Settings.LogFile, rev.Settings.LogLevel
-}
-
-// addition is an ADD under the lock.
+// addition is one ADD.
 type addition struct {
-	*turn
-	Request
-	record *records.Record
-	log    *slog.Logger
-	// old is the attachment's earlier record; usual stays set while nothing
-	// but a new attachment with a free address has been seen.
-	old   *records.Record
-	usual bool
+	request  Request
+	record   *records.Record
+	revision *revisions.Revision
+	policy   policy.Policy
+	log      *slog.Logger
+
+	// old is the attachment's earlier record, and previousOwners the others
+	// that had one of its addresses.
+	old            *records.Record
+	previousOwners []*records.Record
+	// isNew is set if nothing is known of the attachment or its addresses.
+	isNew bool
 }
 
-func (a *addition) run(rev *revisions.Revision, p *policy.Policy) error {
+func (a *addition) readPolicy(store *revisions.Store) (err error) {
+	a.revision, err = store.Current(a.request.Network, a.request.Entry, a.request.Wrapped)
+	if err == nil {
+		a.policy, err = a.revision.Settings.Policy(a.request.Container)
+	}
+	return err
+}
+
+func (a *addition) run(s *session.Session) (err error) {
 	r := a.record
-	old, err := a.store.Load(r.Key())
+	a.old, err = s.Host.Records.Load(r.Key())
 	if err != nil && !errors.Is(err, records.ErrCorrupt) {
 		return err
 	}
-	a.old, a.usual = old, old == nil && err == nil
+	a.isNew = a.old == nil && err == nil
 	reason := "the container's record names it"
-	if old != nil && old.Death(a.bootID) == "" {
-		if a.Adopt {
-			return nil
+	switch running := a.old != nil && s.Liveness.IsLive(a.old); {
+	case running && a.request.Adopt:
+		return nil
+	case running:
+		r.Backend, r.Adopted, r.Shares = a.old.Backend, a.old.Adopted, a.old.Shares
+	case a.request.Adopt && a.old != nil && s.Liveness.Elsewhere(a.old) != nil:
+		return s.Liveness.Elsewhere(a.old)
+	default:
+		if r.Backend, reason, err = s.Rules.Choose(a.revision.Settings); err != nil {
+			return err
 		}
-		r.Backend, r.Adopted = old.Backend, old.Adopted
-	} else if r.Backend, reason, err = a.chooseBackend(rev.Settings.Backend); err != nil {
+	}
+	if err := s.Rules.CheckFeatures(r, a.revision.Settings, &a.policy); err != nil {
 		return err
 	}
-	if err := a.fit(r, rev.Settings, p); err != nil {
+	if err := a.findPreviousOwners(s); err != nil {
 		return err
 	}
-	losers, err := a.earlierOwners()
-	if err != nil {
+	if err := s.Host.Revisions.MarkGood(r.Network, a.revision); err != nil {
 		return err
 	}
-
-	if err := a.revisions.Save(r.Network, rev); err != nil {
+	if err := a.makeRoom(s); err != nil {
 		return err
 	}
-	if err := a.makeRoom(losers); err != nil {
+	if err := a.write(s); err != nil {
+		a.undo(s, err)
 		return err
 	}
-	if err := a.write(); err != nil {
-		a.undo(err)
-		return err
+	if s.State.NetNS == 0 {
+		s.State.NetNS = r.NetNS
 	}
-	if !a.Adopt {
-		a.state.NetNS = currentNetNS()
-	}
-	a.warnAbout(a.log, rev, p)
+	a.warnAboutPolicy(s.State)
 	a.log.Info("added", "addresses", r.Addrs(), "backend", r.Backend, "backendReason", reason, "comments", !r.Untagged(), "revision", r.Revision)
-
-	a.checkOtherPlaces(r.RuleSets())
-	a.sweepIfDue(rev.Settings, len(losers) > 0)
+	a.lookAfterOthers(s)
 	return nil
 }
 
-// earlierOwners returns the records that hold one of our addresses, each with
-// that address marked as lost.
-func (a *addition) earlierOwners() ([]*records.Record, error) {
-	var losers []*records.Record
+// findPreviousOwners marks each of our addresses as lost in the record that had it.
+func (a *addition) findPreviousOwners(s *session.Session) error {
 	for _, addr := range a.record.Addrs() {
-		key := a.store.Claimant(addr)
-		if key == "" {
+		a.isNew = a.isNew && s.Host.Records.Claimant(addr) == ""
+		owner, err := s.Host.Records.Owner(addr)
+		if err != nil {
+			return fmt.Errorf("address %s is claimed already: %w", addr, err)
+		}
+		if owner == nil || owner.Key() == a.record.Key() || s.Liveness.Elsewhere(owner) != nil {
 			continue
 		}
-		a.usual = false
-		if key == a.record.Key() {
-			continue
+		live := s.Liveness.IsLive(owner)
+		if live && (owner.Network != a.record.Network || a.request.Adopt) {
+			return types.NewError(types.ErrInvalidNetworkConfig, fmt.Sprintf("address %s belongs to live %s", addr, owner.Attachment),
+				"give the networks subnets that do not overlap; if that container is gone, run ip-masq gc --container "+owner.ContainerID)
 		}
-		i := slices.IndexFunc(losers, func(r *records.Record) bool { return r.Key() == key })
+		i := slices.IndexFunc(a.previousOwners, func(r *records.Record) bool { return r.Key() == owner.Key() })
 		if i < 0 {
-			other, err := a.store.Load(key)
-			if err != nil && !errors.Is(err, records.ErrCorrupt) {
-				return nil, fmt.Errorf("address %s is claimed already: %w", addr, err)
-			}
-			if other == nil || !slices.Contains(other.Owned(), addr) {
-				continue
-			}
-			if other.Death(a.bootID) == "" && (other.Network != a.Network || a.Adopt) {
-				return nil, types.NewError(types.ErrInvalidNetworkConfig, fmt.Sprintf("address %s belongs to live %s", addr, other.Attachment),
-					"give the networks subnets that do not overlap; if that container is gone, run ip-masq gc --container "+other.ContainerID)
-			}
-			i, losers = len(losers), append(losers, other)
+			i, a.previousOwners = len(a.previousOwners), append(a.previousOwners, owner)
 		}
-		losers[i].Lost = append(losers[i].Lost, addr)
+		a.previousOwners[i].Lost = append(a.previousOwners[i].Lost, addr)
+		a.record.Shares = a.record.Shares || live || owner.Shares
 	}
-	return losers, nil
+	return nil
 }
 
-// makeRoom takes away rules that the new ones would not replace by themselves.
-func (a *addition) makeRoom(losers []*records.Record) error {
-	elsewhere := func(r *records.Record) []backend.RuleSet {
-		return slices.DeleteFunc(r.RuleSets(), func(p backend.RuleSet) bool { return slices.Contains(a.record.RuleSets(), p) })
+// makeRoom takes away the rules and flows that the new rules would not replace by themselves.
+func (a *addition) makeRoom(s *session.Session) error {
+	removeElsewhere := func(r *records.Record) error {
+		elsewhere := slices.DeleteFunc(r.RuleSets(), func(set backend.RuleSet) bool { return slices.Contains(a.record.RuleSets(), set) })
+		return s.Rules.Reconcile(elsewhere, ruleset.Goal{Remove: []names.Key{r.Key()}})
 	}
 	var inherited []netip.Addr
-	for _, loser := range losers {
-		if err := a.store.Save(loser); err != nil {
-			return err
+	for _, owner := range a.previousOwners {
+		inherited = append(inherited, owner.Lost...)
+		err := s.Host.Records.Update(owner)
+		if err == nil && s.Liveness.IsLive(owner) {
+			err = s.Rules.Reconcile(owner.RuleSets(), ruleset.Goal{Records: []*records.Record{owner}})
+		} else if err == nil {
+			err = removeElsewhere(owner)
 		}
-		inherited = append(inherited, loser.Lost...)
-		places := elsewhere(loser)
-		if loser.Death(a.bootID) == "" {
-			if err := a.converge(loser, loser.RuleSets()); err != nil {
-				return err
-			}
-		} else if err := a.removeFrom(places, []names.Key{loser.Key()}); err != nil {
+		if err != nil {
 			return err
 		}
 	}
 	if a.old != nil {
-		if err := a.removeFrom(elsewhere(a.old), []names.Key{a.old.Key()}); err != nil {
+		if err := removeElsewhere(a.old); err != nil {
 			return err
 		}
-		if err := a.store.Unclaim(a.old.Key(), onlyIn(a.old, a.record)); err != nil {
-			return err
-		}
-		if a.old.Death(a.bootID) != "" {
+		if !s.Liveness.IsLive(a.old) {
 			inherited = append(inherited, a.old.Addrs()...)
 		}
 	}
-	if !a.Adopt {
-		// The last owner's bindings would otherwise carry the new one's packets.
-		a.forgetFlows(slices.DeleteFunc(inherited, func(addr netip.Addr) bool { return !slices.Contains(a.record.Addrs(), addr) }))
+	if a.request.Adopt {
+		return nil
+	}
+	// The last owner's bindings would otherwise carry the new one's packets.
+	s.ForgetFlows(slices.DeleteFunc(inherited, func(addr netip.Addr) bool { return !slices.Contains(a.record.Addrs(), addr) }))
+	if a.old != nil && a.request.Wrapped {
+		// portmap and firewall are about to have their own ADD.
+		return s.Host.Records.ForgetCalls(a.old.Key())
 	}
 	return nil
-}
-
-// onlyIn returns the addresses of r that other lacks.
-func onlyIn(r, other *records.Record) []netip.Addr {
-	return slices.DeleteFunc(r.Addrs(), func(addr netip.Addr) bool { return slices.Contains(other.Addrs(), addr) })
 }
 
 // write saves the record first, so that whatever a kill leaves can be found.
-func (a *addition) write() error {
-	r := a.record
-	if err := a.store.Save(r); err != nil {
+func (a *addition) write(s *session.Session) error {
+	if err := s.Host.Records.Put(a.record, a.old); err != nil {
 		return err
 	}
-	if err := a.store.Claim(r.Key(), r.Addrs()); err != nil {
-		return err
+	if a.isNew {
+		return s.Rules.AddNew(a.record)
 	}
-	if r.Untagged() {
-		if err := a.editMapping(func(m records.Mapping) { m[iptables.ContainerChain(r.Key())] = r.Attachment }); err != nil {
-			return err
-		}
-	}
-	if !a.usual {
-		return a.converge(r, r.RuleSets())
-	}
-	for _, place := range r.RuleSets() {
-		e, err := a.entry(r, place)
-		if err != nil {
-			return err
-		}
-		if e != nil {
-			if err := a.addQuickly(place, e); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
+	return s.Rules.Reconcile(a.record.RuleSets(), ruleset.Goal{Records: []*records.Record{a.record}})
 }
 
-// undo leaves a running container as it was, and of a new one nothing.
-func (a *addition) undo(cause error) {
-	r := a.record
+// undo leaves a running container as it was, and of a new one nothing. After a
+// time-out it leaves the kernel alone: a second wait would be as long.
+func (a *addition) undo(s *session.Session, cause error) {
+	r, stalled := a.record, backend.Stalled(cause)
 	var err error
-	// After a time-out the kernel is left alone: a second wait would be as long.
-	if a.old != nil && a.old.Death(a.bootID) == "" {
-		err = errors.Join(a.store.Unclaim(r.Key(), onlyIn(r, a.old)), a.store.Save(a.old), a.store.Claim(r.Key(), a.old.Owned()))
-		if err == nil && !stalled(cause) {
-			err = a.converge(a.old, slices.Concat(a.old.RuleSets(), r.RuleSets()))
+	switch {
+	case a.old != nil && s.Liveness.IsLive(a.old):
+		if err = s.Host.Records.Put(a.old, r); err == nil && !stalled {
+			err = s.Rules.Reconcile(slices.Concat(a.old.RuleSets(), r.RuleSets()), ruleset.Goal{Records: []*records.Record{a.old}})
 		}
-	} else if cleared := !stalled(cause) && a.removeFrom(r.RuleSets(), []names.Key{r.Key()}) == nil; cleared || len(r.RuleSets()) <= 1 {
-		// One place changes as a whole, so there the failure left nothing.
-		err = a.removeRecords([]doomed{{key: r.Key(), addrs: r.Addrs()}})
-	} else {
-		a.markDead(r, cause)
+	// One rule set changes as a whole, so there the failure left nothing.
+	case !stalled && s.Rules.Reconcile(r.RuleSets(), ruleset.Goal{Remove: []names.Key{r.Key()}}) == nil, len(r.RuleSets()) <= 1:
+		if err = s.Host.Records.Remove(records.Removal{Key: r.Key(), Addrs: r.Addrs()}); err == nil && !stalled {
+			err = reinstateTwins(s, r)
+		}
+	default:
+		markDead(s.Host, r, cause)
 	}
 	if err != nil {
 		a.log.Warn("cannot undo the failed ADD; DEL or ip-masq sync will", "error", err)
 	}
 }
 
-// warnAbout logs what is amiss with a revision that is in use all the same.
-func (t *turn) warnAbout(log *slog.Logger, rev *revisions.Revision, p *policy.Policy) {
-	if rev.Fault != nil {
-		t.state.PolicyErrors++
-		log.Error("a policy file is bad, so the last good policy stays in force", "error", rev.Fault)
+// warnAboutPolicy logs what is amiss with a revision that is in use all the same.
+func (a *addition) warnAboutPolicy(state *records.State) {
+	if a.revision.Fault != nil {
+		state.PolicyErrors++
+		a.log.Error("a policy file is bad, so the last good policy stays in force", "error", a.revision.Fault)
 	}
-	if rev.Fresh {
-		for _, warning := range rev.Warnings {
-			log.Warn(warning.String())
+	if a.revision.Fresh {
+		for _, warning := range a.revision.Warnings {
+			a.log.Warn(warning.String())
 		}
 	}
-	for _, entry := range p.SNAT {
-		if (rev.Fresh || entry.Layer != policy.NetworkLayer) && !links.IsLocal(entry.To) {
-			log.Warn("the node does not hold this snat address; replies come back only if it is routed here", "to", entry.To)
+	for _, entry := range a.policy.SNAT {
+		if (a.revision.Fresh || entry.Layer != policy.NetworkLayer) && !links.IsLocal(entry.To) {
+			a.log.Warn("the node does not hold this snat address; replies come back only if it is routed here", "to", entry.To)
 		}
 	}
 }

@@ -1,193 +1,113 @@
 package node
 
 import (
-	"context"
 	"errors"
-	"maps"
 	"net/netip"
 	"slices"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/core/ruleset"
+	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/rules/iptables"
-	"ip-masq/pkg/internal/rules/xtables"
-	"ip-masq/pkg/internal/store/nodelock"
+	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/internal/store/records"
 )
 
-// Busy reports whether err is a wait for a lock that ran out.
-func Busy(err error) bool { return errors.Is(err, nodelock.ErrBusy) || errors.Is(err, xtables.ErrBusy) }
-
-// stalled reports whether err took a whole time-out to come.
-func stalled(err error) bool { return Busy(err) || errors.Is(err, context.DeadlineExceeded) }
-
-// Del removes an attachment. It has no error, because a failed DEL would stop
-// the plugins before us from running theirs. What it cannot do, it leaves to the sweep.
-func (n *Node) Del(a names.Attachment) {
-	t, lockErr := n.begin("DEL " + a.ContainerID)
+// Del removes an attachment, and returns its record if it had one. It has no
+// error, because a failed DEL would stop the plugins before us from running
+// theirs. What it cannot do, it leaves to the sweep.
+func (n *Node) Del(a names.Attachment) *records.Record {
+	s, lockErr := n.host.Begin("DEL " + a.ContainerID)
 	if lockErr == nil {
-		defer t.end()
+		defer s.End()
 	}
-	r, err := n.store.Load(a.Key())
-	log := n.logFor(a, r)
+	r, err := n.host.Records.Load(a.Key())
+	var to logging.Destination
+	if r != nil {
+		to = r.Log()
+	}
+	log := n.host.Logs.About(a, to)
 	if errors.Is(err, records.ErrNewer) {
 		log.Warn("not deleted", "error", err)
-		return
+		return nil
 	}
 	found, damaged := false, err != nil
 	if err = lockErr; err == nil {
-		found, err = t.del(a.Key(), r)
+		found, err = del(s, a.Key(), r)
 	}
 	if err == nil && damaged {
-		// Only the record could have named all its claims.
-		err = n.store.Tidy()
+		// Only the record could have named all its addresses.
+		err = n.host.Records.Tidy()
 	}
 	switch {
 	case err != nil && r != nil:
-		n.markDead(r, err)
+		markDead(n.host, r, err)
 	case err != nil:
 		log.Warn("DEL could not finish, and leaves the rest to the sweep", "error", err)
 	case found:
 		log.Info("deleted")
 	}
+	return r
 }
 
-func (n *Node) markDead(r *records.Record, cause error) {
+func markDead(host session.Host, r *records.Record, cause error) {
 	r.Dead = true
-	n.logFor(r.Attachment, r).Warn("could not finish, and leaves the rest to the sweep", "error", errors.Join(cause, n.store.Save(r)))
+	host.Logs.About(r.Attachment, r.Log()).Warn("could not finish, and leaves the rest to the sweep", "error", errors.Join(cause, host.Records.Update(r)))
 }
 
-func (t *turn) del(key names.Key, r *records.Record) (found bool, err error) {
-	d := doomed{key: key}
-	if r != nil {
-		d.addrs = r.Addrs()
-	}
-	places, err := t.placesWhere(func(p backend.RuleSet) (bool, error) {
-		if r != nil && !slices.Contains(r.RuleSets(), p) {
-			return false, nil
-		}
-		return t.mayHoldOurs(p)
-	})
-	if err != nil {
-		return false, err
-	}
-
+func del(s *session.Session, key names.Key, r *records.Record) (found bool, err error) {
 	forgetUnlessAnothers := func(addrs []netip.Addr) {
-		t.forgetFlows(slices.DeleteFunc(addrs, func(addr netip.Addr) bool {
-			claimant := t.store.Claimant(addr)
+		s.ForgetFlows(slices.DeleteFunc(slices.Clone(addrs), func(addr netip.Addr) bool {
+			claimant := s.Host.Records.Claimant(addr)
 			return claimant != "" && claimant != key
 		}))
 	}
-	if r != nil && r.BootID == t.bootID {
-		forgetUnlessAnothers(r.Owned())
+	removal, sets, known := records.Removal{Key: key}, backend.RuleSets(), []*records.Record{}
+	if r != nil {
+		removal.Addrs, sets, known = r.Addrs(), r.RuleSets(), append(known, r)
+		if r.BootID == s.State.BootID {
+			forgetUnlessAnothers(r.Owned())
+		}
+		if r.HostPorts {
+			// Should portmap's DEL not follow, its rules would lead to the address's next owner.
+			s.State.Network(r.Network).Watch(r.Addrs())
+		}
 	}
+	holding, err := s.Rules.Find(sets, known)
+	if err != nil {
+		return false, err
+	}
+	var toChange []backend.RuleSet
 	var unrecorded []netip.Addr
-	debris := false
-	for _, place := range places {
-		view, err := t.view(place)
-		if err != nil {
-			return false, err
+	for _, h := range holding {
+		i := slices.IndexFunc(h.Installed, func(installed backend.Installed) bool { return installed.Key == key })
+		if i >= 0 {
+			found, unrecorded = true, append(unrecorded, h.Installed[i].Addresses...)
 		}
-		debris = debris || view.HasOrphans()
-		for _, held := range view.Installed() {
-			if held.Key == key {
-				found, unrecorded = true, append(unrecorded, held.Addresses...)
-			}
+		if i >= 0 || r != nil || h.HasOrphans {
+			toChange = append(toChange, h.RuleSet)
 		}
 	}
-	unrecorded = slices.DeleteFunc(unrecorded, func(addr netip.Addr) bool { return slices.Contains(d.addrs, addr) })
-	d.addrs = append(d.addrs, unrecorded...)
+	unrecorded = slices.DeleteFunc(unrecorded, func(addr netip.Addr) bool { return slices.Contains(removal.Addrs, addr) })
+	removal.Addrs = append(removal.Addrs, unrecorded...)
 	forgetUnlessAnothers(unrecorded)
-	if found || r != nil || debris {
-		if err := t.removeFrom(places, []names.Key{key}); err != nil {
-			return false, err
-		}
+	if err := s.Rules.Reconcile(toChange, ruleset.Goal{Remove: []names.Key{key}}); err != nil {
+		return false, err
 	}
-	return found || r != nil, t.removeRecords([]doomed{d})
-}
-
-// doomed is an attachment that is to go, and every address that it may claim.
-type doomed struct {
-	key   names.Key
-	addrs []netip.Addr
-}
-
-func (t *turn) removeFrom(places []backend.RuleSet, keys []names.Key) error {
-	for _, place := range places {
-		holds, err := t.mayHoldOurs(place)
-		if err == nil && holds {
-			err = t.change(place, backend.Change{Remove: keys})
-		}
-		if err != nil {
-			return err
-		}
+	if err := reinstateTwins(s, r); err != nil {
+		return false, err
 	}
-	return nil
+	return found || r != nil, s.Host.Records.Remove(removal)
 }
 
-// removeRecords comes after the rules are gone: a kill must leave a trail.
-func (t *turn) removeRecords(all []doomed) error {
-	errs := []error{t.editMapping(func(m records.Mapping) {
-		for _, d := range all {
-			delete(m, iptables.ContainerChain(d.key))
-		}
-	})}
-	for _, d := range all {
-		errs = append(errs, t.store.Remove(d.key, d.addrs))
-	}
-	return errors.Join(errs...)
-}
-
-// editMapping changes the mapping file. A damaged one is made again from the
-// records, and a newer one is left alone.
-func (t *turn) editMapping(edit func(records.Mapping)) error {
-	before, err := t.store.Mapping()
-	after := maps.Clone(before)
-	switch {
-	case errors.Is(err, records.ErrNewer):
-		t.log.Warn("not updating the mapping file", "error", err)
+// reinstateTwins gives back what a container that is leaving took from live ones.
+func reinstateTwins(s *session.Session, leaving *records.Record) error {
+	if leaving == nil || !leaving.Shares {
 		return nil
-	case errors.Is(err, records.ErrCorrupt):
-		t.log.Warn("making the mapping file again from the records", "error", err)
-	case err != nil:
+	}
+	all, _, err := s.Host.Records.All()
+	if err != nil {
 		return err
 	}
-	if edit(after); len(before) == 0 && (err != nil || len(after) > 0) {
-		all, _, _ := t.store.All()
-		noteUntagged(after, all)
-		edit(after)
-	}
-	if err == nil && maps.Equal(before, after) {
-		return nil
-	}
-	return t.store.SaveMapping(after)
-}
-
-func noteUntagged(m records.Mapping, all []*records.Record) {
-	for _, r := range all {
-		if r.Untagged() {
-			m[iptables.ContainerChain(r.Key())] = r.Attachment
-		}
-	}
-}
-
-// forgetFlows deletes every flow from or to the addresses.
-func (t *turn) forgetFlows(addrs []netip.Addr) {
-	if len(addrs) > 0 {
-		t.forgetMatching(func(f conntrack.Flow) bool { return slices.ContainsFunc(addrs, f.Involves) })
-	}
-}
-
-// forgetMatching deletes conntrack entries in the background, since walking
-// the table takes about as long as all the rest of a DEL.
-func (t *turn) forgetMatching(match func(conntrack.Flow) bool) {
-	t.flows.Wait()
-	t.flows.Go(func() {
-		if _, err := conntrack.Delete(&t.flowConn, match); errors.Is(err, conntrack.ErrUnsupported) {
-			t.log.Debug("flows are left to time out", "error", err)
-		} else if err != nil {
-			t.log.Warn("flows are left to time out", "error", err)
-		}
-	})
+	return s.Reinstate(slices.DeleteFunc(s.Liveness.Live(all), func(r *records.Record) bool { return r.Key() == leaving.Key() }))
 }

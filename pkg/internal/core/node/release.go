@@ -2,13 +2,10 @@ package node
 
 import (
 	"errors"
-	"net/netip"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/rules/foreign"
-	"ip-masq/pkg/internal/rules/plan"
-	"ip-masq/pkg/internal/rules/xtables"
 	"ip-masq/pkg/internal/store/records"
 )
 
@@ -21,79 +18,56 @@ func (n *Node) Release(network string) error { return n.release(network, false) 
 func (n *Node) HandBack(network string) error { return n.release(network, true) }
 
 func (n *Node) release(network string, wrapped bool) error {
-	t, err := n.begin("uninstall " + network)
+	s, err := n.host.Begin("uninstall " + network)
 	if err != nil {
 		return err
 	}
-	defer t.end()
-	if err := t.inNodeNamespace(); err != nil {
-		return err
-	}
-	s, err := t.gather(false)
-	if err == nil {
-		err = s.unread
-	}
+	defer s.End()
+	all, unreadable, err := s.AllRecords()
 	if err != nil {
 		return err
 	}
-	var all []doomed
-	var keys []names.Key
-	var running []*records.Record
-	for _, o := range s.ours {
-		if o.Key.In(network) && wrapped == (o.Record != nil && o.Record.Wrapped) {
-			all, keys = append(all, doomed{o.Key, o.Addresses}), append(keys, o.Key)
-			if wrapped && o.Record.Death(t.bootID) == "" {
-				running = append(running, o.Record)
+	found, err := s.Rules.Find(backend.RuleSets(), all)
+	if err != nil {
+		return err
+	}
+	var removals []records.Removal
+	spared := map[names.Key]bool{}
+	for _, r := range all {
+		if spared[r.Key()] = r.Network != network || r.Wrapped != wrapped; spared[r.Key()] {
+			continue
+		}
+		removals = append(removals, records.Removal{Key: r.Key(), Addrs: r.Addrs()})
+		if wrapped && s.Liveness.IsLive(r) {
+			s.Lock.Note("uninstall " + r.ContainerID)
+			if err := s.Kernel.Others().Masquerade(r.Attachment, r.Addresses); err != nil {
+				return err
 			}
 		}
 	}
-	for _, f := range plan.Families() {
-		if err := t.writeBridgeRules(running, f); err != nil {
-			return err
+	// Rules can outlive their record, and then count as the chained plugin's.
+	unrecorded := func(key names.Key) {
+		if !wrapped && key.In(network) && !spared[key] {
+			removals = append(removals, records.Removal{Key: key})
 		}
 	}
-	places, err := t.placesWhere(t.mayHoldOurs)
-	if err == nil {
-		err = t.removeFrom(places, keys)
+	for _, u := range unreadable {
+		spared[u.Key] = !errors.Is(u.Err, records.ErrCorrupt)
+		unrecorded(u.Key)
 	}
-	if err != nil {
-		return err
-	}
-	return errors.Join(t.removeRecords(all), t.store.Tidy())
-}
-
-func (t *turn) writeBridgeRules(running []*records.Record, f plan.Family) error {
-	// bridge has one chain for a container, whatever its interfaces.
-	addresses := map[names.Attachment][]netip.Prefix{}
-	for _, r := range running {
-		container := names.Attachment{Network: r.Network, ContainerID: r.ContainerID}
-		for _, own := range r.Addresses {
-			if plan.FamilyOf(own.Addr()) == f {
-				addresses[container] = append(addresses[container], own)
-			}
+	var sets []backend.RuleSet
+	for _, f := range found {
+		sets = append(sets, f.RuleSet)
+		for _, installed := range f.Installed {
+			unrecorded(installed.Key)
 		}
 	}
-	if len(addresses) == 0 {
-		return nil
+	var goal ruleset.Goal
+	for _, removal := range removals {
+		goal.Remove = append(goal.Remove, removal.Key)
 	}
-	program, err := t.state.Programs.Find("", f)
-	if err != nil {
+	if err := s.Rules.Reconcile(sets, goal); err != nil {
 		return err
 	}
-	place := backend.RuleSetOf(program.Backend, f)
-	lacks, err := t.lacks(place)
-	if err != nil {
-		return err
-	}
-	defer t.forget(place)
-	dump, err := t.tools[place].Save()
-	if err != nil {
-		return err
-	}
-	var script xtables.Script
-	for container, own := range addresses {
-		foreign.WriteMasquerade(&script, dump.NAT, container, own, !lacks.Comments)
-	}
-	_, err = t.tools[place].Restore(script.For("nat"))
-	return err
+	return errors.Join(n.host.Records.Remove(removals...), n.host.Records.Tidy())
 }

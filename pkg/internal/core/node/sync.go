@@ -1,16 +1,19 @@
 package node
 
 import (
-	"bytes"
 	"fmt"
 	"slices"
 	"time"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/base/words"
+	"ip-masq/pkg/internal/core/outdated"
+	"ip-masq/pkg/internal/core/replay"
+	"ip-masq/pkg/internal/core/ruleset"
+	"ip-masq/pkg/internal/core/session"
+	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/rules/iptables"
-	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/store/revisions"
 )
@@ -20,7 +23,7 @@ type SyncReport struct {
 	// Moved lists the attachments whose policy changed.
 	Moved    []names.Attachment `json:"moved"`
 	Repaired []Repair           `json:"repaired"`
-	Swept    []Finding          `json:"swept"`
+	Swept    []sweep.Finding    `json:"swept"`
 	// FlushedFlows counts the conntrack entries that were deleted.
 	FlushedFlows int      `json:"flushedFlows"`
 	Warnings     []string `json:"warnings"`
@@ -37,261 +40,174 @@ type Repair struct {
 	Drift string `json:"drift"`
 }
 
-// syncing is a sync under the lock.
+func (r *SyncReport) fault(err error) {
+	if err != nil && !slices.Contains(r.Faults, err.Error()) {
+		r.Faults = append(r.Faults, err.Error())
+	}
+}
+
+func (r *SyncReport) warn(text string) {
+	if !slices.Contains(r.Warnings, text) {
+		r.Warnings = append(r.Warnings, text)
+	}
+}
+
+// syncing is one sync.
 type syncing struct {
-	*turn
-	SyncReport
-	// current maps a revision's ID to today's for the same entry; nil if it has none.
-	current map[string]*revisions.Revision
-	live    []*records.Record
-	// before holds the records that were moved, as they were.
-	before map[names.Key]*records.Record
+	report SyncReport
+	today  revisions.Today
+	// before and after hold the live records as they were and as they are.
+	before, after []*records.Record
 }
 
 // Sync moves running containers to the current policy files, repairs drift and
 // sweeps. With flushFlows it then ends the flows whose source is no longer right.
 func (n *Node) Sync(flushFlows bool) (SyncReport, error) {
-	t, err := n.begin("sync")
-	if err != nil {
-		return SyncReport{}, err
+	y := syncing{
+		today:  revisions.Today{Store: n.host.Revisions},
+		report: SyncReport{Moved: []names.Attachment{}, Repaired: []Repair{}, Swept: []sweep.Finding{}, Warnings: []string{}, Faults: []string{}},
 	}
-	s := syncing{
-		turn: t, current: map[string]*revisions.Revision{}, before: map[names.Key]*records.Record{},
-		SyncReport: SyncReport{Moved: []names.Attachment{}, Repaired: []Repair{}, Swept: []Finding{}, Warnings: []string{}, Faults: []string{}},
-	}
-	err = s.run()
-	t.end()
+	err := n.locked("sync", y.run)
 	if err == nil && flushFlows {
-		s.FlushedFlows, err = n.flushOutdatedFlows(s.live, s.before)
+		y.report.FlushedFlows, err = outdated.Between(n.host.Revisions, y.before, y.after).Flush()
 	}
-	return s.SyncReport, err
+	return y.report, err
 }
 
-func (s *syncing) fault(err error) {
-	if err != nil && !slices.Contains(s.Faults, err.Error()) {
-		s.Faults = append(s.Faults, err.Error())
+// LooksFlushed reports, with no child process, whether the kernel has lost our
+// rules. It takes no lock, so during a change it may raise a false alarm.
+func (n *Node) LooksFlushed() bool {
+	s, err := n.host.Peek()
+	if err != nil {
+		return false
 	}
+	defer s.End()
+	return s.Rules.LookFlushed()
 }
 
-func (s *syncing) run() error {
-	if err := s.inNodeNamespace(); err != nil {
-		return err
-	}
-	all, unreadable, err := s.store.All()
+func (y *syncing) run(s *session.Session) error {
+	all, unreadable, err := s.AllRecords()
 	if err != nil {
 		return err
 	}
 	for _, u := range unreadable {
-		s.Warnings = append(s.Warnings, u.Err.Error())
+		y.report.warn(u.Err.Error())
 	}
-	s.live = liveAmong(all, s.bootID)
-	// Saving a revision marks it as the last good. The newest entry must keep that mark.
-	newest, err := s.lastGood()
+	networks, err := s.Host.Networks(all)
 	if err != nil {
 		return err
 	}
-	for i, r := range s.live {
-		moved, err := s.move(r)
-		if s.fault(err); moved != nil {
-			s.live[i], s.before[r.Key()] = moved, r
-		}
+	// Saving a revision marks it as the last good. The newest entry must keep that mark.
+	newest := map[string]*revisions.Revision{}
+	for _, network := range networks {
+		// One that is torn is written again by the next ADD, or for a live record.
+		newest[network], _ = s.Host.Revisions.LastGood(network)
+	}
+	y.before = s.Liveness.Live(all)
+	for _, r := range y.before {
+		moved, err := y.move(s, r)
+		y.report.fault(err)
+		y.after = append(y.after, moved)
 	}
 	for network, old := range newest {
-		if rev := s.upToDate(network, old); rev != nil {
-			s.fault(s.revisions.Save(network, rev))
-			s.Settings = append(s.Settings, rev.Settings)
+		if rev := y.current(s, network, old); rev != nil {
+			y.report.fault(s.Host.Revisions.MarkGood(network, rev))
+			y.report.Settings = append(y.report.Settings, rev.Settings)
 		}
 	}
-	for _, place := range s.placesInUse(s.live) {
-		s.fault(s.mend(place))
+	for _, set := range s.Rules.InUse(y.after) {
+		y.report.fault(y.reconcile(s, set))
 	}
 
-	findings, err := s.sweepAll(SweepOptions{}, false)
-	s.fault(err)
-	s.Swept = append(s.Swept, slices.DeleteFunc(findings, func(f Finding) bool { return !f.Removed })...)
-	if len(s.Faults) == 0 {
-		s.state.LastGoodSync = time.Now().UTC()
+	swept, err := sweep.Run(s, sweep.Request{})
+	y.report.fault(err)
+	y.report.Swept = append(y.report.Swept, slices.DeleteFunc(swept.Findings, func(f sweep.Finding) bool { return !f.Removed })...)
+	for _, warning := range swept.Warnings {
+		y.report.warn(warning.Error())
+	}
+	replayed, err := replay.Lost(s, "")
+	y.report.fault(err)
+	for _, call := range replayed {
+		y.report.Repaired = append(y.report.Repaired, Repair{string(call.Plugin), "the rules of " + call.Attachment.String() + " were gone"})
+	}
+	if len(y.report.Faults) == 0 {
+		s.State.LastGoodSync = time.Now().UTC()
 	}
 	return nil
 }
 
-func (n *Node) lastGood() (map[string]*revisions.Revision, error) {
-	networks, err := n.revisions.Networks()
-	found := map[string]*revisions.Revision{}
-	for _, network := range networks {
-		// One that is torn is written again by the next ADD, or for a live record.
-		if rev, err := n.revisions.LastGood(network); err == nil {
-			found[network] = rev
-		}
-	}
-	return found, err
-}
-
-// upToDate returns what old's conflist entry gives with today's files.
-func (s *syncing) upToDate(network string, old *revisions.Revision) *revisions.Revision {
-	id := network + "/" + old.ID
-	if rev, resolved := s.current[id]; resolved {
-		return rev
-	}
-	rev, err := s.revisions.Resolve(network, old.Entry, old.Wrapped)
-	if err == nil {
-		err = s.revisions.Save(network, rev)
-	}
-	if err != nil {
-		s.state.PolicyErrors++
-		s.fault(fmt.Errorf("network %s: %w", network, err))
-		s.current[id] = nil
+// current stores what old's conflist entry gives with today's files. It is nil if that cannot be had.
+func (y *syncing) current(s *session.Session, network string, old *revisions.Revision) *revisions.Revision {
+	if old == nil {
 		return nil
 	}
-	if rev.Fault != nil {
-		s.state.PolicyErrors++
-		s.fault(fmt.Errorf("network %s stays on its last good policy: %w", network, rev.Fault))
+	rev, first, err := y.today.For(network, old)
+	if err == nil {
+		err = s.Host.Revisions.MarkGood(network, rev)
 	}
-	if rev.Fresh {
+	switch {
+	case !first:
+	case err != nil:
+		s.State.PolicyErrors++
+		y.report.fault(fmt.Errorf("network %s: %w", network, err))
+	case rev.Fault != nil:
+		s.State.PolicyErrors++
+		y.report.fault(fmt.Errorf("network %s stays on its last good policy: %w", network, rev.Fault))
+	case rev.Fresh:
 		for _, warning := range rev.Warnings {
-			s.Warnings = append(s.Warnings, warning.String())
+			y.report.warn(warning.String())
 		}
 	}
-	if known := s.loaded[rev.ID]; known != nil {
-		// Lists are flattened once for each copy of them, so keep to one.
-		rev.Settings = known.Settings
+	if err != nil {
+		return nil
 	}
-	s.current[id] = rev
 	return rev
 }
 
-// move saves a record with the current revision, and returns nil if it has that.
-func (s *syncing) move(r *records.Record) (*records.Record, error) {
-	old, err := s.Revision(r)
+// move returns the record as it is afterwards: with the current revision, if it can have that.
+func (y *syncing) move(s *session.Session, r *records.Record) (*records.Record, error) {
+	old, err := s.Host.Revisions.Of(r)
 	if err != nil {
-		return nil, err
+		return r, err
 	}
-	rev := s.upToDate(r.Network, old)
-	if rev == nil || rev.ID == r.Revision && r.Layout == plan.CurrentLayout {
-		return nil, nil
+	rev, moved := y.current(s, r.Network, old), *r
+	if rev != nil {
+		rev.Assign(&moved)
 	}
-	moved := *r
-	s.use(&moved, rev)
-	p, err := s.Policy(&moved)
+	if moved.Revision == r.Revision && moved.Layout == r.Layout {
+		return r, nil
+	}
+	p, err := s.Host.Revisions.PolicyOf(&moved)
 	if err == nil {
-		err = s.fit(&moved, rev.Settings, &p)
-	}
-	if err == nil && moved.Untagged() != r.Untagged() {
-		err = s.editMapping(func(m records.Mapping) {
-			delete(m, iptables.ContainerChain(r.Key()))
-			noteUntagged(m, []*records.Record{&moved})
-		})
+		err = s.Rules.CheckFeatures(&moved, rev.Settings, &p)
 	}
 	if err == nil {
-		err = s.store.Save(&moved)
+		err = s.Host.Records.Update(&moved)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("network %s: containers stay on their policy: %w", r.Network, err)
+		return r, fmt.Errorf("network %s: containers stay on their policy: %w", r.Network, err)
 	}
 	if _, err := rev.Settings.Policy(r.Container); err != nil {
-		s.Warnings = append(s.Warnings, fmt.Sprintf("the request of %s is withdrawn: %v", r.Attachment, err))
+		y.report.warn(fmt.Sprintf("the request of %s is withdrawn: %v", r.Attachment, err))
 	}
-	if !bytes.Equal(s.fingerprint(r), s.fingerprint(&moved)) {
-		s.Moved = append(s.Moved, r.Attachment)
-		s.logFor(r.Attachment, &moved).Info("moved to the current policy", "revision", rev.ID)
+	if s.Rules.Differ(r, &moved) {
+		y.report.Moved = append(y.report.Moved, r.Attachment)
+		s.Host.Logs.About(r.Attachment, moved.Log()).Info("moved to the current policy", "revision", rev.ID)
 	}
 	return &moved, nil
 }
 
-// fingerprint changes when a record's rules do, and not for an edited comment.
-func (t *turn) fingerprint(r *records.Record) []byte {
-	var hashes []byte
-	for _, place := range r.RuleSets() {
-		e, _ := t.entry(r, place)
-		if e == nil {
-			continue
-		}
-		hashes = fmt.Append(hashes, e.Missing)
-		for _, a := range e.Addresses {
-			for _, chain := range a.Program {
-				if chain != nil {
-					hashes = append(hashes, chain.Hash...)
-				}
-			}
-		}
-	}
-	return hashes
-}
-
-// mend brings one place into line with the records, in one transaction.
-func (s *syncing) mend(place backend.RuleSet) error {
-	drift, err := s.placeDrift(place, s.live, s.before)
-	if err != nil {
+// reconcile tells drift from a move by comparing with the records as they were.
+func (y *syncing) reconcile(s *session.Session, set backend.RuleSet) error {
+	drift, err := s.Rules.Drift(set, y.before)
+	if err != nil || len(drift.All()) == 0 && drift.Intact && len(y.report.Moved) == 0 {
 		return err
 	}
-	if len(drift) == 0 && len(s.Moved) == 0 && s.views[place].Intact(s.state.Stamp(place)) {
-		return nil
-	}
-	repairs := s.state.DriftRepairs
-	err = s.change(place, s.with(s.live, place, backend.Change{Thorough: true}))
-	if err == nil && len(drift) > 0 {
-		s.state.DriftRepairs = repairs + 1
-		s.Repaired = append(s.Repaired, Repair{place.String(), Summary(drift)})
+	repairs := s.State.DriftRepairs
+	err = s.Rules.Reconcile([]backend.RuleSet{set}, ruleset.Goal{Live: true, Thorough: true})
+	if err == nil && len(drift.All()) > 0 {
+		s.State.DriftRepairs = repairs + 1
+		y.report.Repaired = append(y.report.Repaired, Repair{set.String(), words.Summary(drift.All())})
 	}
 	return err
-}
-
-// placeDrift compares a place with the records, or with what they were before a move.
-func (t *turn) placeDrift(place backend.RuleSet, live []*records.Record, before map[names.Key]*records.Record) ([]string, error) {
-	view, err := t.view(place)
-	if err != nil {
-		return nil, err
-	}
-	held := map[names.Key]bool{}
-	for _, h := range view.Installed() {
-		held[h.Key] = true
-	}
-	var drift []string
-	for _, r := range live {
-		if old := before[r.Key()]; old != nil {
-			r = old
-		}
-		e, err := t.entry(r, place)
-		if err != nil {
-			continue // the loss of a policy is reported by itself
-		}
-		if e == nil {
-			if r.Backend == place.Backend && held[r.Key()] {
-				drift = append(drift, fmt.Sprintf("%s has rules that its policy does not ask for", r.Attachment))
-			}
-			continue
-		}
-		faults, err := view.Diff(*e)
-		if err != nil {
-			return nil, err
-		}
-		drift = append(drift, faults...)
-	}
-	if len(drift) == 0 && !view.InPlace() {
-		drift = []string{"our jumps are out of place"}
-	}
-	slices.Sort(drift)
-	return slices.Compact(drift), nil
-}
-
-// LooksFlushed reports, by netlink alone, whether nftables has lost our rules.
-// It takes no lock, so during a change it may raise a false alarm.
-func (n *Node) LooksFlushed() bool {
-	t, err := n.peek()
-	if err != nil {
-		return false
-	}
-	defer t.end()
-	return slices.ContainsFunc(t.state.Stamps, func(stamp backend.Stamp) bool {
-		switch stamp.RuleSet.Backend {
-		case backend.NFTables:
-			table, _ := t.table(stamp.RuleSet)
-			_, err := table.Add(nil, stamp)
-			return err != nil
-		case backend.IPTablesNFT:
-			return !iptables.HoldsInNFTables(&t.conn, stamp, stamp.Chains)
-		default:
-			return false
-		}
-	})
 }

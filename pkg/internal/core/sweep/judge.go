@@ -1,319 +1,179 @@
-// Package sweep decides whose rules may be removed. It needs a proof of death
-// and no sign of life; in doubt it keeps, and says why.
 package sweep
 
 import (
 	"fmt"
-	"net/netip"
 	"slices"
-	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/rules/foreign"
-	"ip-masq/pkg/internal/store/records"
+	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/rules/backend"
 )
 
-// Ours is one of our attachments: a record, rules in the kernel, or both.
-type Ours struct {
-	Key names.Key
-	// Names is zero where no record, comment or mapping gives them.
-	Names     names.Attachment
-	Record    *records.Record
-	Addresses []netip.Addr
-	HasRules  bool
-	// Damaged is set if there is a record that cannot be read.
-	Damaged bool
-}
-
-// Verdict is the judgement on one suspect. The zero value is for a container
+// Verdict is the judgement on one claim. The zero value is for a container
 // that is plainly alive, and not worth a word.
 type Verdict struct {
 	Dead   bool
 	Reason string
-	// overrulable is set while a sign of life may still save the suspect.
-	overrulable bool
+	// Ordered is set if it is dead by someone's word, whoever has its address.
+	Ordered bool
+	// Young is set for a lease that only its age saves.
+	Young bool
+	// Probes is how often the address must be asked before there is a verdict.
+	Probes int
 }
 
-func proven(reason string) Verdict { return Verdict{Dead: true, Reason: reason, overrulable: true} }
-
-func kept(reason string) Verdict { return Verdict{Reason: reason} }
-
-// Orders are what a caller knows for certain. No sign of life overrules them.
-type Orders struct {
-	// Valid is GC's list, if HasValid.
-	Valid    []types.GCAttachment
-	HasValid bool
-	// Only names one container: it is removed, and no other is looked at.
-	Only string
+func dead(format string, args ...any) Verdict {
+	return Verdict{Dead: true, Reason: fmt.Sprintf(format, args...)}
 }
 
-// Evidence is all that is known about one network.
-type Evidence struct {
-	Orders
-	Network, BootID string
-	// Records holds those of every network.
-	Records []*records.Record
-	// Leases must have been read after the rules, so that it has the lease of
-	// each container whose ADD is under way.
-	Leases Leases
-	// Answering probes addresses on the node's links.
-	Answering func([]netip.Addr) map[netip.Addr]bool
+func kept(format string, args ...any) Verdict { return Verdict{Reason: fmt.Sprintf(format, args...)} }
 
-	answers map[netip.Addr]bool
-	owners  map[netip.Addr]*records.Record
-	leased  map[string]time.Time
-	// leasedKeys is made on first need. vagueLease is set if a lease gives no key.
-	leasedKeys map[names.Key]bool
-	vagueLease bool
-}
+func ordered(reason string) Verdict { return Verdict{Dead: true, Ordered: true, Reason: reason} }
 
-// Judge returns a verdict for each suspect, in their order. Calling it again
-// with newer leases probes no address twice.
-func (e *Evidence) Judge(ours []Ours, others []foreign.Rules) (forOurs, forOthers []Verdict) {
-	e.index()
-	forOurs = make([]Verdict, len(ours))
-	for i, o := range ours {
-		forOurs[i] = e.judgeOurs(o)
-	}
-	// Other plugins' rules are judged as if ours were sure to go, so that one
-	// probe serves both. Ours that it saves are then known to be alive.
-	forOthers = e.judgeOthers(others, ours, forOurs)
-	var doubted []netip.Addr
-	for i, o := range ours {
-		doubted = append(doubted, e.toProbe(forOurs[i], o.Names.ContainerID, o.Addresses)...)
-	}
-	for i, r := range others {
-		doubted = append(doubted, e.toProbe(forOthers[i], r.ContainerID, r.Addresses)...)
-	}
-	e.probe(doubted)
-
-	for i, o := range ours {
-		forOurs[i] = e.unlessAnswering(forOurs[i], o.Names.ContainerID, o.Addresses)
-	}
-	forOthers = e.judgeOthers(others, ours, forOurs)
-	for i, r := range others {
-		forOthers[i] = e.unlessAnswering(forOthers[i], r.ContainerID, r.Addresses)
-	}
-	return forOurs, forOthers
-}
-
-func (e *Evidence) index() {
-	e.leasedKeys, e.vagueLease = nil, false
-	e.owners, e.leased = map[netip.Addr]*records.Record{}, map[string]time.Time{}
-	for _, r := range e.Records {
-		if r.Death(e.BootID) == "" {
-			for _, addr := range r.Owned() {
-				e.owners[addr] = r
-			}
-		}
-	}
-	for _, lease := range e.Leases {
-		if newest, seen := e.leased[lease.ContainerID]; !seen || lease.Written.After(newest) {
-			e.leased[lease.ContainerID] = lease.Written
-		}
-	}
-}
-
-// rival returns the other container of this network that has addr now, or "".
-func (e *Evidence) rival(addr netip.Addr, id string) string {
-	holder := e.Leases[addr].ContainerID
-	if r := e.owners[addr]; holder == "" && r != nil && r.Network == e.Network {
-		holder = r.ContainerID
-	}
-	if holder == id {
-		return ""
-	}
-	return holder
-}
-
-// IsAnothers reports whether addr is known to belong to a container other than id.
-func (e *Evidence) IsAnothers(addr netip.Addr, id string) bool {
-	r := e.owners[addr]
-	return e.rival(addr, id) != "" || r != nil && r.Network != e.Network
-}
-
-// HasLease reports whether the store had a lease for id when Judge last ran.
-func (e *Evidence) HasLease(id string) bool {
-	_, leased := e.leased[id]
-	return leased
-}
-
-// byAddresses looks for the proofs that IPAM gives.
-func (e *Evidence) byAddresses(id string, addrs []netip.Addr) Verdict {
-	for _, addr := range addrs {
-		if rival := e.rival(addr, id); rival != "" {
-			return proven(fmt.Sprintf("its address %s was given to %s", addr, rival))
-		}
-	}
-	if e.Leases != nil && !e.HasLease(id) {
-		return proven(noLease)
-	}
-	return Verdict{}
-}
-
-const (
-	notInList = "it is not among GC's valid attachments"
-	named     = "it was named with --container"
-	noLease   = "host-local has no lease for it"
-	noOwner   = "no comment, record or mapping says whose it is"
-	noStore   = "it has no record, and no lease store was located for its network"
-)
-
-func (e *Evidence) judgeOurs(o Ours) Verdict {
-	id := o.Names.ContainerID
-	switch {
-	case e.Only != "" && id == e.Only:
-		return Verdict{Dead: true, Reason: named}
-	case e.Only != "":
-		return Verdict{}
-	case e.HasValid:
-		listed := func(a types.GCAttachment) bool {
-			if id != "" {
-				return a.ContainerID == id && a.IfName == o.Names.IfName
-			}
-			return names.Attachment{Network: e.Network, ContainerID: a.ContainerID, IfName: a.IfName}.Key() == o.Key
-		}
-		if slices.ContainsFunc(e.Valid, listed) {
-			return Verdict{}
-		}
-		return Verdict{Dead: true, Reason: notInList}
-	case o.Damaged && !o.HasRules:
-		return Verdict{Dead: true, Reason: "its record is damaged, and it has no rules"}
-	case id == "":
-		return e.judgeNameless(o.Key)
-	}
-	if o.Record != nil {
-		if death := o.Record.Death(e.BootID); death != "" {
-			return proven(death)
-		}
-	}
-	v := e.byAddresses(id, o.Addresses)
-	switch {
-	case v.Dead && o.Record != nil && o.Record.HostLink.HasPeer():
-		return kept(v.Reason + ", but its link " + o.Record.HostLink.Name + " still exists")
-	case !v.Dead && o.Record == nil && e.Leases == nil:
-		return kept(noStore)
-	}
-	return v
-}
-
-// judgeNameless needs no ID: a key is a hash of the names that a lease holds.
-func (e *Evidence) judgeNameless(key names.Key) Verdict {
-	if e.leasedKeys == nil {
-		e.leasedKeys = map[names.Key]bool{}
-		for _, lease := range e.Leases {
-			e.leasedKeys[names.Attachment{Network: e.Network, ContainerID: lease.ContainerID, IfName: lease.IfName}.Key()] = true
-			e.vagueLease = e.vagueLease || lease.IfName == ""
-		}
-	}
-	switch {
-	case e.leasedKeys[key]:
-		return Verdict{}
-	case e.Leases == nil || e.vagueLease:
-		return kept(noOwner)
-	}
-	return proven(noLease)
-}
-
-// fate sums up our attachments of one container ID.
-type fate struct {
-	alive bool
-	// death is the verdict on the latest record that shows one, written at added.
-	death Verdict
-	added time.Time
-}
-
-func (e *Evidence) judgeOthers(others []foreign.Rules, ours []Ours, forOurs []Verdict) []Verdict {
-	fates := map[string]fate{}
-	for i, o := range ours {
-		f := fates[o.Names.ContainerID]
-		switch {
-		case o.Record == nil:
-		case !forOurs[i].Dead:
-			f.alive = true
-		case o.Record.Added.After(f.added):
-			f.death, f.added = proven(forOurs[i].Reason), o.Record.Added
-		}
-		fates[o.Names.ContainerID] = f
-	}
-	verdicts := make([]Verdict, len(others))
-	for i, r := range others {
-		verdicts[i] = e.judgeOther(r, fates[r.ContainerID])
+// Judge is pure: all that it knows of the node is in the evidence.
+func Judge(claims []backend.Claim, e Evidence) []Verdict {
+	f := index(claims, e)
+	verdicts := make([]Verdict, len(claims))
+	for i, c := range claims {
+		verdicts[i] = f.judge(c)
 	}
 	return verdicts
 }
 
-func (e *Evidence) judgeOther(r foreign.Rules, f fate) Verdict {
-	leased, hasLease := e.leased[r.ContainerID]
+func (f facts) judge(c backend.Claim) Verdict {
+	own := f.recordOf(c)
 	switch {
-	case e.Only != "" && r.ContainerID == e.Only:
-		return Verdict{Dead: true, Reason: named}
-	case e.Only != "":
+	case f.Only != "" && c.Owner.ContainerID == f.Only && c.Plugin != backend.HostLocal:
+		return ordered("it was named with --container")
+	case f.Only != "":
 		return Verdict{}
-	case r.ContainerID == "":
-		return kept(noOwner)
-	case r.Guessed && e.livesElsewhere(r.ContainerID):
+	case c.Plugin == backend.HostLocal:
+		return f.judgeLease(c)
+	case f.HasValid && c.Owner.Network == f.Network && !c.IDIsCut && !f.isListed(c):
+		return ordered("it is not among GC's valid attachments")
+	case c.Plugin == backend.Ours && own.Deleted:
+		return ordered(own.Death)
+	case !c.Addr.IsValid():
+		return Verdict{Dead: own.Death != "", Reason: own.Death}
+	case own.Adding && f.isDroppedPort(c, own):
+		return ordered(fmt.Sprintf("its container has been added again without port %d", c.Port.Port))
+	case own.isWitness() && len(f.holders[c.Addr]) > 1:
+		return kept("%d namespaces hold %s", len(f.holders[c.Addr]), c.Addr)
+	case own.isWitness():
 		return Verdict{}
-	case e.HasValid && slices.ContainsFunc(e.Valid, func(a types.GCAttachment) bool { return a.ContainerID == r.ContainerID }):
-		return Verdict{}
-	case e.HasValid:
-		// The list says nothing of a container that is on another network.
-		return Verdict{Dead: true, Reason: notInList, overrulable: r.Guessed}
-	case f.alive:
-		return Verdict{}
-	case f.death.Dead && hasLease && leased.After(f.added):
-		return kept(f.death.Reason + ", but its ID has a newer lease")
-	case f.death.Dead:
-		return f.death
-	case hasLease:
-		return Verdict{}
+	case f.censusSpeaks(c):
+		return f.byCensus(c, own)
 	}
-	if v := e.byAddresses(r.ContainerID, r.Addresses); v.Dead {
-		return v
-	}
-	return kept(noStore)
+	return f.withoutCensus(c, own, "no census can tell whether "+c.Addr.String()+" is held")
 }
 
-func (e *Evidence) livesElsewhere(id string) bool {
-	return slices.ContainsFunc(e.Records, func(r *records.Record) bool {
-		return r.ContainerID == id && r.Network != e.Network && r.Death(e.BootID) == ""
+// isDroppedPort reports a port of a dead container that is back under the same
+// ID and address, but with other ports.
+func (f facts) isDroppedPort(c backend.Claim, own Container) bool {
+	hadDied := func(r Container) bool { return r.Attachment == own.Attachment && r.Death != "" }
+	isMapped := func(p backend.HostPort) bool {
+		return p.Protocol == c.Port.Protocol && p.Port == c.Port.Port && p.ContainerPort == c.Port.ContainerPort
+	}
+	return c.Port.Port != 0 && len(f.Adding.Ports) > 0 && !slices.ContainsFunc(f.Adding.Ports, isMapped) && slices.ContainsFunc(f.byAddress[c.Addr], hadDied)
+}
+
+func (f facts) byCensus(c backend.Claim, own Container) Verdict {
+	holders, blank := f.holders[c.Addr], f.blankVethFor(c)
+	homes := f.homesOf(c)
+	if slices.ContainsFunc(homes, func(h Container) bool { return slices.Contains(holders, f.namespaceOf(h)) }) {
+		return Verdict{}
+	}
+	// Only this ADD is sure to be the ID's latest. Another holder, or a blank
+	// veth, may be the ID come back while its old namespace lingers.
+	isLatest := slices.ContainsFunc(homes, func(h Container) bool { return h.Adding })
+	mayHaveReturned := len(holders) > 0 && !f.leasedToAnother(c) || len(holders) == 0 && blank != ""
+	if len(homes) > 0 && !slices.ContainsFunc(homes, f.mayHide) && (isLatest || !mayHaveReturned) {
+		return dead("its container is now in a namespace that does not hold %s", c.Addr)
+	}
+	switch {
+	case len(holders) > 0:
+		return f.judgeHeld(c, own)
+	case blank != "":
+		return f.withoutCensus(c, own, fmt.Sprintf("%s could be hidden behind %s", c.Addr, blank))
+	}
+	return f.unlessAnswering(c, 1, "no namespace holds "+c.Addr.String())
+}
+
+func (f facts) judgeHeld(c backend.Claim, own Container) Verdict {
+	holders, others := f.holders[c.Addr], f.otherWitnesses(c)
+	isAnothers := func(n links.Namespace) bool {
+		return slices.ContainsFunc(others, func(o Container) bool { return f.namespaceOf(o) == n })
+	}
+	heir := f.heirByLease(c)
+	switch {
+	case !slices.ContainsFunc(holders, func(n links.Namespace) bool { return !isAnothers(n) }):
+		return dead("its address %s was given to %s", c.Addr, others[0].ContainerID)
+	case len(holders) > 1:
+		return kept("%d namespaces hold %s", len(holders), c.Addr)
+	case heir != "" && (own.ContainerID == "" || own.Death != ""):
+		return dead("its address %s was given to %s, who has the lease", c.Addr, heir)
+	case own.Death != "":
+		return kept("%s, but a namespace holds %s", own.Death, c.Addr)
+	case len(f.claimants[c.Addr]) > 1 || f.leasedToAnother(c) || own.ContainerID == "" && !f.isLeased(c):
+		return kept("a namespace holds %s, and nothing proves whose it is", c.Addr)
+	}
+	return Verdict{}
+}
+
+// withoutCensus is for old kernels, networks with no veths, and blank veths.
+func (f facts) withoutCensus(c backend.Claim, own Container, doubt string) Verdict {
+	if others := f.otherWitnesses(c); len(others) > 0 {
+		return dead("its address %s was given to %s", c.Addr, others[0].ContainerID)
+	}
+	suspicion, homes := own.Death, f.homesOf(c)
+	switch {
+	case own.Death != "" && slices.ContainsFunc(homes, func(h Container) bool { return h.Adding && h.Attachment == own.Attachment }):
+		return dead("its interface has been added again without %s", c.Addr)
+	case suspicion != "":
+	case f.lacksLease(c):
+		suspicion = "host-local has no lease of " + c.Addr.String() + " for it"
+	case own.ContainerID != "":
+		return Verdict{}
+	case slices.ContainsFunc(homes, func(h Container) bool { return within(h.Addresses, c.Addr) }) && !f.isLeased(c):
+		suspicion = "its container now has another address than " + c.Addr.String()
+	default:
+		return kept("it has no record, and %s", doubt)
+	}
+	if heir := f.heirByLease(c); heir != "" {
+		return dead("%s, and %s has the lease", suspicion, heir)
+	}
+	// A live container can miss a probe, behind a full queue for one.
+	const severalProbes = 3
+	return f.unlessAnswering(c, severalProbes, suspicion)
+}
+
+func (f facts) unlessAnswering(c backend.Claim, probes int, proof string) Verdict {
+	answers, asked := f.Answers[c.Addr]
+	switch {
+	case f.HasValid && f.isListed(c):
+		return kept("%s, but it is among GC's valid attachments", proof)
+	case !asked:
+		return Verdict{Reason: proof + ", but it has not been probed", Probes: probes}
+	case answers:
+		return kept("%s, but %s still answers", proof, c.Addr)
+	}
+	return dead("%s", proof)
+}
+
+// judgeLease accepts one proof alone: that the address is vacant.
+func (f facts) judgeLease(c backend.Claim) Verdict {
+	if !f.censusSpeaks(c) || len(f.holders[c.Addr]) > 0 {
+		return Verdict{}
+	}
+	if blank := f.blankVethFor(c); blank != "" {
+		return kept("%s could be hidden behind %s", c.Addr, blank)
+	}
+	return f.unlessAnswering(c, 1, "no namespace holds "+c.Addr.String())
+}
+
+func (f facts) isListed(c backend.Claim) bool {
+	return slices.ContainsFunc(f.Valid, func(a types.GCAttachment) bool {
+		return a.ContainerID == c.Owner.ContainerID && (c.Plugin != backend.Ours || a.IfName == c.Owner.IfName)
 	})
-}
-
-// toProbe returns the addresses whose answer would overrule v.
-func (e *Evidence) toProbe(v Verdict, id string, addrs []netip.Addr) []netip.Addr {
-	if !v.overrulable {
-		return nil
-	}
-	return slices.DeleteFunc(slices.Clone(addrs), func(addr netip.Addr) bool { return e.IsAnothers(addr, id) })
-}
-
-func (e *Evidence) probe(addrs []netip.Addr) {
-	addrs = slices.DeleteFunc(addrs, func(addr netip.Addr) bool {
-		_, asked := e.answers[addr]
-		return asked
-	})
-	if len(addrs) == 0 {
-		return
-	}
-	if e.answers == nil {
-		e.answers = map[netip.Addr]bool{}
-	}
-	slices.SortFunc(addrs, netip.Addr.Compare)
-	addrs = slices.Compact(addrs)
-	answering := e.Answering(addrs)
-	for _, addr := range addrs {
-		e.answers[addr] = answering[addr]
-	}
-}
-
-func (e *Evidence) unlessAnswering(v Verdict, id string, addrs []netip.Addr) Verdict {
-	for _, addr := range e.toProbe(v, id, addrs) {
-		if e.answers[addr] {
-			return kept(fmt.Sprintf("%s, but %s still answers", v.Reason, addr))
-		}
-	}
-	return v
 }

@@ -10,7 +10,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/tools/doctor"
 )
 
@@ -36,7 +35,7 @@ The exit status is 1 if there is a fault; warnings leave it 0.`,
 		if err := needNetAdmin(cmd); err != nil {
 			return err
 		}
-		findings, err := doctor.Examine(node.Open(dataDir(cmd), stderrLogger(cmd, slog.LevelError)))
+		findings, err := doctor.Examine(dataDir(cmd), stderrLogger(cmd, slog.LevelError))
 		if findings == nil {
 			return err
 		}

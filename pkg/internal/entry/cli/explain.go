@@ -11,7 +11,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/base/words"
+	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/tools/explain"
@@ -88,7 +89,11 @@ func (o *explainOptions) answer(cmd *cobra.Command, container, destination strin
 	case len(o.args) > 0:
 		return nil, usageErrorf("--arg needs --conflist: a running container has its own CNI_ARGS")
 	}
-	return explain.Running(node.Open(dataDir(cmd), stderrLogger(cmd, slog.LevelWarn)), container, flow)
+	node, err := inventory.Read(dataDir(cmd), stderrLogger(cmd, slog.LevelWarn))
+	if err != nil {
+		return nil, err
+	}
+	return explain.Running(node, container, flow)
 }
 
 func (o *explainOptions) flow(destination string) (policy.Flow, error) {
@@ -189,7 +194,7 @@ func printAnswer(w io.Writer, a *explain.Answer, protocol string) error {
 		row("Note", note, paint.yellow)
 	}
 	if len(a.Drift) > 0 {
-		row("Drift", "the kernel's rules differ, so this may not hold: "+node.Summary(a.Drift), paint.red)
+		row("Drift", "the kernel's rules differ, so this may not hold: "+words.Summary(a.Drift), paint.red)
 		row("Remedy", "ip-masq sync", plain)
 	}
 	_, err := io.WriteString(w, out.String())
@@ -255,17 +260,17 @@ func describeCause(a explain.Outcome) string {
 }
 
 func completeContainer(cmd *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
-	var words []string
-	if len(args) == 0 {
-		live, _ := node.Open(dataDir(cmd), slog.New(slog.DiscardHandler)).Live() // a shell has nowhere to show an error
-		for _, r := range live {
+	var offers []string
+	// A shell has nowhere to show an error.
+	if node, err := inventory.Read(dataDir(cmd), slog.New(slog.DiscardHandler)); err == nil && len(args) == 0 {
+		for _, r := range node.Live {
 			// Some shells expand what they are offered, and tenants choose names.
 			for _, word := range []string{r.Container.Identity().Qualified(), names.ShortID(r.ContainerID)} {
 				if word != "" && strings.Trim(strings.ToLower(word), "abcdefghijklmnopqrstuvwxyz0123456789_./-") == "" {
-					words = append(words, word)
+					offers = append(offers, word)
 				}
 			}
 		}
 	}
-	return words, cobra.ShellCompDirectiveNoFileComp
+	return offers, cobra.ShellCompDirectiveNoFileComp
 }

@@ -18,7 +18,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/tools/flows"
 )
 
@@ -54,7 +54,10 @@ wherever the kernel had to drop some.`,
 		if err := needNetAdmin(cmd); err != nil {
 			return err
 		}
-		n := node.Open(dataDir(cmd), stderrLogger(cmd, slog.LevelWarn))
+		n, err := inventory.Read(dataDir(cmd), stderrLogger(cmd, slog.LevelWarn))
+		if err != nil {
+			return err
+		}
 		if *follow {
 			return followFlows(cmd, n, filter, *asJSON)
 		}
@@ -73,7 +76,7 @@ func (s sourceFilter) passes(f flows.Flow) bool {
 	return !s.IsValid() || fits(f.TranslatedSource) || fits(f.Source)
 }
 
-func listFlows(cmd *cobra.Command, n *node.Node, filter sourceFilter, asJSON bool) error {
+func listFlows(cmd *cobra.Command, n *inventory.Snapshot, filter sourceFilter, asJSON bool) error {
 	found := []flows.Flow{}
 	err := flows.Each(n, func(f flows.Flow) {
 		if filter.passes(f) {
@@ -117,7 +120,7 @@ type flowEvent struct {
 	*flows.Flow
 }
 
-func followFlows(cmd *cobra.Command, n *node.Node, filter sourceFilter, asJSON bool) error {
+func followFlows(cmd *cobra.Command, n *inventory.Snapshot, filter sourceFilter, asJSON bool) error {
 	ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	// With nobody reading its output, a second signal must still end the process.

@@ -9,17 +9,21 @@ import (
 	"github.com/spf13/cobra"
 
 	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/core/sweep"
 )
 
 func init() { register(newGCCommand) }
 
 type gcReport struct {
-	DryRun   bool           `json:"dryRun"`
-	Findings []node.Finding `json:"findings"`
+	DryRun   bool            `json:"dryRun"`
+	Findings []sweep.Finding `json:"findings"`
+	// Warnings name what could not be read.
+	Warnings []string `json:"warnings"`
 }
 
 func newGCCommand() *cobra.Command {
-	var options node.SweepOptions
+	var request sweep.Request
+	var dryRun bool
 	cmd := &cobra.Command{
 		Use:   "gc",
 		Short: "Remove the rules of containers that are proven dead",
@@ -28,27 +32,38 @@ their conntrack entries. Each removal is printed with its proof, and each suspec
 that is kept with the reason. ip-masq need not be in any conflist.`,
 		Example: `  ip-masq gc --dry-run
   ip-masq gc
+  ip-masq gc --leases
   ip-masq gc --container default-web`,
 		Args: cobra.NoArgs,
 	}
 	asJSON := addJSONFlag(cmd)
-	cmd.Flags().BoolVar(&options.DryRun, "dry-run", false, "only say what would be removed")
-	cmd.Flags().StringVar(&options.Only, "container", "", "remove the rules of this whole `ID` alone, even if it is alive")
+	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "only say what would be removed")
+	cmd.Flags().StringVar(&request.Only, "container", "", "remove the rules of this whole `ID` alone, even if it is alive")
+	cmd.Flags().BoolVar(&request.Leases, "leases", false, "also release host-local's leases that are over ten minutes old and whose address no namespace holds")
+	cmd.MarkFlagsMutuallyExclusive("container", "leases")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		if cmd.Flags().Changed("container") && options.Only == "" {
+		if cmd.Flags().Changed("container") && request.Only == "" {
 			return usageErrorf("--container needs a container's ID")
 		}
 		if err := needNetAdmin(cmd); err != nil {
 			return err
 		}
-		findings, err := node.Open(dataDir(cmd), stderrLogger(cmd, slog.LevelWarn)).Sweep(options)
+		swept, err := node.Open(dataDir(cmd), stderrLogger(cmd, slog.LevelWarn)).Sweep(request, dryRun)
+		findings, warnings := swept.Findings, []string{}
+		for _, warning := range swept.Warnings {
+			warnings = append(warnings, warning.Error())
+			cmd.PrintErrln(colorsFor(cmd.ErrOrStderr()).yellow("warning:"), safe(warning.Error()))
+		}
+		if request.Leases && swept.NoCensus != nil {
+			err = errors.Join(err, fmt.Errorf("no lease was judged: %w", swept.NoCensus))
+		}
 		switch {
 		case len(findings) == 0 && err != nil:
 			return err
-		case len(findings) == 0 && options.Only != "":
-			return fmt.Errorf("no rule or record belongs to container %q; give its whole ID, as gc --dry-run or list --json shows it", options.Only)
+		case len(findings) == 0 && request.Only != "":
+			return fmt.Errorf("no rule or record belongs to container %q; give its whole ID, as gc --dry-run or list --json shows it", request.Only)
 		}
-		report := gcReport{options.DryRun, append([]node.Finding{}, findings...)}
+		report := gcReport{dryRun, append([]sweep.Finding{}, findings...), warnings}
 		if *asJSON {
 			return errors.Join(err, printJSON(cmd.OutOrStdout(), report))
 		}
@@ -59,7 +74,11 @@ that is kept with the reason. ip-masq need not be in any conflist.`,
 
 func (r gcReport) print(w io.Writer) error {
 	if len(r.Findings) == 0 {
-		_, err := fmt.Fprintln(w, "Nothing to remove.")
+		text := "Nothing to remove."
+		if len(r.Warnings) > 0 {
+			text = "Nothing to remove in what could be read."
+		}
+		_, err := fmt.Fprintln(w, text)
 		return err
 	}
 	t := newTable("ACTION", "NETWORK", "CONTAINER", "PLUGIN", "OBJECT", "WHY")
@@ -70,7 +89,7 @@ func (r gcReport) print(w io.Writer) error {
 		} else if f.Removed {
 			action = "removed"
 		}
-		t.add(action, f.Network, f.ContainerID, f.Plugin, f.Object, f.Reason)
+		t.add(action, f.Network, f.ContainerID, string(f.Plugin), f.Object, f.Reason)
 	}
 	return t.print(w)
 }

@@ -10,10 +10,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/policy"
 )
 
@@ -28,7 +27,7 @@ type listedAttachment struct {
 	Wrapped   bool         `json:"wrapped"`
 	Added     time.Time    `json:"added"`
 	State     string       `json:"state"`
-	// Reason says what shows that a container is dead.
+	// Reason says why a container is not known to be live.
 	Reason string `json:"reason,omitempty"`
 	Policy struct {
 		Revision string         `json:"revision"`
@@ -69,30 +68,26 @@ asked for something. A dead container stays listed until it is swept.`,
 }
 
 func listAttachments(dir string, log *slog.Logger) ([]listedAttachment, error) {
-	bootID, err := records.BootID()
+	node, err := inventory.ReadAnywhere(dir, log)
 	if err != nil {
 		return nil, err
 	}
-	n := node.Open(dir, log)
-	all, err := n.Records()
-	rows := make([]listedAttachment, len(all))
-	for i, r := range all {
+	rows := make([]listedAttachment, len(node.Records))
+	for i, r := range node.Records {
 		row := listedAttachment{
 			Attachment: r.Attachment, Identity: r.Container.Identity(), Addresses: r.Owned(),
-			Backend: r.Backend, Wrapped: r.Wrapped, Added: r.Added, State: "live", Reason: r.Death(bootID),
+			Backend: r.Backend, Wrapped: r.Wrapped, Added: r.Added,
 		}
-		if row.Reason != "" {
-			row.State = "dead"
-		}
+		row.State, row.Reason = node.Status(r)
 		row.Policy.Revision, row.Policy.Request = r.Revision, r.Container.Request
-		if rev, err := n.Revision(r); err != nil {
+		if rev, err := node.RevisionOf(r); err != nil {
 			log.Warn("not showing a workload", "error", err)
 		} else if w := rev.Settings.Workload(r.Container); w != nil {
 			row.Policy.Workload = w.Origin
 		}
 		rows[i] = row
 	}
-	return rows, err
+	return rows, nil
 }
 
 func printAttachments(w io.Writer, rows []listedAttachment) error {

@@ -3,14 +3,13 @@ package cli
 import (
 	"errors"
 	"fmt"
-	"log/slog"
 	"os"
 	"slices"
 	"strings"
 
-	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
+	"ip-masq/pkg/internal/store/revisions"
 )
 
 // validateNode checks the conflists that have our entry, and the default policy folder.
@@ -51,7 +50,7 @@ func validateNode(layout conflist.Layout, policyDir, dataDir string) ([]validati
 
 // refusedEdits returns why networks are on their last good policy. Only root can tell.
 func refusedEdits(dataDir string) (faults []*config.Error) {
-	policies := node.Open(dataDir, slog.New(slog.DiscardHandler)).Revisions()
+	policies := revisions.Open(dataDir)
 	networks, _ := policies.Networks()
 	for _, network := range networks {
 		good, err := policies.LastGood(network)
@@ -59,7 +58,7 @@ func refusedEdits(dataDir string) (faults []*config.Error) {
 			continue
 		}
 		var fault *config.Error
-		if now, err := policies.Resolve(network, good.Entry, good.Wrapped); err == nil && errors.As(now.Fault, &fault) {
+		if now, err := policies.Current(network, good.Entry, good.Wrapped); err == nil && errors.As(now.Fault, &fault) {
 			faults = append(faults, fault)
 		}
 	}

@@ -9,7 +9,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"ip-masq/pkg/internal/core/node"
-	"ip-masq/pkg/internal/rules/xtables"
+	"ip-masq/pkg/internal/rules/backend"
 )
 
 // Coded gives err its CNI code.
@@ -24,7 +24,7 @@ func Coded(err error) error {
 		return coded
 	case node.Busy(err):
 		return types.NewError(types.ErrTryAgainLater, err.Error(), "")
-	case errors.Is(err, xtables.ErrNoProgram):
+	case errors.Is(err, backend.ErrNoProgram):
 		return types.NewError(types.ErrInvalidNetworkConfig, err.Error(), "")
 	case isPath, isLink:
 		return types.NewError(types.ErrIOFailure, err.Error(), "make dataDir a writable folder with free space")

@@ -4,6 +4,7 @@ package cni
 import (
 	"encoding/json"
 	"fmt"
+	"log/slog"
 	"os"
 	"strings"
 
@@ -16,8 +17,10 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/logging"
 )
 
@@ -41,6 +44,9 @@ type Invocation struct {
 	*skel.CmdArgs
 	config.Call
 	Node *node.Node
+	Log  *slog.Logger
+	// Ports holds the port mappings, where the runtime passes them.
+	Ports []backend.HostPort
 }
 
 // NewInvocation reads a call. It does not judge the settings.
@@ -49,7 +55,12 @@ func NewInvocation(args *skel.CmdArgs, stdin []byte) (Invocation, error) {
 	if err != nil {
 		return Invocation{}, err
 	}
-	return Invocation{args, call, node.Open(call.DataDir, logging.ToFile(call.LogFile, call.LogLevel))}, nil
+	logs := logging.ForPlugin(logging.Destination{File: call.LogFile, Level: call.LogLevel})
+	i := Invocation{CmdArgs: args, Call: call, Node: node.On(session.NewHost(call.DataDir, logs)), Log: logs.Own}
+	if call.HasPortMappings {
+		i.Ports = hostPorts(stdin)
+	}
+	return i, nil
 }
 
 // Attachment returns the three names.
@@ -59,7 +70,7 @@ func (i Invocation) Attachment() names.Attachment {
 
 // Request returns the ADD for a main plugin's result.
 func (i Invocation) Request(result []byte) (node.Request, error) {
-	req := node.Request{Network: i.Name, ContainerID: i.ContainerID, IfName: i.IfName, Entry: i.Entry, HasHostPorts: i.HasPortMappings}
+	req := node.Request{Network: i.Name, ContainerID: i.ContainerID, IfName: i.IfName, Entry: i.Entry, Ports: i.Ports}
 	var err error
 	if req.Result, err = parseResult(result); err == nil {
 		req.Container, err = i.Container(i.Args)
@@ -67,9 +78,9 @@ func (i Invocation) Request(result []byte) (node.Request, error) {
 	return req, err
 }
 
-// Orders returns what a GC call says about the network's containers.
-func (i Invocation) Orders() sweep.Orders {
-	return sweep.Orders{Valid: i.ValidAttachments, HasValid: i.HasValidAttachments}
+// GCRequest returns what a GC call says about the network's containers.
+func (i Invocation) GCRequest() sweep.Request {
+	return sweep.Request{Network: i.Name, Valid: i.ValidAttachments, HasValid: i.HasValidAttachments}
 }
 
 func verb(run func(Invocation) error) func(*skel.CmdArgs) error {
@@ -158,6 +169,6 @@ func check(i Invocation) error {
 	return i.Node.Check(i.Attachment(), result)
 }
 
-func gc(i Invocation) error { return i.Node.GC(i.Name, i.Entry, false, i.Orders()) }
+func gc(i Invocation) error { return i.Node.GC(i.GCRequest(), i.Entry, false) }
 
 func status(i Invocation) error { return NotAvailable(i.Node.Status(i.Name, i.Entry, false)) }

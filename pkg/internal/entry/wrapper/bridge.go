@@ -3,7 +3,6 @@ package wrapper
 import (
 	"encoding/json"
 	"errors"
-	"log/slog"
 	"maps"
 	"os"
 	"strings"
@@ -11,8 +10,8 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 
 	"ip-masq/pkg/internal/core/node"
-	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/entry/cni"
+	"ip-masq/pkg/internal/input/hostlocal"
 	"ip-masq/pkg/internal/store/logging"
 )
 
@@ -26,7 +25,7 @@ func invocation(conf fields) (cni.Invocation, error) {
 
 func warn(what string, err error) {
 	if err != nil {
-		logging.ToFile("", slog.LevelWarn).Warn(what, "containerID", os.Getenv("CNI_CONTAINERID"), "error", err)
+		logging.ForPlugin(logging.Destination{}).Own.Warn(what, "containerID", os.Getenv("CNI_CONTAINERID"), "error", err)
 	}
 }
 
@@ -36,21 +35,28 @@ type bridge struct {
 	inner plugin
 	// stdin is the configuration without ipMasq.
 	stdin []byte
-	ipam  sweep.IPAM
+	ipam  hostlocal.IPAM
 }
 
 func wrapBridge(inner plugin, stdin []byte) error {
 	var conf fields
 	var own struct {
-		IPMasq bool       `json:"ipMasq"`
-		IPAM   sweep.IPAM `json:"ipam"`
+		IPMasq bool           `json:"ipMasq"`
+		IPAM   hostlocal.IPAM `json:"ipam"`
 	}
 	// A part of ipam in a form that we do not know is no reason to step aside.
 	_ = json.Unmarshal(stdin, &own)
-	if !own.IPMasq || json.Unmarshal(stdin, &conf) != nil {
+	if json.Unmarshal(stdin, &conf) != nil {
 		return inner.pass(stdin)
 	}
 	i, err := invocation(conf)
+	if !own.IPMasq {
+		// The chained plugin's own CHECK, further down the list, would only report.
+		if err == nil && os.Getenv("CNI_COMMAND") == "CHECK" && i.Node.Knows(i.Attachment()) {
+			warn("cannot repair the container's rules", i.Node.Repair(i.Attachment()))
+		}
+		return inner.pass(stdin)
+	}
 	if err != nil {
 		return err
 	}
@@ -73,7 +79,7 @@ func wrapBridge(inner plugin, stdin []byte) error {
 		// Nomad destroys an allocation whose CHECK fails.
 		warn("cannot adopt or repair the container's rules", b.adoptOrRepair())
 	case "GC":
-		return b.Node.GC(b.Name, b.Entry, true, b.Orders())
+		return b.Node.GC(b.GCRequest(), b.Entry, true)
 	case "STATUS":
 		return cni.NotAvailable(b.Node.Status(b.Name, b.Entry, true))
 	}
@@ -82,7 +88,7 @@ func wrapBridge(inner plugin, stdin []byte) error {
 
 func (b bridge) request(result []byte) (node.Request, error) {
 	req, err := b.Request(result)
-	req.Wrapped, req.LeaseDir = true, b.ipam.Store(b.Name)
+	req.Wrapped, req.Leases = true, b.ipam.Store(b.Name)
 	return req, err
 }
 
@@ -109,9 +115,7 @@ func (b bridge) add() error {
 // del takes our rules away first, while the address is still the container's.
 func (b bridge) del() error {
 	a := b.Attachment()
-	r, _ := b.Node.Store().Load(a.Key())
-	b.Node.Del(a)
-	if r == nil || r.Adopted {
+	if r := b.Node.Del(a); r == nil || r.Adopted {
 		warn("cannot remove the rules of bridge's ipMasq; the sweep will", b.Node.DelBridgeRules(a))
 	}
 	return b.inner.pass(b.stdin)

@@ -17,12 +17,12 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"ip-masq/pkg/internal/entry/cni"
-	"ip-masq/pkg/internal/rules/foreign"
+	"ip-masq/pkg/internal/rules/backend"
 )
 
 // Wraps reports whether a link of that name makes us a wrapper.
 func Wraps(name string) bool {
-	return name == foreign.Bridge || name == foreign.Portmap || name == "firewall"
+	return slices.Contains([]backend.Plugin{backend.Bridge, backend.Portmap, backend.Firewall}, backend.Plugin(name))
 }
 
 // Main runs the wrapper for the plugin of that name and returns the exit status.
@@ -54,11 +54,11 @@ func wrap(name string) error {
 	if err != nil {
 		return err
 	}
-	inner := plugin{name: name, path: path}
-	if name == foreign.Bridge {
+	inner := plugin{name: backend.Plugin(name), path: path}
+	if inner.name == backend.Bridge {
 		return wrapBridge(inner, stdin)
 	}
-	return wrapCommenter(inner, stdin)
+	return wrapFollower(inner, stdin)
 }
 
 // findReal looks along CNI_PATH, and for a call that has none, as Nomad's
@@ -90,7 +90,8 @@ func findReal(name string) (string, error) {
 
 // plugin is the real one.
 type plugin struct {
-	name, path string
+	name backend.Plugin
+	path string
 	// env holds variables to set or replace.
 	env []string
 }

@@ -22,7 +22,7 @@ const (
 // one of the node's links. An address that cannot be asked counts as answering.
 //
 // The kernel does the asking, so this needs no raw socket.
-func Answering(addrs []netip.Addr) map[netip.Addr]bool {
+func (Kernel) Answering(addrs []netip.Addr) map[netip.Addr]bool {
 	answering := map[netip.Addr]bool{}
 	for chunk := range slices.Chunk(addrs, askAtOnce) {
 		before, err := neighbours()
@@ -43,6 +43,19 @@ func Answering(addrs []netip.Addr) map[netip.Addr]bool {
 		}
 	}
 	return answering
+}
+
+// Direct implements Stack.
+func (Kernel) Direct(addr netip.Addr) int {
+	n, _, _ := onLink(addr)
+	return n.link
+}
+
+// ForgetNeighbour implements Stack.
+func (Kernel) ForgetNeighbour(addr netip.Addr) {
+	if n, asksByARP, _ := onLink(addr); asksByARP {
+		_ = netlink.NeighDel(n.entry()) // mostly there is none
+	}
 }
 
 type neighbour struct {

@@ -10,6 +10,32 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// Stack is what is asked of the node's network stack about containers.
+type Stack interface {
+	// Namespace returns the inode of the caller's network namespace, or 0.
+	Namespace() uint64
+	// Gone reports whether a link is known to exist no more.
+	Gone(Link) bool
+	Census() Census
+	// Direct returns the link on which the node looks for an address with no
+	// gateway between, or 0.
+	Direct(netip.Addr) int
+	// Answering asks once, and returns those addresses that answer.
+	Answering([]netip.Addr) map[netip.Addr]bool
+	// ForgetNeighbour drops what the node has cached of an address's holder.
+	ForgetNeighbour(netip.Addr)
+}
+
+// Kernel is the real Stack.
+type Kernel struct{}
+
+// Namespace implements Stack.
+func (Kernel) Namespace() uint64 {
+	var stat unix.Stat_t
+	_ = unix.Stat("/proc/self/ns/net", &stat)
+	return stat.Ino
+}
+
 // Link is a network interface in the node's namespace.
 type Link struct {
 	Name  string `json:"name"`
@@ -41,26 +67,20 @@ func Find(name string) Link {
 	return link
 }
 
-// Gone reports whether the link is known to exist no more, renamed or remade.
-func (l Link) Gone() bool {
-	if l == (Link{}) {
-		return false
-	}
-	if _, err := ask(unix.SIOCGIFINDEX, l); !errors.Is(err, unix.ENODEV) {
-		return false
-	}
-	_, err := ask(unix.SIOCGIFNAME, l)
-	return errors.Is(err, unix.ENODEV)
+// Gone implements Stack. It goes by the index: a link may be renamed, and some
+// network plugins give a pod's next veth the name of its last.
+func (Kernel) Gone(l Link) bool {
+	_, err := ask(unix.SIOCGIFNAME, Link{Index: l.Index})
+	return l != Link{} && errors.Is(err, unix.ENODEV)
 }
 
-// HasPeer reports whether the link is still there as a veth, which it can only
-// be while the namespace at its other end exists.
-func (l Link) HasPeer() bool {
-	if l == (Link{}) {
-		return false
+// FindVeth returns the veth of that name, or the zero Link.
+func FindVeth(name string) Link {
+	link, err := netlink.LinkByName(name)
+	if err != nil || link.Type() != "veth" {
+		return Link{}
 	}
-	link, err := netlink.LinkByIndex(int(l.Index))
-	return err == nil && link.Type() == "veth" && link.Attrs().Name == l.Name
+	return Link{Name: name, Index: uint32(link.Attrs().Index)}
 }
 
 // Toward returns the name of the link by which the node reaches addr, or "".

@@ -1,9 +1,8 @@
-// Package backend is what the back ends have in common: the terms in which the
-// node asks for rules, and in which they report what they hold.
+// Package backend is the one interface to netfilter: the terms in which rules
+// are asked for, and in which the back ends report what they hold.
 package backend
 
 import (
-	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
@@ -23,14 +22,14 @@ const (
 	IPTablesLegacy Name = "iptables-legacy"
 )
 
-// RuleSet is a rule set that changes atomically. For nftables, which holds both
+// RuleSet is a set of rules that changes atomically. For nftables, which holds both
 // families in one table, Family is 0.
 type RuleSet struct {
 	Backend Name        `json:"backend"`
 	Family  plan.Family `json:"family,omitempty"`
 }
 
-// RuleSets lists every place where rules can be.
+// RuleSets lists them all.
 func RuleSets() []RuleSet {
 	return []RuleSet{
 		{NFTables, 0},
@@ -47,12 +46,15 @@ func RuleSetOf(backend Name, family plan.Family) RuleSet {
 	return RuleSet{backend, family}
 }
 
-func (p RuleSet) String() string {
-	if p.Family == 0 {
-		return string(p.Backend)
+func (s RuleSet) String() string {
+	if s.Family == 0 {
+		return string(s.Backend)
 	}
-	return fmt.Sprintf("%s IPv%d", p.Backend, p.Family)
+	return fmt.Sprintf("%s IPv%d", s.Backend, s.Family)
 }
+
+// CommentsOptional reports whether the back end's comments can be turned off or be missing.
+func (n Name) CommentsOptional() bool { return n != NFTables }
 
 // Missing lists what iptables rules must do without. The zero value lacks nothing.
 type Missing struct {
@@ -61,7 +63,16 @@ type Missing struct {
 	Random   bool `json:"randomFully,omitempty"`
 }
 
-// Entry is the rules that one attachment should have in one place.
+// Target returns what a policy must be compiled for, to be rendered here.
+func (s RuleSet) Target(f plan.Family, missing Missing) plan.Target {
+	target := plan.Target{Family: f, Random: !missing.Random, SplitHooks: s.Backend == NFTables}
+	if missing.NETMAP {
+		target.Variant = "accept"
+	}
+	return target
+}
+
+// Entry is the rules that one attachment should have in one rule set.
 type Entry struct {
 	Names     names.Attachment
 	Key       names.Key
@@ -122,7 +133,7 @@ func (c Change) Addresses() map[netip.Addr]bool {
 // chain, and within an epoch the last address added is the witness.
 type Stamp struct {
 	RuleSet RuleSet `json:"place"`
-	// Epoch is empty when the place holds nothing of ours.
+	// Epoch is empty when the rule set holds nothing of ours.
 	Epoch string     `json:"epoch"`
 	Last  netip.Addr `json:"last"`
 	// Chains, which only iptables needs, must all be in use and not empty.
@@ -135,19 +146,6 @@ type Stamp struct {
 
 // NewEpoch returns a name that no saved rule set is likely to hold.
 func NewEpoch() string { return fmt.Sprintf("%012x", rand.Uint64()>>16) }
-
-// ErrReadFirst is Table.Add's answer when the short way is closed.
-var ErrReadFirst = errors.New("the rules must be read first")
-
-// Table is our rules in one place. The caller holds the node lock.
-type Table interface {
-	// Add is the short way: it checks the stamp and adds a new attachment whose
-	// shared rules exist, without listing the others. With a nil entry it only
-	// checks. After ErrReadFirst the entry may or may not be there.
-	Add(e *Entry, s Stamp) (Stamp, error)
-	// Read returns all that is ours.
-	Read() (View, error)
-}
 
 // View is a Table at one moment.
 type View interface {

@@ -1,137 +1,110 @@
-// Package foreign finds and removes the per-container rules of the bridge and
-// portmap plugins. ptp's ipMasq makes the same rules as bridge's.
+// Package foreign reads and removes the per-container rules of the reference
+// plugins: bridge's and ptp's ipMasq, portmap, and firewall.
 package foreign
 
 import (
-	"crypto/sha512"
-	"encoding/hex"
+	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 
+	"ip-masq/pkg/internal/linux/nfnetlink"
 	"ip-masq/pkg/internal/linux/nft"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/policy"
+	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/internal/rules/xtables"
 )
 
-// The plugins whose rules are known.
-const (
-	Bridge  = "bridge"
-	Portmap = "portmap"
-)
+// Plugins is most of backend.Others.
+type Plugins struct {
+	Conn  *nfnetlink.Conn
+	Tools *xtables.Tools
+	// MayHaveChains says, with no child process, whether a save could show any.
+	MayHaveChains func(backend.RuleSet) (bool, error)
 
-// Rules is what one plugin holds for one container in one place.
-type Rules struct {
-	Plugin  string
-	RuleSet backend.RuleSet
-	// Chain is the container's own chain in iptables, and a table in nftables.
-	Chain string
-	// Network and ContainerID are empty where the rules do not give them.
-	Network, ContainerID string
-	// Guessed is set if only an address ties the rules to their network.
-	Guessed   bool
-	Addresses []netip.Addr
-	// HostPorts lists the ports that portmap's rules take.
-	HostPorts []HostPort
-
-	// idIsCut is set if ContainerID is only the start of the ID.
-	idIsCut bool
-	nft     []nft.Rule
+	// read holds the rules behind each claim's Ref.
+	read []rules
 }
 
-// HostPort is a port of the node that leads to a container.
-type HostPort struct {
-	Protocol policy.Protocol
-	Port     uint16
+// rules is what was read for one claim.
+type rules struct {
+	native []nft.Rule
+	own    []line
+	chain  *chain
 }
 
-func hexHash(text string, n int) string {
-	sum := sha512.Sum512([]byte(text))
-	return hex.EncodeToString(sum[:])[:n]
+func (p *Plugins) refer(c backend.Claim, r rules) backend.Claim {
+	c.Ref, p.read = len(p.read), append(p.read, r)
+	return c
 }
 
-const (
-	bridgePrefix, portmapPrefix = "CNI-", "CNI-DN-"
-	chainNameLen                = 28
-)
-
-// ChainName returns the iptables chain that a plugin makes for a container.
-func ChainName(plugin, network, containerID string) string {
-	prefix := bridgePrefix
-	if plugin == Portmap {
-		prefix = portmapPrefix
-	}
-	return prefix + hexHash(network+containerID, chainNameLen-len(prefix))
-}
-
-func (r *Rules) addAddress(addr netip.Addr) {
-	if addr.IsValid() && !addr.IsLoopback() && !slices.Contains(r.Addresses, addr) {
-		r.Addresses = append(r.Addresses, addr)
-	}
-}
-
-// Network is what is known of a network, to recognise rules that do not name it.
-type Network struct {
-	Name    string
-	IDs     []string
-	Subnets []netip.Prefix
-}
-
-// Claim returns the rules that belong to the network, with their owners.
-func (n Network) Claim(all []Rules) []Rules {
-	var owners map[string]string
-	var claimed []Rules
-	for _, r := range all {
-		switch {
-		case r.Network == n.Name && r.idIsCut:
-			r.ContainerID = n.complete(r.ContainerID)
-		case r.Network != "":
-		case r.ContainerID != "":
-			// portmap's nftables rules give the ID alone.
-			inSubnet := func(p netip.Prefix) bool { return slices.ContainsFunc(r.Addresses, p.Contains) }
-			if slices.ContainsFunc(n.Subnets, inSubnet) {
-				r.Network, r.Guessed = n.Name, true
-			}
-		default:
-			if owners == nil {
-				owners = n.chainOwners()
-			}
-			if id, known := owners[r.Chain]; known {
-				r.Network, r.ContainerID = n.Name, id
-			}
+// Read implements backend.Others.
+func (p *Plugins) Read() (traces backend.Traces, unread []error) {
+	for _, set := range backend.RuleSets() {
+		read := p.readIPTables
+		if set.Backend == backend.NFTables {
+			read = p.readNFTables
 		}
-		if r.Network == n.Name {
-			claimed = append(claimed, r)
+		if err := read(set, &traces); err != nil {
+			unread = append(unread, fmt.Errorf("other plugins' rules in %s cannot be read: %w", set, err))
 		}
 	}
-	return claimed
+	return traces, unread
 }
 
-func (n Network) chainOwners() map[string]string {
-	owners := make(map[string]string, 2*len(n.IDs))
-	for _, id := range n.IDs {
-		owners[ChainName(Bridge, n.Name, id)], owners[ChainName(Portmap, n.Name, id)] = id, id
-	}
-	return owners
+// Remove implements backend.Others.
+func (p *Plugins) Remove(claims []backend.Claim) error {
+	return p.change(claims, p.removeNative, removal)
 }
 
-// complete returns the one known ID with that start. If none has it, the start
-// serves as well as the ID; if several do, the owner is unknown.
-func (n Network) complete(start string) string {
-	id := start
-	for _, known := range n.IDs {
-		if strings.HasPrefix(known, start) && known != id {
-			if id != start {
-				return ""
+// PutBack implements backend.Others.
+func (p *Plugins) PutBack(claims []backend.Claim) error {
+	return p.change(claims, p.putBackNative, restoration)
+}
+
+// change makes one transaction in each rule set. The plugins do not wait for
+// our lock, so it may have to read again.
+func (p *Plugins) change(claims []backend.Claim, native func([]rules) error, script func([]rules, map[string]*chain) []byte) error {
+	const attempts = 5
+	var errs []error
+	for _, set := range backend.RuleSets() {
+		var here []rules
+		for _, c := range claims {
+			if c.RuleSet == set {
+				here = append(here, p.read[c.Ref])
 			}
-			id = known
 		}
+		var err error
+		for attempt := 0; attempt < attempts && len(here) > 0; attempt++ {
+			if set.Backend == backend.NFTables {
+				err = native(here)
+			} else {
+				err = p.restore(set, here, script)
+			}
+			if !errors.Is(err, backend.ErrRefused) {
+				break
+			}
+		}
+		errs = append(errs, err)
 	}
-	return id
+	return errors.Join(errs...)
 }
 
-// SameAs reports whether both stand for the same rules, claimed or not.
-func (r Rules) SameAs(other Rules) bool {
-	return r.RuleSet == other.RuleSet && r.Chain == other.Chain && slices.Equal(r.Addresses, other.Addresses) &&
-		(r.nft == nil || r.ContainerID == other.ContainerID)
+// Admits implements backend.Others.
+func (p *Plugins) Admits(addr netip.Addr) (bool, error) {
+	const firewallChain = "CNI-FORWARD"
+	tool, err := p.Tools.Own(plan.FamilyOf(addr))
+	if err != nil {
+		return false, err
+	}
+	dump, err := tool.Save()
+	if err != nil {
+		return false, err
+	}
+	accepts := slices.ContainsFunc(dump.Filter[firewallChain], func(r xtables.Rule) bool { return r.Source() == addr })
+	return accepts && jumpsTo(dump.Filter["FORWARD"], firewallChain), nil
+}
+
+func jumpsTo(rules []xtables.Rule, chain string) bool {
+	return slices.ContainsFunc(rules, func(r xtables.Rule) bool { return r.Target() == chain })
 }

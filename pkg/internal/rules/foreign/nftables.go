@@ -1,97 +1,133 @@
 package foreign
 
 import (
-	"net/netip"
+	"crypto/sha512"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
-	"ip-masq/pkg/internal/linux/nfnetlink"
 	"ip-masq/pkg/internal/linux/nft"
 	"ip-masq/pkg/internal/rules/backend"
 )
 
-// InNFTables returns the plugins' native nftables rules, by container and address.
-func InNFTables(conn *nfnetlink.Conn) ([]Rules, error) {
-	type owner struct {
-		comment string
-		addr    netip.Addr
-	}
-	var all []Rules
+// listNative returns the rules of the plugins' own tables.
+func (p *Plugins) listNative() (all []nft.Rule, err error) {
 	for _, table := range []nft.TableID{
 		{Family: unix.NFPROTO_INET, Name: "cni_plugins_masquerade"},
 		{Family: unix.NFPROTO_IPV4, Name: "cni_hostport"},
 		{Family: unix.NFPROTO_IPV6, Name: "cni_hostport"},
 	} {
-		if exists, err := table.Exists(conn); err != nil {
-			return nil, err
-		} else if !exists {
-			continue
-		}
-		rules, err := table.Rules(conn, "")
+		exists, err := table.Exists(p.Conn)
 		if err != nil {
 			return nil, err
 		}
-		index := map[owner]int{}
-		for _, rule := range rules {
-			r, ok := readNFTRule(rule)
-			if !ok {
-				continue
-			}
-			o := owner{rule.Comment, r.Addresses[0]}
-			if _, known := index[o]; !known {
-				index[o], all = len(all), append(all, r)
-			}
-			group := &all[index[o]]
-			group.nft = append(group.nft, rule)
-			if gist := rule.Gist(); gist.Port != 0 {
-				group.HostPorts = append(group.HostPorts, HostPort{gist.Protocol, gist.Port})
-			}
+		if !exists {
+			continue
 		}
+		listed, err := table.Rules(p.Conn, "")
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, listed...)
 	}
 	return all, nil
 }
 
-func readNFTRule(rule nft.Rule) (Rules, bool) {
-	r := Rules{RuleSet: backend.RuleSet{Backend: backend.NFTables}, Chain: rule.Table.Name}
+func (p *Plugins) readNFTables(set backend.RuleSet, into *backend.Traces) error {
+	all, err := p.listNative()
+	hooked := map[nft.TableID]bool{}
+	for _, rule := range all {
+		hooked[rule.Table] = hooked[rule.Table] || rule.Chain == "prerouting"
+	}
+	for _, rule := range all {
+		if claim, ok := nativeClaim(rule); ok {
+			claim.RuleSet, claim.Unhooked = set, claim.Plugin == backend.Portmap && !hooked[rule.Table]
+			into.Claims = append(into.Claims, p.refer(claim, rules{native: []nft.Rule{rule}}))
+		}
+	}
+	return err
+}
+
+func nativeClaim(rule nft.Rule) (backend.Claim, bool) {
+	c := backend.Claim{Object: rule.Table.Name}
 	operands := rule.Operands()
 	if rule.Comment == "" || len(operands) == 0 {
-		return r, false
+		return c, false
 	}
 	switch rule.Chain {
 	case "masq_checks":
-		r.Plugin, r.Addresses = Bridge, operands[:1]
-		return r, r.readBridgeComment(rule.Comment)
+		c.Plugin, c.Addr = backend.Bridge, operands[0]
+		return c, readBridgeComment(&c, rule.Comment)
 	case "hostports", "hostip_hostports", "masquerading":
-		r.Plugin, r.ContainerID, r.Addresses = Portmap, rule.Comment, operands[len(operands)-1:]
-		return r, true
+		// These give the ID, but not the network.
+		c.Plugin, c.Owner.ContainerID, c.Addr = backend.Portmap, rule.Comment, operands[len(operands)-1]
+		if g := rule.Gist(); g.To.IsValid() {
+			c.Port = backend.HostPort{Protocol: g.Protocol, Addr: g.Destination.Addr(), Port: g.Port, ContainerPort: g.To.Port()}
+		}
+		return c, true
 	}
-	return r, false
+	return c, false
+}
+
+func shortHash(text string) string {
+	sum := sha512.Sum512([]byte(text))
+	return hex.EncodeToString(sum[:8])
 }
 
 // readBridgeComment reads "NETHASH-HASH, net: N, if: I, id: ID". bridge cuts
 // it at 128 bytes, which takes the end off a 64-digit ID on most networks.
-func (r *Rules) readBridgeComment(comment string) bool {
-	const hashLen, shortestUsefulStart = 16, 12
+func readBridgeComment(c *backend.Claim, comment string) bool {
 	hashes, rest, _ := strings.Cut(comment, ", net: ")
 	network, rest, _ := strings.Cut(rest, ", if: ")
 	ifName, id, _ := strings.Cut(rest, ", id: ")
 	networkHash, instanceHash, _ := strings.Cut(hashes, "-")
-	if networkHash != hexHash(network, hashLen) {
+	if networkHash != shortHash(network) {
 		return false
 	}
-	r.Network = network
-	if whole := instanceHash == hexHash(ifName+":"+id, hashLen); whole || len(id) >= shortestUsefulStart {
-		r.ContainerID, r.idIsCut = id, !whole
-	}
+	c.Owner.Network, c.Owner.ContainerID, c.IDIsCut = network, id, instanceHash != shortHash(ifName+":"+id)
 	return true
 }
 
-// RemoveRules deletes native nftables rules in one transaction.
-func RemoveRules(conn *nfnetlink.Conn, doomed []Rules) error {
-	var rules []nft.Rule
-	for _, r := range doomed {
-		rules = append(rules, r.nft...)
+// changeNative passes apply those of the claims' rules that are, or are not, in the kernel.
+func (p *Plugins) changeNative(claims []rules, pick func(read nft.Rule, now []nft.Rule) bool, apply func([]nft.Rule) error) error {
+	now, err := p.listNative()
+	if err != nil {
+		return err
 	}
-	return nft.DeleteRules(conn, rules)
+	byComment := map[string][]nft.Rule{}
+	for _, rule := range now {
+		byComment[rule.Comment] = append(byComment[rule.Comment], rule)
+	}
+	var picked []nft.Rule
+	for _, claim := range claims {
+		for _, rule := range claim.native {
+			if pick(rule, byComment[rule.Comment]) {
+				picked = append(picked, rule)
+			}
+		}
+	}
+	if len(picked) == 0 {
+		return nil
+	}
+	if err = apply(picked); errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("%w: %w", backend.ErrRefused, err)
+	}
+	return err
+}
+
+func (p *Plugins) removeNative(claims []rules) error {
+	// A handle alone could be another rule's, if the table has been made again.
+	isThere := func(read nft.Rule, now []nft.Rule) bool {
+		return slices.ContainsFunc(now, func(r nft.Rule) bool { return r.Handle() == read.Handle() && r.Same(read) })
+	}
+	return p.changeNative(claims, isThere, func(picked []nft.Rule) error { return nft.DeleteRules(p.Conn, picked) })
+}
+
+func (p *Plugins) putBackNative(claims []rules) error {
+	isMissing := func(read nft.Rule, now []nft.Rule) bool { return !slices.ContainsFunc(now, read.Same) }
+	return p.changeNative(claims, isMissing, func(picked []nft.Rule) error { return nft.AppendRules(p.Conn, picked) })
 }

@@ -12,9 +12,6 @@ import (
 // ProbeChain exists only during a probe.
 const ProbeChain = Prefix + "-PROBE"
 
-// ErrNoNAT means that the tool cannot masquerade at all.
-var ErrNoNAT = errors.New("NAT is not available")
-
 // Probe finds out what the kernel and the tool lack. Only a rule that is
 // really committed gives the right answer, so it uses a chain that nothing
 // jumps to. If we are killed, the next change removes that chain as unused.
@@ -49,7 +46,7 @@ func Probe(tool *xtables.Tool) (backend.Missing, error) {
 	err := try(all...)
 	if refused(err) {
 		if err = try(basic); refused(err) {
-			return missing, fmt.Errorf("IPv%d %w: %w", tool.Family, ErrNoNAT, err)
+			return missing, fmt.Errorf("IPv%d %w: %w", tool.Family, backend.ErrNoNAT, err)
 		}
 		for i := 0; i < len(features) && err == nil; i++ {
 			if err = try(features[i].rule); refused(err) {

@@ -1,7 +1,6 @@
 package xtables
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -12,34 +11,6 @@ import (
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 )
-
-// Program is what asking an iptables binary found out. It is remembered for
-// the boot, for as long as the path leads to the same file.
-type Program struct {
-	Path     string       `json:"path"`
-	Identity string       `json:"identity"`
-	Family   plan.Family  `json:"family"`
-	Backend  backend.Name `json:"backend"`
-	Version  string       `json:"version"`
-	// RestoreLocks is set if restore takes the xtables lock and can wait for it.
-	RestoreLocks bool `json:"restoreLocks"`
-	// Missing is nil until a probe has found NAT to work.
-	Missing *backend.Missing `json:"lacks,omitempty"`
-}
-
-func (p Program) isSince162() bool {
-	version, _ := versionIn("v" + p.Version)
-	return slices.Compare(version, []int{1, 6, 2}) >= 0
-}
-
-// KnowsRandomFully reports whether MASQUERADE has the flag --random-fully.
-func (p Program) KnowsRandomFully() bool { return p.isSince162() }
-
-// Programs holds the programs met so far.
-type Programs []Program
-
-// ErrNoProgram means that the node lacks the iptables that is needed.
-var ErrNoProgram = errors.New("no usable iptables")
 
 // SearchPath returns PATH and then the folders that a runtime's PATH may lack.
 func SearchPath() []string {
@@ -67,56 +38,64 @@ func Command(f plan.Family) string {
 }
 
 // Find returns the program for a variant, or with "" the node's own.
-func (known *Programs) Find(variant backend.Name, f plan.Family) (Program, error) {
+func Find(known *backend.Probes, variant backend.Name, f plan.Family) (backend.Program, error) {
 	candidates := []string{Command(f)}
 	if variant != "" {
 		candidates = append(candidates, Command(f)+strings.TrimPrefix(string(variant), "iptables"))
 	}
 	failure := fmt.Errorf(`%w: %s is neither on PATH nor in /usr/sbin or /sbin; install it, or set "backend": "nftables"`,
-		ErrNoProgram, candidates[len(candidates)-1])
+		backend.ErrNoProgram, candidates[len(candidates)-1])
 	for _, name := range candidates {
 		path := LookPath(name)
 		if path == "" {
 			continue
 		}
-		program, err := known.at(path, f)
+		program, err := programAt(known, path, f)
 		if err != nil {
-			failure = fmt.Errorf("%w: %w", ErrNoProgram, err)
+			failure = fmt.Errorf("%w: %w", backend.ErrNoProgram, err)
 		} else if variant == "" || program.Backend == variant {
 			return program, nil
 		}
 	}
-	return Program{}, failure
+	return backend.Program{}, failure
 }
 
 // Remember replaces what was known of a program.
-func (known *Programs) Remember(p Program) {
-	*known = append(slices.DeleteFunc(*known, func(old Program) bool { return old.Path == p.Path }), p)
+func Remember(known *backend.Probes, p backend.Program) {
+	known.Programs = append(slices.DeleteFunc(known.Programs, func(old backend.Program) bool { return old.Path == p.Path }), p)
 }
 
-func (known *Programs) at(path string, f plan.Family) (Program, error) {
+func isSince162(p backend.Program) bool {
+	version, _ := versionIn("v" + p.Version)
+	return slices.Compare(version, []int{1, 6, 2}) >= 0
+}
+
+// KnowsRandomFully reports whether MASQUERADE has the flag --random-fully.
+func (t *Tool) KnowsRandomFully() bool { return isSince162(t.Program) }
+
+func programAt(known *backend.Probes, path string, f plan.Family) (backend.Program, error) {
 	info, err := os.Stat(path)
 	if err != nil {
-		return Program{}, err
+		return backend.Program{}, err
 	}
 	// Stat follows links, so this changes when update-alternatives switches.
 	identity := fmt.Sprintf("%d-%d", info.Size(), info.ModTime().UnixNano())
-	if i := slices.IndexFunc(*known, func(p Program) bool { return p.Path == path && p.Identity == identity }); i >= 0 {
-		return (*known)[i], nil
+	if i := slices.IndexFunc(known.Programs, func(p backend.Program) bool { return p.Path == path && p.Identity == identity }); i >= 0 {
+		return known.Programs[i], nil
 	}
 	banner, err := run(queryLimit, nil, nil, path, "--version")
 	if err != nil {
-		return Program{}, err
+		return backend.Program{}, err
 	}
 	version, ok := versionIn(banner)
 	if !ok {
-		return Program{}, fmt.Errorf("%s --version printed %q, which holds no version", path, banner)
+		return backend.Program{}, fmt.Errorf("%s --version printed %q, which holds no version", path, banner)
 	}
-	p := Program{
+	p := backend.Program{
 		Path: path, Identity: identity, Family: f, Backend: backend.IPTablesLegacy,
 		Version: fmt.Sprintf("%d.%d.%d", version[0], version[1], version[2]),
 	}
-	p.RestoreLocks = p.isSince162()
+	p.RestoreLocks = isSince162(p)
 	if strings.Contains(banner, "nf_tables") {
 		p.Backend = backend.IPTablesNFT
 	}
@@ -126,7 +105,7 @@ func (known *Programs) at(path string, f plan.Family) (Program, error) {
 		banner, _ := run(queryLimit, nil, nil, path+"-restore", "--version")
 		_, p.RestoreLocks = versionIn(banner)
 	}
-	known.Remember(p)
+	Remember(known, p)
 	return p, nil
 }
 

@@ -22,11 +22,14 @@ func (s *Script) Do(command, chain string, rule Rule) {
 // Delete removes a chain with its rules. Nothing else may jump to it by then.
 func (s *Script) Delete(chain string) {
 	s.Reset(chain)
-	fmt.Fprintf(&s.deleted, "-X %s\n", chain)
+	s.DeleteEmpty(chain)
 }
 
+// DeleteEmpty removes a chain, and fails the script unless it is empty and unused by then.
+func (s *Script) DeleteEmpty(chain string) { fmt.Fprintf(&s.deleted, "-X %s\n", chain) }
+
 // Empty reports whether the script does nothing.
-func (s *Script) Empty() bool { return s.declared.Len()+s.commands.Len() == 0 }
+func (s *Script) Empty() bool { return s.declared.Len()+s.commands.Len()+s.deleted.Len() == 0 }
 
 // For returns the script as a section for the table; nothing if it is empty.
 func (s *Script) For(table string) []byte {

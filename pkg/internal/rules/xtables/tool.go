@@ -1,7 +1,7 @@
 // Package xtables runs the node's iptables programs, of any age and variant.
 //
-// go-iptables is not used: it has no save or restore, runs a process to start,
-// and can neither bound a child's time nor tie it to our lock.
+// go-iptables cannot serve a container's start: it has no save or restore, runs
+// a process to start, and can neither bound a child's time nor tie it to our lock.
 package xtables
 
 import (
@@ -31,7 +31,7 @@ const (
 
 // Tool is iptables or ip6tables of one variant, with its save and restore.
 type Tool struct {
-	Program
+	backend.Program
 	// NodeLock, if set, is inherited by each child. The lock then outlives any
 	// child that might still change rules, even when we are killed.
 	NodeLock *os.File
@@ -52,10 +52,10 @@ func (e *RunError) Error() string {
 	return fmt.Sprintf("%s exited with status %d: %q", e.Path, e.Status, e.Stderr)
 }
 
-var errCannotRun = errors.New("cannot run iptables")
+// Unwrap makes it a backend.ErrRefused.
+func (e *RunError) Unwrap() error { return backend.ErrRefused }
 
-// ErrBusy means that another program kept the xtables lock.
-var ErrBusy = errors.New("another program holds the xtables lock")
+var errCannotRun = errors.New("cannot run iptables")
 
 func run(limit time.Duration, inherit []*os.File, stdin []byte, path string, args ...string) (string, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), limit)
@@ -87,7 +87,7 @@ func run(limit time.Duration, inherit []*os.File, stdin []byte, path string, arg
 }
 
 func busy() error {
-	return fmt.Errorf("%w, for over %s; find it with lslocks and try again", ErrBusy, lockWait)
+	return fmt.Errorf("%w, for over %s; find it with lslocks and try again", backend.ErrBusy, lockWait)
 }
 
 // Restore applies a script with --noflush and returns what it printed.
@@ -116,7 +116,7 @@ func (t *Tool) Save() (*Dump, error) {
 		return nil, err
 	}
 	if strings.Contains(text, "# Table `nat' is incompatible") {
-		return nil, fmt.Errorf(`%s-save cannot read the nat table, which holds rules of a newer program; set "backend": "nftables"`, t.Path)
+		return nil, fmt.Errorf(`%s-save cannot read the nat table, which holds rules of a newer program; keep those in a table of their own, or set "backend": "nftables"`, t.Path)
 	}
 	t.saved = ParseDump(text)
 	return t.saved, nil

@@ -1,4 +1,4 @@
-// Package logging writes the structured log.
+// Package logging owns the log: where each line goes, and how it is written.
 package logging
 
 import (
@@ -6,16 +6,48 @@ import (
 	"os"
 	"path/filepath"
 	"syscall"
+
+	"ip-masq/pkg/internal/base/names"
 )
 
-// ToFile returns a logger that appends JSON lines to path. With no path it
-// writes to stderr, where podman's users would see it, and so only warnings,
-// unless level asks for debugging.
-func ToFile(path string, level slog.Level) *slog.Logger {
-	if path == "" && level == slog.LevelInfo {
-		level = slog.LevelWarn
+// Destination is the settings logFile and logLevel.
+type Destination struct {
+	File  string
+	Level slog.Level
+}
+
+// logger appends JSON lines to the file. With none it writes to stderr, where
+// podman's users would see it, and so only warnings, unless asked to debug.
+func (d Destination) logger() *slog.Logger {
+	if d == (Destination{}) {
+		d.Level = slog.LevelWarn
 	}
-	return slog.New(slog.NewJSONHandler(file(path), &slog.HandlerOptions{Level: level}))
+	return slog.New(slog.NewJSONHandler(file(d.File), &slog.HandlerOptions{Level: d.Level}))
+}
+
+// Logs chooses the log for each line of one process.
+type Logs struct {
+	// Own takes the lines for which no settings are known.
+	Own *slog.Logger
+}
+
+// ForPlugin returns the logs of a runtime's call, whose conflist entry says d.
+func ForPlugin(d Destination) Logs { return Logs{Own: d.logger()} }
+
+// ForCommand returns the logs of a command, which shows in own what no file takes.
+func ForCommand(own *slog.Logger) Logs { return Logs{Own: own} }
+
+// To returns the log that some settings ask for.
+func (l Logs) To(d Destination) *slog.Logger {
+	if d.File == "" {
+		return l.Own
+	}
+	return d.logger()
+}
+
+// About returns the log for what happens to an attachment.
+func (l Logs) About(a names.Attachment, d Destination) *slog.Logger {
+	return l.To(d).With("network", a.Network, "containerID", a.ContainerID, "ifName", a.IfName)
 }
 
 // file is opened for each line, so that rotation needs no signal and a call

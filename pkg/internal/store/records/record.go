@@ -17,6 +17,7 @@ import (
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/policy"
 )
 
@@ -29,6 +30,8 @@ type Record struct {
 	names.Attachment
 	BootID string    `json:"bootID"`
 	Added  time.Time `json:"added"`
+	// NetNS is the inode of the namespace in which the container was added or adopted.
+	NetNS uint64 `json:"netns,omitempty"`
 	// Dead is set by a DEL that could not finish.
 	Dead bool `json:"dead,omitempty"`
 
@@ -37,6 +40,10 @@ type Record struct {
 	// Lost holds those addresses that have since gone to another container.
 	Lost     []netip.Addr `json:"lost,omitempty"`
 	HostLink links.Link   `json:"hostLink,omitzero"`
+	// Shares is set if a live container lost an address to this one, and is to have it back.
+	Shares bool `json:"shares,omitempty"`
+	// HostPorts is set if the ADD had port mappings.
+	HostPorts bool `json:"hostPorts,omitempty"`
 
 	Backend     backend.Name    `json:"backend"`
 	IPv4Missing backend.Missing `json:"ipv4Lacks,omitzero"`
@@ -87,26 +94,16 @@ func (r *Record) Untagged() bool { return r.IPv4Missing.Comments || r.IPv6Missin
 
 // RuleSets returns where the attachment may have rules.
 func (r *Record) RuleSets() []backend.RuleSet {
-	var places []backend.RuleSet
+	var sets []backend.RuleSet
 	for _, addr := range r.Addrs() {
-		if place := backend.RuleSetOf(r.Backend, plan.FamilyOf(addr)); !slices.Contains(places, place) {
-			places = append(places, place)
+		if set := backend.RuleSetOf(r.Backend, plan.FamilyOf(addr)); !slices.Contains(sets, set) {
+			sets = append(sets, set)
 		}
 	}
-	return places
+	return sets
 }
 
-// Death returns what in the record shows that its container is gone, or "".
-func (r *Record) Death(bootID string) string {
-	switch {
-	case r.BootID != bootID:
-		return "its record is from an earlier boot"
-	case r.Dead:
-		return "its DEL has been called"
-	case len(r.Lost) > 0 && len(r.Owned()) == 0:
-		return "its address " + r.Lost[0].String() + " was given to another container"
-	case r.HostLink.Gone():
-		return "its link " + r.HostLink.Name + " no longer exists"
-	}
-	return ""
+// Log returns where changes to the attachment are logged.
+func (r *Record) Log() logging.Destination {
+	return logging.Destination{File: r.LogFile, Level: r.LogLevel}
 }

@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/rules/xtables"
 )
 
 // State is what is remembered for one boot. All of it can be found out again,
@@ -21,14 +20,12 @@ import (
 type State struct {
 	Version int    `json:"version"`
 	BootID  string `json:"bootID"`
-	// NetNS is the inode of the namespace in which the runtime last called ADD.
+	// NetNS is the inode of the namespace of the last ADD, for records that name none.
 	NetNS uint64 `json:"netns,omitempty"`
 
-	// NFTables is nil until probed, and then "" or why it cannot be used.
-	NFTables *string          `json:"nftables,omitempty"`
-	Programs xtables.Programs `json:"programs,omitempty"`
-	Stamps   []backend.Stamp  `json:"stamps,omitempty"`
-	Networks []*Network       `json:"networks,omitempty"`
+	backend.Probes
+	Stamps   []backend.Stamp `json:"stamps,omitempty"`
+	Networks []*Network      `json:"networks,omitempty"`
 
 	SweepRemovals uint64    `json:"sweepRemovals,omitempty"`
 	DriftRepairs  uint64    `json:"driftRepairs,omitempty"`
@@ -40,10 +37,16 @@ type State struct {
 
 // Network is what sweeps have learnt about a network.
 type Network struct {
-	Name     string         `json:"name"`
-	Swept    time.Time      `json:"swept,omitzero"`
+	Name  string    `json:"name"`
+	Swept time.Time `json:"swept,omitzero"`
+	// LeaseDir is the store that held the lease of a container being added.
 	LeaseDir string         `json:"leaseDir,omitempty"`
 	Subnets  []netip.Prefix `json:"subnets,omitempty"`
+	// Veths is set once the network is known to give its containers veths.
+	Veths bool `json:"veths,omitempty"`
+	// Watched holds addresses that a host port may lead to although no record
+	// says so. An ADD that gets one of them sweeps.
+	Watched []netip.Addr `json:"watched,omitempty"`
 }
 
 // BootID returns the kernel's name for this boot.
@@ -88,15 +91,15 @@ func (s Store) SaveState(state *State) error {
 	return errors.Join(err, file.Close())
 }
 
-// Stamp returns a place's stamp, whose Epoch is empty if it has none.
-func (s *State) Stamp(place backend.RuleSet) backend.Stamp {
-	if i := slices.IndexFunc(s.Stamps, func(stamp backend.Stamp) bool { return stamp.RuleSet == place }); i >= 0 {
+// Stamp returns a rule set's stamp, whose Epoch is empty if it has none.
+func (s *State) Stamp(set backend.RuleSet) backend.Stamp {
+	if i := slices.IndexFunc(s.Stamps, func(stamp backend.Stamp) bool { return stamp.RuleSet == set }); i >= 0 {
 		return s.Stamps[i]
 	}
-	return backend.Stamp{RuleSet: place}
+	return backend.Stamp{RuleSet: set}
 }
 
-// SetStamp replaces a place's stamp.
+// SetStamp replaces a rule set's stamp.
 func (s *State) SetStamp(stamp backend.Stamp) {
 	s.Stamps = slices.DeleteFunc(s.Stamps, func(old backend.Stamp) bool { return old.RuleSet == stamp.RuleSet })
 	if stamp.Epoch != "" {
@@ -111,4 +114,13 @@ func (s *State) Network(name string) *Network {
 		i, s.Networks = len(s.Networks), append(s.Networks, &Network{Name: name})
 	}
 	return s.Networks[i]
+}
+
+// Watch adds addresses to Watched. Past a few, one sweep is cheaper than the list.
+func (n *Network) Watch(addrs []netip.Addr) {
+	const most = 64
+	n.Watched = append(n.Watched, addrs...)
+	if len(n.Watched) > most {
+		n.Swept, n.Watched = time.Time{}, nil
+	}
 }

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -17,7 +18,11 @@ import (
 )
 
 // Store is a dataDir. Methods that write need the node lock.
-type Store struct{ Dir string }
+type Store struct {
+	Dir string
+	// Log, which may be nil, is told of a mapping file that cannot be used.
+	Log *slog.Logger
+}
 
 var (
 	// ErrNewer marks a file that a later release wrote. It is never changed.
@@ -29,8 +34,6 @@ var (
 const recordSuffix, tempSuffix = ".json", ".tmp"
 
 func (s Store) recordDir() string { return filepath.Join(s.Dir, "attachments") }
-
-func (s Store) indexDir() string { return filepath.Join(s.Dir, "addresses") }
 
 // Path returns where an attachment's record is kept.
 func (s Store) Path(key names.Key) string {
@@ -101,8 +104,26 @@ func (s Store) All() ([]*Record, []Unreadable, error) {
 	return all, unreadable, nil
 }
 
-// Save writes a record.
-func (s Store) Save(r *Record) error {
+// Put writes a record and makes it the owner of its addresses. It replaces
+// old, which may be nil.
+func (s Store) Put(r, old *Record) error {
+	if old != nil {
+		dropped := slices.DeleteFunc(old.Addrs(), func(addr netip.Addr) bool { return slices.Contains(r.Owned(), addr) })
+		if err := s.unclaim(r.Key(), dropped); err != nil {
+			return err
+		}
+	}
+	if err := s.Update(r); err != nil {
+		return err
+	}
+	if err := s.claim(r.Key(), r.Owned()); err != nil || !r.Untagged() {
+		return err
+	}
+	return s.NoteChain(r.Key().Chain(), r.Attachment)
+}
+
+// Update writes a record that gains no address.
+func (s Store) Update(r *Record) error {
 	r.Version = Version
 	data, err := json.Marshal(r)
 	if err != nil {
@@ -145,68 +166,33 @@ func removeFile(path string) error {
 	return os.Remove(path)
 }
 
-// Remove deletes an attachment's record and its claims on the addresses.
-func (s Store) Remove(key names.Key, addrs []netip.Addr) error {
-	return errors.Join(s.Unclaim(key, addrs), removeFile(s.Path(key)+tempSuffix), removeFile(s.Path(key)))
+// Removal is an attachment that is to go, and every address that it may own.
+type Removal struct {
+	Key   names.Key
+	Addrs []netip.Addr
 }
 
-func (s Store) indexPath(addr netip.Addr) string { return filepath.Join(s.indexDir(), addr.String()) }
-
-// Claimant returns the attachment that last claimed addr, or "". The index is
-// a hint that spares ADD reading every record: check it against the record.
-func (s Store) Claimant(addr netip.Addr) names.Key {
-	target, _ := os.Readlink(s.indexPath(addr))
-	if key, ok := names.ParseKey(strings.TrimSuffix(filepath.Base(target), recordSuffix)); ok {
-		return key
-	}
-	return ""
-}
-
-// Claim points the index at an attachment.
-func (s Store) Claim(key names.Key, addrs []netip.Addr) error {
-	for _, addr := range addrs {
-		link := func() error { return os.Symlink("../attachments/"+string(key)+recordSuffix, s.indexPath(addr)) }
-		err := inDir(s.indexDir(), link)
-		if errors.Is(err, os.ErrExist) {
-			if s.Claimant(addr) == key {
-				continue
-			}
-			if err = os.Remove(s.indexPath(addr)); err == nil {
-				err = link()
-			}
+// Remove comes after the rules are gone: a kill must leave a trail.
+func (s Store) Remove(all ...Removal) error {
+	errs := []error{s.editMapping(func(m Mapping) {
+		for _, gone := range all {
+			delete(m, gone.Key.Chain())
 		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// Unclaim drops those of the addresses from the index that point at no other key.
-func (s Store) Unclaim(key names.Key, addrs []netip.Addr) error {
-	var errs []error
-	for _, addr := range addrs {
-		if claimant := s.Claimant(addr); claimant == key || claimant == "" {
-			errs = append(errs, removeFile(s.indexPath(addr)))
-		}
+	})}
+	for _, gone := range all {
+		path := s.Path(gone.Key)
+		errs = append(errs, s.unclaim(gone.Key, gone.Addrs), s.ForgetCalls(gone.Key), removeFile(path+tempSuffix), removeFile(path))
 	}
 	return errors.Join(errs...)
 }
 
 // Tidy removes what a killed writer or a deleted record left behind.
 func (s Store) Tidy() error {
-	errs := []error{removeFile(s.mappingPath() + tempSuffix)}
+	errs := []error{removeFile(s.mappingPath() + tempSuffix), s.tidyIndex(), s.tidyCalls()}
 	files, _ := os.ReadDir(s.recordDir())
 	for _, file := range files {
 		if strings.HasSuffix(file.Name(), tempSuffix) {
 			errs = append(errs, removeFile(filepath.Join(s.recordDir(), file.Name())))
-		}
-	}
-	claims, _ := os.ReadDir(s.indexDir())
-	for _, claim := range claims {
-		path := filepath.Join(s.indexDir(), claim.Name())
-		if _, err := os.Stat(path); errors.Is(err, os.ErrNotExist) || claim.Type() != os.ModeSymlink {
-			errs = append(errs, removeFile(path))
 		}
 	}
 	return errors.Join(errs...)

@@ -19,7 +19,7 @@ const formatOne = `{"version":1,"network":"pods","containerID":"web","ifName":"e
 	`"masqueradeCIDRs":["10.1.0.0/16"],"snatTo":["192.0.2.9"]}},"wrapped":true,"adopted":true,"logFile":"/var/log/x","logLevel":"DEBUG"}` + "\n"
 
 func storeWith(t *testing.T, record string) Store {
-	s := Store{t.TempDir()}
+	s := Store{Dir: t.TempDir()}
 	if err := writeByRename(s.Path(web.Key()), []byte(record)); err != nil {
 		t.Fatal(err)
 	}
@@ -30,7 +30,7 @@ func TestFormatOneOpensWhole(t *testing.T) {
 	s := storeWith(t, formatOne)
 	r, err := s.Load(web.Key())
 	if err == nil {
-		err = s.Save(r)
+		err = s.Update(r)
 	}
 	if again, _ := os.ReadFile(s.Path(web.Key())); err != nil || string(again) != formatOne {
 		t.Errorf("got %s, %v", again, err)
@@ -61,7 +61,7 @@ func TestNewerIsToldFromDamaged(t *testing.T) {
 }
 
 func TestStateLastsOneBoot(t *testing.T) {
-	s := Store{t.TempDir()}
+	s := Store{Dir: t.TempDir()}
 	state := s.State("first")
 	state.Network("a long name, so that the next state is the shorter")
 	for _, repairs := range []uint64{1, 2} {

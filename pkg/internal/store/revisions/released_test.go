@@ -18,7 +18,7 @@ const fixture = "../testdata"
 func releasedSite(t *testing.T) (site, []*records.Record) {
 	s, dir := newSite(t), t.TempDir()
 	s.Expect(os.CopyFS(dir, os.DirFS(fixture+"/released"))).To(Succeed())
-	s.Store = Store{Dir: dir + "/policies"}
+	s.Store = Open(dir)
 	all, unreadable, err := records.Store{Dir: dir}.All()
 	s.Expect(err).NotTo(HaveOccurred())
 	s.Expect(unreadable).To(BeEmpty())
@@ -33,7 +33,7 @@ func TestAReleasedPolicyOpensWhole(t *testing.T) {
 	for _, record := range all {
 		want, err := parse(record.Entry, false, textsOf([]config.File{{Name: "/srv/policy/site.yaml", Data: text}}))
 		s.Expect(err).NotTo(HaveOccurred())
-		got, err := s.Load(record.Revision)
+		got, err := s.anew().Get(record.Revision)
 		s.Expect(err).NotTo(HaveOccurred())
 		s.Expect(got.SameInput(want)).To(BeTrue())
 
@@ -72,7 +72,7 @@ func TestS1ACacheOfAnotherLayoutLosesNothing(t *testing.T) {
 	for _, path := range caches {
 		s.Expect(os.WriteFile(path, seal([]byte("ip-masq cache 0\n\x02")), 0o600)).To(Succeed())
 	}
-	own, err := s.Load(running.ID)
+	own, err := s.anew().Get(running.ID)
 	s.Expect(err).NotTo(HaveOccurred())
 	s.Expect(own.Settings).To(Equal(running.Settings))
 	s.Expect(kept(s.add("pods", ""))).To(Equal([]string{"10.2.0.0/16"}))

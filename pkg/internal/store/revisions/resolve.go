@@ -7,9 +7,9 @@ import (
 	"ip-masq/pkg/internal/input/config"
 )
 
-// Resolve returns the configuration that a new container of network gets now.
+// Current returns the configuration that a new container of network gets now.
 // It writes nothing. With wrapped, the defaults are the bridge wrapper's.
-func (s Store) Resolve(network string, entry []byte, wrapped bool) (*Revision, error) {
+func (s *Store) Current(network string, entry []byte, wrapped bool) (*Revision, error) {
 	paths, err := config.EntryPaths(entry)
 	if err != nil {
 		return nil, err
@@ -43,7 +43,7 @@ func (s Store) Resolve(network string, entry []byte, wrapped bool) (*Revision, e
 }
 
 // withEntry returns the revision of an entry and of good's files.
-func (s Store) withEntry(good *Revision, entry []byte, wrapped bool) (*Revision, error) {
+func (s *Store) withEntry(good *Revision, entry []byte, wrapped bool) (*Revision, error) {
 	if good.Wrapped == wrapped && bytes.Equal(good.Entry, entry) {
 		return good, nil
 	}
@@ -54,9 +54,14 @@ func (s Store) withEntry(good *Revision, entry []byte, wrapped bool) (*Revision,
 	return s.cachedOrParsed(entry, wrapped, whole.texts)
 }
 
-func (s Store) cachedOrParsed(entry []byte, wrapped bool, t *texts) (*Revision, error) {
+func (s *Store) cachedOrParsed(entry []byte, wrapped bool, t *texts) (*Revision, error) {
 	id := revisionID(entry, wrapped, t.digest())
-	if r := s.readCache(id); r != nil {
+	// Lists are flattened once for each copy of them, so keep to one.
+	r := s.loaded[id]
+	if r == nil {
+		r = s.readCache(id)
+	}
+	if r != nil {
 		r.texts = t
 		return r, nil
 	}
@@ -64,6 +69,6 @@ func (s Store) cachedOrParsed(entry []byte, wrapped bool, t *texts) (*Revision, 
 	if err != nil {
 		return nil, err
 	}
-	r.Fresh = true
-	return r.named(id), nil
+	r.Fresh, s.loaded[id] = true, r.named(id)
+	return r, nil
 }

@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"ip-masq/pkg/internal/store/records"
 )
 
 const (
@@ -21,15 +23,24 @@ const (
 	temporaryName = ".new"
 )
 
-// Store is the folder of revisions: "policies" in the dataDir. Save and Prune
-// need the node's lock; the rest does not.
-type Store struct{ Dir string }
+// Store is the folder of revisions. Methods that write need the node's lock.
+// It is not for concurrent use.
+type Store struct {
+	Dir string
+	// loaded holds revisions by ID, which is a digest, so none goes stale.
+	loaded map[string]*Revision
+}
 
-func (s Store) revisionPath(id string) string { return filepath.Join(s.Dir, id+revisionSuffix) }
+// Open returns the store in a dataDir. It touches nothing.
+func Open(dataDir string) *Store {
+	return &Store{Dir: filepath.Join(dataDir, "policies"), loaded: map[string]*Revision{}}
+}
 
-func (s Store) cachePath(id string) string { return filepath.Join(s.Dir, id+cacheSuffix) }
+func (s *Store) revisionPath(id string) string { return filepath.Join(s.Dir, id+revisionSuffix) }
 
-func (s Store) networkPath(network string) string {
+func (s *Store) cachePath(id string) string { return filepath.Join(s.Dir, id+cacheSuffix) }
+
+func (s *Store) networkPath(network string) string {
 	sum := sha256.Sum256([]byte(network))
 	return filepath.Join(s.Dir, hex.EncodeToString(sum[:idBytes])+networkSuffix)
 }
@@ -38,31 +49,35 @@ func validID(id string) bool {
 	return len(id) == 2*idBytes && strings.Trim(id, "0123456789abcdef") == ""
 }
 
-// Load returns a stored revision. Its error wraps fs.ErrNotExist or ErrTorn
+// Get returns a stored revision. Its error wraps fs.ErrNotExist or ErrTorn
 // where that is the cause.
-func (s Store) Load(id string) (*Revision, error) {
+func (s *Store) Get(id string) (*Revision, error) {
 	if !validID(id) {
 		return nil, fmt.Errorf("stored policy %.40q: %w", id, fs.ErrNotExist)
+	}
+	if r := s.loaded[id]; r != nil {
+		return r, nil
 	}
 	if r := s.readCache(id); r != nil {
 		return r, nil
 	}
 	r, err := s.readStored(id)
 	if err == nil {
-		r.texts = nil
+		r.texts, s.loaded[id] = nil, r
 	}
 	return r, err
 }
 
-func (s Store) readCache(id string) *Revision {
+func (s *Store) readCache(id string) *Revision {
 	data, _ := os.ReadFile(s.cachePath(id)) // without it, the stored bytes are parsed
 	if r := decodeCache(data); r != nil {
-		return r.named(id)
+		s.loaded[id] = r.named(id)
+		return r
 	}
 	return nil
 }
 
-func (s Store) readStored(id string) (*Revision, error) {
+func (s *Store) readStored(id string) (*Revision, error) {
 	data, err := os.ReadFile(s.revisionPath(id))
 	if err != nil {
 		return nil, fmt.Errorf("reading a stored policy: %w", err)
@@ -74,19 +89,19 @@ func (s Store) readStored(id string) (*Revision, error) {
 	return r.named(id), nil
 }
 
-// LastGood returns the revision last saved for network. Its error wraps
+// LastGood returns the revision last marked good for network. Its error wraps
 // fs.ErrNotExist if there is none.
-func (s Store) LastGood(network string) (*Revision, error) {
+func (s *Store) LastGood(network string) (*Revision, error) {
 	mark, err := readMark(s.networkPath(network))
 	if err != nil {
 		return nil, fmt.Errorf("last good policy of network %q: %w", network, err)
 	}
-	return s.Load(mark.id)
+	return s.Get(mark.id)
 }
 
-// Save stores r, unless it is there already, as network's last good revision.
-func (s Store) Save(network string, r *Revision) error {
-	if err := s.put(r); err != nil {
+// MarkGood stores r as network's last good revision.
+func (s *Store) MarkGood(network string, r *Revision) error {
+	if err := s.Put(r); err != nil {
 		return err
 	}
 	path := s.networkPath(network)
@@ -96,7 +111,8 @@ func (s Store) Save(network string, r *Revision) error {
 	return s.write(path, []byte(r.ID+" "+network+"\n"))
 }
 
-func (s Store) put(r *Revision) error {
+// Put stores r, unless it is there already.
+func (s *Store) Put(r *Revision) error {
 	if r.texts == nil {
 		return nil
 	}
@@ -112,7 +128,7 @@ func (s Store) put(r *Revision) error {
 	return s.write(s.cachePath(r.ID), r.encodeCache())
 }
 
-func (s Store) write(path string, data []byte) error {
+func (s *Store) write(path string, data []byte) error {
 	temporary := filepath.Join(s.Dir, temporaryName)
 	err := os.MkdirAll(s.Dir, 0o700)
 	if err == nil {
@@ -129,7 +145,7 @@ func (s Store) write(path string, data []byte) error {
 }
 
 // Networks returns, in order, the networks that have a last good revision.
-func (s Store) Networks() ([]string, error) {
+func (s *Store) Networks() ([]string, error) {
 	marks, _, err := s.list()
 	var networks []string
 	for _, m := range marks {
@@ -140,10 +156,14 @@ func (s Store) Networks() ([]string, error) {
 }
 
 // Prune removes the revisions that are neither in use nor a network's last good.
-func (s Store) Prune(inUse map[string]bool) error {
+func (s *Store) Prune(all []*records.Record) error {
 	marks, ids, err := s.list()
 	if err != nil {
 		return err
+	}
+	inUse := map[string]bool{}
+	for _, r := range all {
+		inUse[r.Revision] = true
 	}
 	for _, id := range ids {
 		if inUse[id] || slices.ContainsFunc(marks, func(m mark) bool { return m.id == id }) {
@@ -174,7 +194,7 @@ func readMark(path string) (mark, error) {
 	return mark{id: id, network: network}, nil
 }
 
-func (s Store) list() (marks []mark, ids []string, err error) {
+func (s *Store) list() (marks []mark, ids []string, err error) {
 	entries, err := os.ReadDir(s.Dir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, nil, fmt.Errorf("listing stored policies: %w", err)

@@ -12,17 +12,18 @@ import (
 	. "github.com/onsi/gomega"
 
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/store/records"
 )
 
 // site is a store and a folder of policy files.
 type site struct {
 	*WithT
-	Store
+	*Store
 	policies string
 }
 
 func newSite(t *testing.T) site {
-	return site{WithT: NewWithT(t), Store: Store{Dir: t.TempDir() + "/policies"}, policies: t.TempDir()}
+	return site{WithT: NewWithT(t), Store: Open(t.TempDir()), policies: t.TempDir()}
 }
 
 func (s site) put(name, text string) {
@@ -33,11 +34,14 @@ func (s site) entry(more string) []byte {
 	return fmt.Appendf(nil, `{"configPaths": [%q]%s}`, s.policies, more)
 }
 
+// anew returns the store as the next process finds it.
+func (s site) anew() *Store { return Open(filepath.Dir(s.Dir)) }
+
 // add does with the store what an ADD does.
 func (s site) add(network, more string) *Revision {
-	r, err := s.Resolve(network, s.entry(more), false)
+	r, err := s.anew().Current(network, s.entry(more), false)
 	s.Expect(err).NotTo(HaveOccurred())
-	s.Expect(s.Save(network, r)).To(Succeed())
+	s.Expect(s.MarkGood(network, r)).To(Succeed())
 	return r
 }
 
@@ -51,9 +55,9 @@ func kept(r *Revision) (ranges []string) {
 func TestTheSecondAddParsesNothing(t *testing.T) {
 	s := newSite(t)
 	s.put("a", "nonMasqueradeCIDRs: [10.1.0.1/16]")
-	_, err := s.Resolve("pods", s.entry(""), false)
+	_, err := s.anew().Current("pods", s.entry(""), false)
 	s.Expect(err).NotTo(HaveOccurred())
-	s.Expect(s.Dir).NotTo(BeADirectory(), "Resolve writes nothing")
+	s.Expect(s.Dir).NotTo(BeADirectory(), "Current writes nothing")
 
 	first := s.add("pods", "")
 	written, _ := os.Stat(s.revisionPath(first.ID))
@@ -73,7 +77,7 @@ func TestEveryInputChangesTheID(t *testing.T) {
 	ids[s.add("pods", "").ID] = true
 	s.Expect(os.Rename(s.policies+"/a", s.policies+"/b")).To(Succeed())
 	ids[s.add("pods", "").ID] = true
-	wrapped, err := s.Resolve("pods", s.entry(""), true)
+	wrapped, err := s.anew().Current("pods", s.entry(""), true)
 	s.Expect(err).NotTo(HaveOccurred())
 	ids[wrapped.ID] = true
 	s.Expect(ids).To(HaveLen(5))
@@ -114,11 +118,11 @@ func TestWhatTheLastGoodPolicyDoesNotCover(t *testing.T) {
 	s := newSite(t)
 	s.put("a", "nonMasqueradeCIDRs: [10.1.0.0/16]")
 	s.add("pods", "")
-	_, err := s.Resolve("pods", s.entry(`,"sweep":"x"`), false)
+	_, err := s.anew().Current("pods", s.entry(`,"sweep":"x"`), false)
 	s.Expect(err).To(MatchError(ContainSubstring(`conflist: invalid sweep "x"`)))
 
 	s.put("a", "\nmasquerade: 9")
-	_, err = s.Resolve("another", s.entry(""), false)
+	_, err = s.anew().Current("another", s.entry(""), false)
 	s.Expect(err).To(MatchError(ContainSubstring(`/a:2: invalid masquerade "9"`)))
 
 	s.Expect(os.Remove(s.policies + "/a")).To(Succeed())
@@ -135,14 +139,14 @@ func TestATornRevisionIsParsedAfreshAndRewritten(t *testing.T) {
 		s.Expect(os.WriteFile(s.revisionPath(id), torn, 0o600)).To(Succeed())
 		s.Expect(os.WriteFile(s.cachePath(id), torn, 0o600)).To(Succeed())
 		s.Expect(os.WriteFile(s.networkPath("pods"), nil, 0o600)).To(Succeed())
-		s.Expect(s.Load(id)).Error().To(MatchError(ErrTorn))
+		s.Expect(s.anew().Get(id)).Error().To(MatchError(ErrTorn))
 		s.Expect(kept(s.add("pods", ""))).To(Equal([]string{"10.1.0.0/16"}))
-		s.Expect(s.LastGood("pods")).To(HaveField("ID", id))
+		s.Expect(s.anew().LastGood("pods")).To(HaveField("ID", id))
 	}
 	s.Expect(os.Remove(s.cachePath(id))).To(Succeed())
 	s.Expect(os.WriteFile(s.revisionPath(id), []byte(magic+"3\n"), 0o600)).To(Succeed())
-	s.Expect(s.Load(id)).Error().To(MatchError(ContainSubstring(`format version "3"`)))
-	s.Expect(s.Load("../lock")).Error().To(MatchError(fs.ErrNotExist))
+	s.Expect(s.anew().Get(id)).Error().To(MatchError(ContainSubstring(`format version "3"`)))
+	s.Expect(s.anew().Get("../lock")).Error().To(MatchError(fs.ErrNotExist))
 }
 
 func TestPrune(t *testing.T) {
@@ -150,15 +154,15 @@ func TestPrune(t *testing.T) {
 	s.Expect(s.Prune(nil)).To(Succeed())
 	unused, used := s.add("b", `,"yieldMark":1`), s.add("b", `,"yieldMark":2`)
 	latest, other := s.add("b", ""), s.add("a", `,"yieldMark":3`)
-	s.Expect(s.Prune(map[string]bool{used.ID: true})).To(Succeed())
-	s.Expect(s.Load(unused.ID)).Error().To(MatchError(fs.ErrNotExist))
+	s.Expect(s.Prune([]*records.Record{{Revision: used.ID}})).To(Succeed())
+	s.Expect(s.anew().Get(unused.ID)).Error().To(MatchError(fs.ErrNotExist))
 	for _, r := range []*Revision{used, latest, other} {
-		s.Expect(s.Load(r.ID)).To(HaveField("Entry", r.Entry))
+		s.Expect(s.anew().Get(r.ID)).To(HaveField("Entry", r.Entry))
 	}
 	s.Expect(s.Networks()).To(Equal([]string{"a", "b"}))
 
-	s.Expect(s.Save("b", unused)).To(Succeed())
-	s.Expect(s.LastGood("b")).To(HaveField("ID", unused.ID), "pruned between Resolve and Save")
+	s.Expect(s.MarkGood("b", unused)).To(Succeed())
+	s.Expect(s.anew().LastGood("b")).To(HaveField("ID", unused.ID), "pruned between Current and MarkGood")
 }
 
 // A field added to config.Source fails here until the codec stores it.

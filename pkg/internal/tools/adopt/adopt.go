@@ -43,14 +43,14 @@ func (n Network) Unadopted() ([]Container, error) {
 	if err != nil {
 		return nil, err
 	}
-	live, err := n.Node.Live()
+	known, err := n.Node.Inventory()
 	if err != nil {
 		return nil, err
 	}
 	return StillRunning(slices.DeleteFunc(append(cached, leased...), func(c Container) bool {
 		// Under a meta-plugin, the record may have the other network's name.
 		isRecorded := func(r *records.Record) bool { return r.ContainerID == c.ContainerID && r.IfName == c.IfName }
-		return c.Network != n.List.Name() || slices.ContainsFunc(live, isRecorded)
+		return c.Network != n.List.Name() || slices.ContainsFunc(known.Live, isRecorded)
 	})), nil
 }
 
@@ -84,7 +84,7 @@ func (n Network) adopt(c Container) error {
 	}
 	request := node.Request{
 		Network: c.Network, ContainerID: c.ContainerID, IfName: c.IfName,
-		Result: c.result, Entry: call.Entry, LeaseDir: string(n.List.Network().Store), Adopt: true,
+		Result: c.result, Entry: call.Entry, Leases: n.List.Network().Store, Adopt: true,
 	}
 	if request.Container, err = call.Container(c.cniArgs); err == nil {
 		err = n.Node.Add(request)

@@ -60,7 +60,7 @@ func StillRunning(candidates []Container) []Container {
 			doubtful = append(doubtful, c.addresses()...)
 		}
 	}
-	answers := links.Answering(doubtful)
+	answers := links.Kernel{}.Answering(doubtful)
 	return slices.DeleteFunc(candidates, func(c Container) bool {
 		return len(c.hostLinks()) == 0 && !slices.ContainsFunc(c.addresses(), func(addr netip.Addr) bool { return answers[addr] })
 	})

@@ -3,10 +3,12 @@ package doctor
 
 import (
 	"fmt"
-	"strings"
+	"log/slog"
 
-	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/base/words"
+	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/store/logging"
 )
 
 // Level says how much a finding matters.
@@ -29,27 +31,25 @@ type Finding struct {
 }
 
 type exam struct {
-	*node.Survey
-	node     *node.Node
+	*Survey
 	findings []Finding
 }
 
 // Examine runs every check. Its error says what could not be looked at.
-func Examine(n *node.Node) ([]Finding, error) {
-	survey, err := n.Survey()
+func Examine(dataDir string, log *slog.Logger) ([]Finding, error) {
+	survey, err := takeSurvey(session.NewHost(dataDir, logging.ForCommand(log)))
 	if err != nil {
 		return nil, err
 	}
-	e := exam{Survey: survey, node: n}
+	e := exam{Survey: survey}
 	e.checkBackends()
 	e.checkForwarding()
 	e.checkConntrack()
 	e.checkPolicies()
 	e.checkDrift()
 	e.checkStale()
-	if err := e.checkRivals(); err != nil {
-		return e.findings, err
-	}
+	e.checkLeases()
+	e.checkRivals()
 	return e.findings, survey.Unread
 }
 
@@ -66,19 +66,10 @@ func (e *exam) otherwise(check, message string) {
 
 // command returns a call of our own tool on this node.
 func (e *exam) command(name string) string {
-	if dir := e.node.Store().Dir; dir != config.DefaultDataDir {
-		return "ip-masq " + name + " --data-dir " + quote(dir)
+	if dir := e.Store().Dir; dir != config.DefaultDataDir {
+		return "ip-masq " + name + " --data-dir " + words.Quote(dir)
 	}
 	return "ip-masq " + name
-}
-
-// quote makes text one word for a shell.
-func quote(text string) string {
-	const plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./:,=+@%"
-	if text != "" && strings.Trim(text, plain) == "" {
-		return text
-	}
-	return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'"
 }
 
 func count(n int, noun string) string {

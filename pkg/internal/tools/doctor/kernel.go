@@ -9,22 +9,22 @@ import (
 	"strconv"
 	"strings"
 
-	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/records"
 )
 
 func (e *exam) checkBackends() {
 	const check = "backend"
-	if e.NFTablesFault == "" {
+	if e.Kernel.NFTablesFault == "" {
 		e.add(OK, check, "nftables works", "")
 	} else {
-		e.add(OK, check, "nftables is not used: "+e.NFTablesFault, "")
+		e.add(OK, check, "nftables is not used: "+e.Kernel.NFTablesFault, "")
 	}
-	for _, own := range e.Own {
+	for _, own := range e.Kernel.IPTables {
 		e.add(OK, check, fmt.Sprintf("%s is %s %s%s", own.Path, own.Backend, own.Version, describeLacks(own)), "")
 	}
-	if e.NFTablesFault != "" && !slices.ContainsFunc(e.Own, func(own node.OwnIPTables) bool { return !own.NoNAT }) {
+	if e.Kernel.NFTablesFault != "" && !slices.ContainsFunc(e.Kernel.IPTables, func(own backend.OwnIPTables) bool { return !own.NoNAT }) {
 		e.add(Fault, check, "neither nftables nor iptables can do NAT here; install iptables if it is missing, and load its modules",
 			"modprobe -a iptable_nat xt_MASQUERADE xt_conntrack xt_mark")
 		return
@@ -37,7 +37,7 @@ func (e *exam) checkBackends() {
 	}
 }
 
-func describeLacks(own node.OwnIPTables) string {
+func describeLacks(own backend.OwnIPTables) string {
 	switch {
 	case own.NoNAT:
 		return ", and cannot do NAT"

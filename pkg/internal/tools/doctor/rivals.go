@@ -28,22 +28,22 @@ const (
 )
 
 func (o other) against(r *records.Record, addr netip.Addr) outcome {
-	const ourNFTPriority = srcnat - 20
+	const ourNFTPriority = backend.SourceNATPriority - 20
 	family := plan.FamilyOf(addr)
 	switch {
 	case !o.covers(addr):
 		return missesContainers
-	case r.Backend == backend.NFTables && o.priority > ourNFTPriority:
+	case r.Backend == backend.NFTables && o.Priority > ourNFTPriority:
 		return loses
 	case r.Backend == backend.NFTables:
 		return wins
-	case o.place == backend.RuleSetOf(r.Backend, family) && o.aheadOfUs:
+	case o.RuleSet == backend.RuleSetOf(r.Backend, family) && o.AheadOfUs:
 		return winsUntilSync
-	case o.place == backend.RuleSetOf(r.Backend, family):
+	case o.RuleSet == backend.RuleSetOf(r.Backend, family):
 		return loses
-	case o.priority < srcnat, r.Missing(family).NETMAP:
+	case o.Priority < backend.SourceNATPriority, r.Missing(family).NETMAP:
 		return wins
-	case o.priority == srcnat:
+	case o.Priority == backend.SourceNATPriority:
 		return dependsOnLoadOrder
 	}
 	return loses
@@ -56,23 +56,23 @@ type rival struct {
 	removals      []string
 }
 
-func (e *exam) checkRivals() error {
-	others, err := othersInNFTables(e.IPTables)
-	if err != nil {
-		return err
+func (e *exam) checkRivals() {
+	var others []other
+	for _, o := range e.Kernel.Rivals {
+		others = append(others, other(o))
 	}
-	for _, table := range e.IPTables {
-		others = append(others, othersInIPTables(table)...)
+	for _, err := range e.Kernel.Unread {
+		e.add(Warning, "masqueraders", err.Error(), "")
 	}
 	var rivals []*rival
 	for _, o := range others {
 		author := o.author()
-		if o.accepts || author == portmapName {
+		if o.Accepts || author == portmapName {
 			continue
 		}
-		i := slices.IndexFunc(rivals, func(r *rival) bool { return r.author == author && r.where == o.where })
+		i := slices.IndexFunc(rivals, func(r *rival) bool { return r.author == author && r.where == o.Where })
 		if i < 0 {
-			i, rivals = len(rivals), append(rivals, &rival{author: author, where: o.where})
+			i, rivals = len(rivals), append(rivals, &rival{author: author, where: o.Where})
 		}
 		worst := missesContainers
 		for _, r := range e.Live {
@@ -80,8 +80,8 @@ func (e *exam) checkRivals() error {
 				worst = max(worst, o.against(r, addr))
 			}
 		}
-		if worst > missesContainers && !slices.Contains(rivals[i].removals, o.remove) {
-			rivals[i].removals = append(rivals[i].removals, o.remove)
+		if worst > missesContainers && !slices.Contains(rivals[i].removals, o.Remove) {
+			rivals[i].removals = append(rivals[i].removals, o.Remove)
 		}
 		rivals[i].outcome = max(rivals[i].outcome, worst)
 	}
@@ -90,7 +90,6 @@ func (e *exam) checkRivals() error {
 	}
 	e.otherwise("masqueraders", "no other rule masquerades")
 	e.checkAccepts(others)
-	return nil
 }
 
 func (e *exam) reportRival(r *rival) {
@@ -125,11 +124,11 @@ func (e *exam) checkAccepts(others []other) {
 	const check = "accept"
 	var said []string
 	for _, o := range others {
-		if !o.accepts || strings.Contains(o.trail, " CNI-") {
+		if !o.Accepts || strings.Contains(o.Trail, " CNI-") {
 			continue
 		}
-		destinations := []netip.Prefix{o.destination}
-		if !o.destination.IsValid() && o.ipsec {
+		destinations := []netip.Prefix{o.Destination}
+		if !o.Destination.IsValid() && o.IPsec {
 			destinations = ipsecDestinations()
 		}
 		for _, destination := range destinations {
@@ -137,7 +136,7 @@ func (e *exam) checkAccepts(others []other) {
 			if id := network + destination.String(); network != "" && !slices.Contains(said, id) {
 				said = append(said, id)
 				e.add(Warning, check, fmt.Sprintf("an ACCEPT (%s) spares %s from NAT, but network %s masquerades it all the same; exempt it here too",
-					o.where, destination, network),
+					o.Where, destination, network),
 					e.writePolicy(network, "exempt-"+names.Hash([]byte(destination.String()), 6)+".yaml", fmt.Sprintf("nonMasqueradeCIDRs: [%q]", destination)))
 			}
 		}
@@ -147,13 +146,13 @@ func (e *exam) checkAccepts(others []other) {
 // overridden returns a network whose plain masquerade undoes an ACCEPT, or "".
 func (e *exam) overridden(o other, destination netip.Prefix) string {
 	for _, r := range e.Live {
-		p, err := e.node.Policy(r)
+		p, err := e.PolicyOf(r)
 		for _, addr := range r.Owned() {
 			if err != nil || !destination.IsValid() || destination.Addr().Is4() != addr.Is4() || !o.covers(addr) {
 				continue
 			}
 			d := p.Decide(r.Subject(), policy.Flow{Source: addr, Destination: netipx.PrefixLastIP(destination), Protocol: policy.TCP})
-			stopped := d.Late && o.place == backend.RuleSetOf(r.Backend, plan.FamilyOf(addr))
+			stopped := d.Late && o.RuleSet == backend.RuleSetOf(r.Backend, plan.FamilyOf(addr))
 			// What a list or an snat entry asks for is meant.
 			if d.Verdict == policy.Masquerade && d.Layer == "" && !stopped {
 				return r.Network

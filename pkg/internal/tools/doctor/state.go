@@ -7,10 +7,9 @@ import (
 	"path/filepath"
 	"slices"
 
-	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/rules/foreign"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/policy"
 )
@@ -18,13 +17,13 @@ import (
 // writePolicy returns the commands that add a policy file to a network.
 func (e *exam) writePolicy(network, name, content string) string {
 	var paths []string
-	if i := slices.IndexFunc(e.Networks, func(n node.NetworkSurvey) bool { return n.Name == network && n.Current != nil }); i >= 0 {
+	if i := slices.IndexFunc(e.Networks, func(n NetworkSurvey) bool { return n.Name == network && n.Current != nil }); i >= 0 {
 		paths = e.Networks[i].Current.Settings.ConfigPaths
 	}
 	var lastFile policy.Origin
 	for _, path := range paths {
 		if isFolder(path) {
-			return fmt.Sprintf("mkdir -p %s && echo %s > %s && %s", quote(path), quote(content), quote(filepath.Join(path, name)), e.command("sync"))
+			return fmt.Sprintf("mkdir -p %s && echo %s > %s && %s", words.Quote(path), words.Quote(content), words.Quote(filepath.Join(path, name)), e.command("sync"))
 		}
 		lastFile.File = path
 	}
@@ -47,9 +46,9 @@ func (e *exam) edit(at policy.Origin) string {
 		return `find /etc/cni/net.d -type f -exec grep -q '"ip-masq"' {} ';' -exec ${EDITOR:-vi} {} ';'`
 	}
 	if _, err := os.Lstat(at.File); err != nil && isFolder(at.File) {
-		return "mkdir -p " + quote(at.File) + " && " + e.command("sync")
+		return "mkdir -p " + words.Quote(at.File) + " && " + e.command("sync")
 	}
-	return fmt.Sprintf("${EDITOR:-vi} +%d %s && %s", max(at.Line, 1), quote(at.File), e.command("sync"))
+	return fmt.Sprintf("${EDITOR:-vi} +%d %s && %s", max(at.Line, 1), words.Quote(at.File), e.command("sync"))
 }
 
 func (e *exam) checkPolicies() {
@@ -76,49 +75,17 @@ func (e *exam) checkPolicies() {
 func (e *exam) checkDrift() {
 	const check = "drift"
 	for _, place := range backend.RuleSets() {
-		if drift := e.Drift[place]; len(drift) > 0 {
-			e.add(Fault, check, fmt.Sprintf("%s differs from the records: %s", place, node.Summary(drift)), e.command("sync"))
+		if drift := e.Drifts[place]; len(drift) > 0 {
+			e.add(Fault, check, fmt.Sprintf("%s differs from the records: %s", place, words.Summary(drift)), e.command("sync"))
 		}
 	}
 	for _, u := range e.Unreadable {
 		if errors.Is(u.Err, records.ErrCorrupt) {
 			e.add(Warning, check, fmt.Sprintf("%v; the container keeps its rules, but sync cannot reach it until it restarts", u.Err),
-				"rm "+quote(e.node.Store().Path(u.Key)))
+				"rm "+words.Quote(e.Store().Path(u.Key)))
 		} else {
 			e.add(OK, check, "not checked: "+u.Err.Error(), "")
 		}
 	}
 	e.otherwise(check, "the kernel agrees with the records of "+count(len(e.Live), "attachment"))
-}
-
-func (e *exam) checkStale() {
-	const check = "stale"
-	claims := map[foreign.HostPort]int{}
-	for _, rules := range e.Others {
-		for _, port := range rules.HostPorts {
-			claims[port]++
-		}
-	}
-	dead := slices.DeleteFunc(slices.Clone(e.Suspects), func(f node.Finding) bool { return !f.Removed })
-	for _, f := range dead {
-		for _, port := range f.HostPorts {
-			claims[port]--
-		}
-	}
-	harmless := 0
-	for _, f := range dead {
-		if i := slices.IndexFunc(f.HostPorts, func(port foreign.HostPort) bool { return claims[port] > 0 }); i >= 0 {
-			e.add(Fault, check, fmt.Sprintf("%s of dead container %s holds port %d, which a live one has too (%s)",
-				f.Object, f.ContainerID, f.HostPorts[i].Port, f.Reason), e.command("gc"))
-		} else {
-			harmless++
-		}
-	}
-	if harmless > 0 {
-		e.add(Warning, check, "dead containers have left "+count(harmless, "chain")+" or records; gc --dry-run lists them", e.command("gc"))
-	}
-	if doubtful := len(e.Suspects) - len(dead); doubtful > 0 {
-		e.add(OK, check, count(doubtful, "suspect")+" kept for want of proof; gc --dry-run says why", "")
-	}
-	e.otherwise(check, "no rules of dead containers")
 }

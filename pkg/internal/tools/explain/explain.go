@@ -9,7 +9,7 @@ import (
 	"slices"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/rules/plan"
@@ -56,12 +56,8 @@ const OwnAddress = "the node's own address"
 // Running explains a flow from the container that query names: by its ID or
 // the start of it, its pod's or job's name, or an address. It fills in the
 // flow's Source, and its OutInterface if that is empty.
-func Running(n *node.Node, query string, flow policy.Flow) (*Answer, error) {
-	live, err := n.Live()
-	if err != nil {
-		return nil, err
-	}
-	attachments, err := findContainer(live, query)
+func Running(n *inventory.Snapshot, query string, flow policy.Flow) (*Answer, error) {
+	attachments, err := findContainer(n.Live, query)
 	if err != nil {
 		return nil, err
 	}
@@ -69,7 +65,7 @@ func Running(n *node.Node, query string, flow policy.Flow) (*Answer, error) {
 	if r, flow.Source = chooseSource(attachments, query, flow.Destination); r == nil {
 		return nil, fmt.Errorf("%q has no address in the family of %s", query, flow.Destination)
 	}
-	p, err := n.Policy(r)
+	p, err := n.PolicyOf(r)
 	if err != nil {
 		return nil, err
 	}
@@ -87,25 +83,25 @@ func Running(n *node.Node, query string, flow policy.Flow) (*Answer, error) {
 }
 
 // compareWithToday adds how the kernel and the policy files differ from r.
-func (a *Answer) compareWithToday(n *node.Node, r *records.Record) {
+func (a *Answer) compareWithToday(n *inventory.Snapshot, r *records.Record) {
 	drift, err := n.Drift(r)
 	if a.Drift = append(a.Drift, drift...); err != nil {
 		a.note("the kernel's rules could not be checked: %v", err)
 	}
-	rev, err := n.Revision(r)
+	rev, err := n.RevisionOf(r)
 	if err != nil {
 		return // Running has reported it
 	}
 	if _, err := rev.Settings.Policy(r.Container); err != nil {
 		a.note("the container's request is no longer allowed, and is not in force: %v", err)
 	}
-	switch today, err := n.Revisions().Resolve(r.Network, rev.Entry, rev.Wrapped); {
+	switch today, err := n.Today(r); {
 	case err != nil || today.Fault != nil:
 		if err == nil {
 			err = today.Fault
 		}
 		a.note("the policy files are bad: %v", err)
-	case today.ID != r.Revision:
+	case !today.SameInput(rev):
 		a.note("the policy files have changed since this container got its rules; ip-masq sync applies them")
 	}
 }

@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"strings"
 
-	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/store/records"
 )
 
@@ -33,7 +33,7 @@ func findContainer(live []*records.Record, query string) ([]*records.Record, err
 		}
 		slices.Sort(ids)
 		if ids = slices.Compact(ids); len(ids) > 1 {
-			return nil, fmt.Errorf("%q fits %d containers: %s; give an ID or an address", query, len(ids), node.Summary(ids))
+			return nil, fmt.Errorf("%q fits %d containers: %s; give an ID or an address", query, len(ids), words.Summary(ids))
 		}
 		if len(found) > 0 {
 			return found, nil

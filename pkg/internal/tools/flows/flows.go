@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/store/records"
@@ -38,24 +38,10 @@ type Flow struct {
 }
 
 // Each passes every tracked connection of a container to visit.
-func Each(n *node.Node, visit func(Flow)) error {
-	bootID, err := records.BootID()
-	if err != nil {
-		return err
-	}
-	all, err := n.Records()
-	if err != nil {
-		return err
-	}
-	// Dead containers count: their connections stay theirs until they are swept.
+func Each(n *inventory.Snapshot, visit func(Flow)) error {
 	owners := map[netip.Addr]*owner{}
-	for _, r := range all {
-		if r.BootID == bootID {
-			o := newOwner(n, r)
-			for _, addr := range r.Owned() {
-				owners[addr] = o
-			}
-		}
+	for addr, r := range n.Owners() {
+		owners[addr] = newOwner(n, r)
 	}
 	return conntrack.Each(func(entry conntrack.Flow) {
 		if o := owners[entry.Original.Source.Addr()]; o != nil {
@@ -66,19 +52,11 @@ func Each(n *node.Node, visit func(Flow)) error {
 
 // Follow passes each new connection of a container to visit, until ctx ends.
 // It calls ready once it listens, and lost whenever the kernel dropped events.
-func Follow(ctx context.Context, n *node.Node, ready func(), visit func(Flow), lost func()) error {
-	bootID, err := records.BootID()
-	if err != nil {
-		return err
-	}
-	// Better to fail now than to print nothing for ever.
-	if _, err := n.Records(); err != nil {
-		return err
-	}
+func Follow(ctx context.Context, n *inventory.Snapshot, ready func(), visit func(Flow), lost func()) error {
 	if events, _ := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_events"); strings.TrimSpace(string(events)) == "0" {
 		return errors.New("the kernel sends no conntrack events; run: sysctl -w net.netfilter.nf_conntrack_events=1")
 	}
-	owners := recentOwners{node: n, bootID: bootID, byAddress: map[netip.Addr]*owner{}}
+	owners := recentOwners{node: n, emptied: time.Now(), byAddress: map[netip.Addr]*owner{}}
 	return conntrack.Follow(ctx, ready, func(entry conntrack.Flow) {
 		if o := owners.find(entry.Original.Source.Addr(), time.Now()); o != nil {
 			visit(o.flow(entry))
@@ -95,8 +73,8 @@ type owner struct {
 	read     time.Time
 }
 
-func newOwner(n *node.Node, r *records.Record) *owner {
-	p, _ := n.Policy(r) // if it is lost, snat merely shows as masquerade
+func newOwner(n *inventory.Snapshot, r *records.Record) *owner {
+	p, _ := n.PolicyOf(r) // if it is lost, snat merely shows as masquerade
 	return &owner{names: r.Attachment, key: r.Key(), identity: r.Container.Identity(), snat: p.SNAT}
 }
 
@@ -145,8 +123,7 @@ func protocolName(p policy.Protocol) string {
 // recentOwners finds owners while containers come and go. It asks the address
 // index for every event, because an address may change hands at any moment.
 type recentOwners struct {
-	node      *node.Node
-	bootID    string
+	node      *inventory.Snapshot
 	byAddress map[netip.Addr]*owner
 	emptied   time.Time
 }
@@ -163,13 +140,15 @@ func (c *recentOwners) find(addr netip.Addr, now time.Time) *owner {
 		return nil
 	}
 	r, _ := c.node.Store().Load(key) // doctor reports a damaged record
-	if r == nil || r.BootID != c.bootID || !slices.Contains(r.Owned(), addr) {
+	if r == nil || r.BootID != c.node.State.BootID || !slices.Contains(r.Owned(), addr) {
 		return nil
 	}
 	// IPv6 addresses are seldom reused, and the node caches every policy it loads.
 	if now.Sub(c.emptied) > kept {
 		clear(c.byAddress)
-		c.node, c.emptied = node.Open(c.node.Store().Dir, slog.New(slog.DiscardHandler)), now
+		if fresh, err := inventory.Read(c.node.Store().Dir, slog.New(slog.DiscardHandler)); err == nil {
+			c.node, c.emptied = fresh, now
+		}
 	}
 	o := newOwner(c.node, r)
 	o.read, c.byAddress[addr] = now, o

@@ -96,7 +96,7 @@ func (in Installer) prepare(n network) error {
 		if err := n.node.Status(n.list.Name(), call.Entry, false); err != nil {
 			return err
 		}
-		lock, err := nodelock.Take(n.node.Store().Dir, "install")
+		lock, err := nodelock.Take(n.dataDir, "install")
 		if err != nil {
 			return err
 		}
@@ -115,7 +115,7 @@ func (in Installer) prepare(n network) error {
 	if in.DryRun {
 		return nil
 	}
-	return n.node.Revisions().Save(n.list.Name(), rev)
+	return n.policies.MarkGood(n.list.Name(), rev)
 }
 
 // placeEntry returns the path that the list has afterwards.

@@ -76,12 +76,14 @@ func (in Installer) dataDirOf(file conflist.File) (string, error) {
 
 // network is a conflist and the node that keeps its records.
 type network struct {
-	list conflist.List
-	node *node.Node
+	list     conflist.List
+	node     *node.Node
+	dataDir  string
+	policies *revisions.Store
 }
 
 func (in Installer) openNetwork(dataDir string, c conflist.List) network {
-	return network{c, node.Open(dataDir, in.Log)}
+	return network{c, node.Open(dataDir, in.Log), dataDir, revisions.Open(dataDir)}
 }
 
 // resolve returns the policy that a new container would get.
@@ -90,7 +92,7 @@ func (n network) resolve() (*revisions.Revision, error) {
 	if err != nil {
 		return nil, err
 	}
-	return n.node.Revisions().Resolve(n.list.Name(), call.Entry, false)
+	return n.policies.Current(n.list.Name(), call.Entry, false)
 }
 
 func (in Installer) removePending(paths ...string) {

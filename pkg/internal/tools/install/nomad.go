@@ -9,6 +9,7 @@ import (
 
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/store/revisions"
 )
 
 const (
@@ -30,8 +31,7 @@ func (in Installer) InstallNomad() error {
 	if err != nil {
 		return err
 	}
-	policies := node.Open(config.DefaultDataDir, in.Log).Revisions()
-	if _, err := policies.Resolve("nomad", []byte("{}"), true); err != nil {
+	if _, err := revisions.Open(config.DefaultDataDir).Current("nomad", []byte("{}"), true); err != nil {
 		return fmt.Errorf("not installing, because allocations would fail to start: %w", err)
 	}
 	if err := in.placeBinary(dir); err != nil {
@@ -121,12 +121,12 @@ func isWrapperLink(path string) bool {
 }
 
 func (in Installer) handBack(host *node.Node) error {
-	all, err := host.Records()
+	known, err := host.Inventory()
 	if err != nil {
 		return err
 	}
 	var networks []string
-	for _, r := range all {
+	for _, r := range known.Records {
 		if r.Wrapped && !slices.Contains(networks, r.Network) {
 			networks = append(networks, r.Network)
 		}

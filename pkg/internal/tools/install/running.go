@@ -34,11 +34,11 @@ func (in Installer) repairRecorded(n network) error {
 	if in.DryRun || in.Watched {
 		return nil
 	}
-	live, err := n.node.Live()
+	known, err := n.node.Inventory()
 	if err != nil {
 		return err
 	}
-	lacking := slices.DeleteFunc(live, func(r *records.Record) bool {
+	lacking := slices.DeleteFunc(known.Live, func(r *records.Record) bool {
 		return r.Network != n.list.Name() || n.node.Check(r.Attachment, nil) == nil
 	})
 	if len(lacking) == 0 {

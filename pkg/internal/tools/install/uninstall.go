@@ -136,7 +136,7 @@ func (in Installer) planLeave(file conflist.File, staying []conflist.File) (leav
 
 // checkWayOut refuses to leave containers with nothing that masquerades them.
 func (in Installer) checkWayOut(n network) error {
-	live, err := n.node.Live()
+	known, err := n.node.Inventory()
 	if err != nil {
 		return err
 	}
@@ -145,7 +145,7 @@ func (in Installer) checkWayOut(n network) error {
 		return err
 	}
 	var stranded []string
-	for _, r := range live {
+	for _, r := range known.Live {
 		if r.Network != n.list.Name() || r.Wrapped {
 			continue
 		}
@@ -234,11 +234,11 @@ func (in Installer) removeEntry(file conflist.File, dataDir string) error {
 }
 
 func (in Installer) release(n network) error {
-	all, err := n.node.Records()
+	known, err := n.node.Inventory()
 	if err != nil {
 		return err
 	}
-	if slices.ContainsFunc(all, func(r *records.Record) bool { return r.Network == n.list.Name() && !r.Wrapped }) {
+	if slices.ContainsFunc(known.Records, func(r *records.Record) bool { return r.Network == n.list.Name() && !r.Wrapped }) {
 		in.Report.Change(fmt.Sprintf("Removing the rules and records of the network %q", n.list.Name()), "")
 	}
 	if in.DryRun {

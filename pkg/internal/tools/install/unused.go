@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/store/records"
@@ -65,15 +66,15 @@ func (in Installer) reasonToKeepBinary(left []leave, staying []conflist.File) (s
 		dataDirs = append(dataDirs, l.dataDir)
 	}
 	for _, dataDir := range slices.Compact(dataDirs) {
-		live, err := in.openNetwork(dataDir, conflist.List{}).node.Live()
+		known, err := inventory.Read(dataDir, in.Log)
 		if err != nil {
 			return "", err
 		}
-		i := slices.IndexFunc(live, func(r *records.Record) bool {
+		i := slices.IndexFunc(known.Live, func(r *records.Record) bool {
 			return !r.Wrapped && !slices.ContainsFunc(left, func(l leave) bool { return l.Name() == r.Network })
 		})
 		if i >= 0 {
-			return fmt.Sprintf("the network %q uses it", live[i].Network), nil
+			return fmt.Sprintf("the network %q uses it", known.Live[i].Network), nil
 		}
 	}
 	callers, err := in.countCallers(left)

@@ -5,9 +5,8 @@ import (
 	"log/slog"
 
 	"ip-masq/pkg/internal/base/buildinfo"
-	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/linux/conntrack"
-	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/tools/flows"
 	"ip-masq/pkg/policy"
 )
@@ -15,16 +14,11 @@ import (
 // Collect returns the metrics of the node whose records are in dataDir. It
 // takes no lock and changes nothing.
 func Collect(dataDir string) (string, error) {
-	n := node.Open(dataDir, slog.New(slog.DiscardHandler))
-	bootID, err := records.BootID()
+	n, err := inventory.ReadAnywhere(dataDir, slog.New(slog.DiscardHandler))
 	if err != nil {
 		return "", err
 	}
-	all, unreadable, err := n.Store().All()
-	if err != nil {
-		return "", err
-	}
-	tracked, err := countFlows(n, all)
+	tracked, err := countFlows(n)
 	if err != nil {
 		return "", err
 	}
@@ -32,14 +26,14 @@ func Collect(dataDir string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	state, lastSync := n.Store().State(bootID), uint64(0)
+	state, lastSync := n.State, uint64(0)
 	if !state.LastGoodSync.IsZero() {
 		lastSync = uint64(state.LastGoodSync.Unix())
 	}
 	return render(
 		single("ip_masq_build_info", gauge, "Always 1.", 1, "version", buildinfo.Version),
-		countAttachments(all, bootID),
-		single("ip_masq_unreadable_records", gauge, "Records that are damaged, or from a newer version.", uint64(len(unreadable))),
+		countAttachments(n),
+		single("ip_masq_unreadable_records", gauge, "Records that are damaged, or from a newer version.", uint64(len(n.Unreadable))),
 		tracked,
 		faults,
 		single("ip_masq_policy_errors_total", counter, "Times since boot that a policy could not be loaded.", state.PolicyErrors),
@@ -49,32 +43,29 @@ func Collect(dataDir string) (string, error) {
 	), nil
 }
 
-func countAttachments(all []*records.Record, bootID string) *family {
+func countAttachments(n *inventory.Snapshot) *family {
 	f := newFamily("ip_masq_attachments", gauge, "Container interfaces that have a record.")
-	for _, r := range all {
-		state := "live"
-		if r.Death(bootID) != "" {
-			state = "dead"
-		}
+	for _, r := range n.Records {
+		state, _ := n.Status(r)
 		f.add(1, "backend", string(r.Backend), "network", r.Network, "state", state)
 	}
 	return f
 }
 
 // countFlows gives no samples, rather than zeros, where the kernel cannot tell.
-func countFlows(n *node.Node, all []*records.Record) (*family, error) {
+func countFlows(n *inventory.Snapshot) (*family, error) {
 	type series struct {
 		network string
 		verdict policy.Verdict
 	}
 	counts := map[series]uint64{}
-	for _, r := range all {
+	for _, r := range n.Records {
 		for _, verdict := range []policy.Verdict{policy.Keep, policy.Masquerade, policy.FixedSource} {
 			counts[series{r.Network, verdict}] = 0
 		}
 	}
 	f := newFamily("ip_masq_flows", gauge, "Connections from containers that conntrack holds now.")
-	if len(all) == 0 {
+	if len(n.Records) == 0 {
 		return f, nil
 	}
 	err := flows.Each(n, func(flow flows.Flow) { counts[series{flow.Network, flow.Verdict}]++ })
@@ -87,19 +78,15 @@ func countFlows(n *node.Node, all []*records.Record) (*family, error) {
 	return f, err
 }
 
-func policyFaults(n *node.Node) (*family, error) {
+func policyFaults(n *inventory.Snapshot) (*family, error) {
 	f := newFamily("ip_masq_policy_fault", gauge, "1 while a network's policy files are bad.")
-	networks, err := n.Revisions().Networks()
+	networks, err := n.Networks()
 	for _, network := range networks {
-		rev, err := n.Revisions().LastGood(network)
-		if err == nil {
-			rev, err = n.Revisions().Resolve(network, rev.Entry, rev.Wrapped)
-		}
 		var bad uint64
-		if err != nil || rev.Fault != nil {
+		if network.Fault != nil {
 			bad = 1
 		}
-		f.add(bad, "network", network)
+		f.add(bad, "network", network.Name)
 	}
 	return f, err
 }

@@ -1,4 +1,4 @@
-package node
+package records
 
 import (
 	"fmt"
@@ -11,15 +11,14 @@ import (
 	"go4.org/netipx"
 
 	"ip-masq/pkg/internal/linux/links"
-	"ip-masq/pkg/internal/store/records"
 )
 
 func badResult(format string, index int) error {
 	return types.NewError(types.ErrInvalidNetworkConfig, fmt.Sprintf(format, index), "fix the plugin that runs before ip-masq")
 }
 
-// readResult fills in what the main plugin's result says about the attachment.
-func readResult(r *records.Record, result *types100.Result) error {
+// ReadResult fills in what the main plugin's result says about the attachment.
+func (r *Record) ReadResult(result *types100.Result) error {
 	if i := slices.Index(result.Interfaces, nil); i >= 0 {
 		return badResult("prevResult.interfaces[%d] is null", i)
 	}
@@ -49,11 +48,30 @@ func readResult(r *records.Record, result *types100.Result) error {
 			r.Routes = append(r.Routes, dst)
 		}
 	}
-	// Plugins list the host's end of the veth just before the container's.
-	if i := slices.IndexFunc(result.Interfaces, isOurs); i > 0 && result.Interfaces[i-1].Sandbox == "" {
-		r.HostLink = links.Find(result.Interfaces[i-1].Name)
-	}
+	r.HostLink = hostLink(result.Interfaces, slices.IndexFunc(result.Interfaces, isOurs), r.IfName)
 	return nil
+}
+
+// hostLink finds the node's end of the veth. Most plugins list it just before
+// the container's end, which is at index own; Calico may list it alone.
+func hostLink(interfaces []*types100.Interface, own int, ifName string) links.Link {
+	if own > 0 && interfaces[own-1].Sandbox == "" {
+		return links.Find(interfaces[own-1].Name)
+	}
+	var found links.Link
+	for _, i := range interfaces {
+		// One with the container's own interface name is the container's, sandbox or not.
+		if i.Sandbox != "" || i.Name == ifName {
+			continue
+		}
+		if veth := links.FindVeth(i.Name); veth != (links.Link{}) {
+			if found != (links.Link{}) {
+				return links.Link{}
+			}
+			found = veth
+		}
+	}
+	return found
 }
 
 func prefixOf(ipNet net.IPNet) (netip.Prefix, bool) {

@@ -1,4 +1,4 @@
-package wrapper
+package standin
 
 import (
 	"slices"

@@ -1,0 +1,159 @@
+// Package inventory is what the commands know of a node: one read-only snapshot
+// of its records, who is alive, who owns each address, and each network's policy.
+package inventory
+
+import (
+	"log/slog"
+	"net/netip"
+
+	"ip-masq/pkg/internal/core/session"
+	"ip-masq/pkg/internal/store/logging"
+	"ip-masq/pkg/internal/store/records"
+	"ip-masq/pkg/internal/store/revisions"
+	"ip-masq/pkg/policy"
+)
+
+// Snapshot is a node at one moment. It is not for concurrent use.
+type Snapshot struct {
+	// Records holds every readable record, dead ones too, oldest first.
+	Records    []*records.Record
+	Live       []*records.Record
+	Unreadable []records.Unreadable
+	State      *records.State
+
+	host     session.Host
+	liveness *records.Liveness
+	today    revisions.Today
+}
+
+// Read takes no lock. It refuses a caller outside the containers' network namespace.
+func Read(dataDir string, log *slog.Logger) (*Snapshot, error) {
+	return On(session.NewHost(dataDir, logging.ForCommand(log)))
+}
+
+// On is Read for any host.
+func On(host session.Host) (*Snapshot, error) {
+	s, err := read(host)
+	if err != nil {
+		return nil, err
+	}
+	return s, s.liveness.AtHome(s.Records)
+}
+
+// ReadAnywhere is Read for a caller that can do without knowing who is alive.
+func ReadAnywhere(dataDir string, log *slog.Logger) (*Snapshot, error) {
+	return read(session.NewHost(dataDir, logging.ForCommand(log)))
+}
+
+func read(host session.Host) (*Snapshot, error) {
+	s, err := host.Peek()
+	if err != nil {
+		return nil, err
+	}
+	defer s.End()
+	snapshot, err := Of(s)
+	if err != nil {
+		return nil, err
+	}
+	for _, u := range snapshot.Unreadable {
+		host.Logs.Own.Warn("skipping a record", "error", u.Err)
+	}
+	return snapshot, nil
+}
+
+// Of returns the snapshot of a session's node.
+func Of(s *session.Session) (*Snapshot, error) {
+	all, unreadable, err := s.Host.Records.All()
+	if err != nil {
+		return nil, err
+	}
+	return &Snapshot{
+		Records: all, Live: s.Liveness.Live(all), Unreadable: unreadable, State: s.State,
+		host: s.Host, liveness: s.Liveness, today: revisions.Today{Store: s.Host.Revisions},
+	}, nil
+}
+
+// Store returns the records as they are by now.
+func (s *Snapshot) Store() records.Store { return s.host.Records }
+
+// Status returns "live", "dead" or "unknown", and for the last two why.
+func (s *Snapshot) Status(r *records.Record) (status, reason string) {
+	if death := s.liveness.Death(r); death != "" {
+		return "dead", death
+	}
+	if err := s.liveness.Elsewhere(r); err != nil {
+		return "unknown", err.Error()
+	}
+	return "live", ""
+}
+
+// Owners returns whose each address is. The dead of this boot count: their
+// connections stay theirs until they are swept.
+func (s *Snapshot) Owners() map[netip.Addr]*records.Record {
+	owners := map[netip.Addr]*records.Record{}
+	for _, r := range s.Records {
+		if r.BootID == s.State.BootID {
+			for _, addr := range r.Owned() {
+				owners[addr] = r
+			}
+		}
+	}
+	return owners
+}
+
+// RevisionOf returns the configuration that a record's rules follow.
+func (s *Snapshot) RevisionOf(r *records.Record) (*revisions.Revision, error) {
+	return s.host.Revisions.Of(r)
+}
+
+// PolicyOf returns the policy that a record's rules follow.
+func (s *Snapshot) PolicyOf(r *records.Record) (policy.Policy, error) {
+	return s.host.Revisions.PolicyOf(r)
+}
+
+// Today returns the configuration that a sync would move a record to.
+func (s *Snapshot) Today(r *records.Record) (*revisions.Revision, error) {
+	old, err := s.RevisionOf(r)
+	if err != nil {
+		return nil, err
+	}
+	current, _, err := s.today.For(r.Network, old)
+	return current, err
+}
+
+// Network is a network's configuration as it stands in the files.
+type Network struct {
+	Name string
+	// Current is nil if even the last good policy cannot be had.
+	Current *revisions.Revision
+	// Fault says why the files are not in force.
+	Fault error
+}
+
+// Networks returns those that use ip-masq, in order.
+func (s *Snapshot) Networks() ([]Network, error) {
+	known, err := s.host.Networks(s.Records)
+	var networks []Network
+	for _, name := range known {
+		n := Network{Name: name}
+		var good *revisions.Revision
+		if good, n.Fault = s.host.Revisions.LastGood(name); n.Fault == nil {
+			n.Current, _, n.Fault = s.today.For(name, good)
+		}
+		if n.Fault == nil {
+			n.Fault = n.Current.Fault
+		}
+		networks = append(networks, n)
+	}
+	return networks, err
+}
+
+// Drift names each way in which the kernel now differs from a live record.
+func (s *Snapshot) Drift(r *records.Record) ([]string, error) {
+	reading, err := s.host.BeginReading()
+	if err != nil {
+		return nil, err
+	}
+	defer reading.End()
+	return reading.Rules.Faults(r)
+}

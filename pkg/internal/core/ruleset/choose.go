@@ -1,0 +1,94 @@
+package ruleset
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/internal/store/records"
+	"ip-masq/pkg/policy"
+)
+
+// cannot is the error for a setting that this node is unable to honour.
+func cannot(what string, why error, remedy string) error {
+	return types.NewError(types.ErrInvalidNetworkConfig, fmt.Sprintf("%s cannot work on this node: %v", what, why), remedy)
+}
+
+// Choose turns the backend setting into a back end, and says why.
+func (rs *Rules) Choose(settings *config.Settings) (name backend.Name, reason string, err error) {
+	const asked = "it is the backend setting"
+	switch settings.Backend {
+	case "iptables":
+		name, err = rs.Kernel.IPTables()
+		return name, asked, err
+	case string(backend.IPTablesNFT), string(backend.IPTablesLegacy):
+		return backend.Name(settings.Backend), asked, nil
+	}
+	_, err = rs.Kernel.Table(backend.RuleSet{Backend: backend.NFTables}).Probe()
+	unsupported, auto := errors.Is(err, backend.ErrNoNAT), settings.Backend == "auto"
+	switch {
+	case unsupported && auto:
+		reason = "auto: " + err.Error()
+		name, err = rs.Kernel.IPTables()
+		return name, reason, err
+	case unsupported:
+		return "", "", cannot(`backend "nftables"`, err, `set "backend": "auto"`)
+	case auto:
+		return backend.NFTables, "auto: an inet NAT chain works", err
+	}
+	return backend.NFTables, asked, err
+}
+
+// CheckFeatures notes in the record what its rules must do without, or refuses.
+func (rs *Rules) CheckFeatures(r *records.Record, settings *config.Settings, p *policy.Policy) error {
+	for _, f := range families(r, p) {
+		missing, err := rs.missing(backend.RuleSetOf(r.Backend, f), settings, p)
+		if err != nil {
+			return err
+		}
+		*r.Missing(f) = missing
+	}
+	return nil
+}
+
+// CanAdd returns an error if no container with these settings could be served.
+func (rs *Rules) CanAdd(settings *config.Settings) error {
+	name, _, err := rs.Choose(settings)
+	if err == nil {
+		_, err = rs.missing(backend.RuleSetOf(name, plan.IPv4), settings, &settings.Base)
+	}
+	return err
+}
+
+func (rs *Rules) missing(set backend.RuleSet, settings *config.Settings, p *policy.Policy) (backend.Missing, error) {
+	missing, err := rs.Kernel.Table(set).Probe()
+	switch {
+	case errors.Is(err, backend.ErrNotProbed):
+	case set.Family == plan.IPv6 && (errors.Is(err, backend.ErrNoNAT) || errors.Is(err, backend.ErrNoProgram)):
+		return missing, cannot("the container's IPv6 address", err, `load ip6table_nat and install ip6tables, or set "enableIPv6": false`)
+	case errors.Is(err, backend.ErrNoNAT):
+		return missing, cannot("backend "+string(set.Backend), err, "load iptable_nat, xt_MASQUERADE, xt_conntrack and xt_mark, or choose another backend")
+	case err != nil:
+		return missing, err
+	case missing.Comments && settings.Comments == "on":
+		return missing, cannot(`comments "on"`, errors.New("the kernel has no xt_comment"), `set "comments": "auto"`)
+	case missing.Random && p.RandomFully == policy.RandomOn:
+		return missing, cannot("randomFully true", errors.New("--random-fully needs iptables 1.6.2"), "leave randomFully out")
+	}
+	missing.Comments = missing.Comments || settings.Comments == "off" && set.Backend.CommentsOptional()
+	return missing, nil
+}
+
+// HasComments reports whether the node's own iptables can tag rules.
+func (rs *Rules) HasComments() (bool, error) {
+	name, err := rs.Kernel.IPTables()
+	if err != nil {
+		return false, err
+	}
+	missing, err := rs.Kernel.Table(backend.RuleSetOf(name, plan.IPv4)).Probe()
+	return !missing.Comments, err
+}

@@ -1,0 +1,107 @@
+package ruleset
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/store/records"
+)
+
+// Drift is how a rule set differs from some records.
+type Drift struct {
+	Faults []string
+	// Displaced is set if another program has put a rule ahead of our jumps.
+	Displaced bool
+	// Intact is set if the latest change is still there.
+	Intact bool
+}
+
+// All returns the faults, or if there are none and the jumps are displaced, that.
+func (d Drift) All() []string {
+	if len(d.Faults) == 0 && d.Displaced {
+		return []string{"our jumps are out of place"}
+	}
+	return d.Faults
+}
+
+// Drift compares a rule set with live records, and changes nothing.
+func (rs *Rules) Drift(set backend.RuleSet, live []*records.Record) (Drift, error) {
+	view, err := rs.Kernel.Table(set).Read()
+	if err != nil {
+		return Drift{}, err
+	}
+	installed := map[names.Key]bool{}
+	for _, i := range view.Installed() {
+		installed[i.Key] = true
+	}
+	d := Drift{Displaced: !view.InPlace(), Intact: view.Intact(rs.State.Stamp(set))}
+	for _, r := range live {
+		e, err := rs.entry(r, set)
+		switch {
+		case err != nil: // the loss of a policy is reported by itself
+		case e != nil:
+			faults, err := view.Diff(*e)
+			if err != nil {
+				return Drift{}, err
+			}
+			d.Faults = append(d.Faults, faults...)
+		case r.Backend == set.Backend && installed[r.Key()]:
+			d.Faults = append(d.Faults, fmt.Sprintf("%s has rules that its policy does not ask for", r.Attachment))
+		}
+	}
+	slices.Sort(d.Faults)
+	d.Faults = slices.Compact(d.Faults)
+	return d, nil
+}
+
+// Faults is Drift for one record, in each rule set that it needs.
+func (rs *Rules) Faults(r *records.Record) (faults []string, err error) {
+	if _, err := rs.Revisions.Of(r); err != nil {
+		return nil, err
+	}
+	for _, set := range rs.Needed(r) {
+		drift, err := rs.Drift(set, []*records.Record{r})
+		if err != nil {
+			return nil, err
+		}
+		for _, fault := range drift.Faults {
+			faults = append(faults, set.String()+": "+fault)
+		}
+	}
+	return faults, nil
+}
+
+// Found is what a rule set holds of ours.
+type Found struct {
+	RuleSet    backend.RuleSet
+	Installed  []backend.Installed
+	HasOrphans bool
+}
+
+// Find reads those of the rule sets that may hold anything of ours. The error
+// names those that cannot be read.
+func (rs *Rules) Find(sets []backend.RuleSet, known []*records.Record) (found []Found, err error) {
+	var errs []error
+	for _, set := range sets {
+		table := rs.Kernel.Table(set)
+		present, err := table.Present()
+		if !present {
+			errs = append(errs, err)
+			continue
+		}
+		view, err := table.Read()
+		if err == nil {
+			found = append(found, Found{set, view.Installed(), view.HasOrphans()})
+			continue
+		}
+		used := rs.State.Stamp(set).Epoch != "" || slices.ContainsFunc(known, func(r *records.Record) bool { return slices.Contains(r.RuleSets(), set) })
+		// Someone else's table, on a node without its program, is not our concern.
+		if used || !errors.Is(err, backend.ErrNoProgram) {
+			errs = append(errs, fmt.Errorf("our rules in %s cannot be read: %w", set, err))
+		}
+	}
+	return found, errors.Join(errs...)
+}

@@ -1,0 +1,58 @@
+package ruleset
+
+import (
+	"errors"
+	"slices"
+
+	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/store/records"
+)
+
+// AddNew gives rules to an attachment that has none and whose addresses are
+// free. Its fast path lists nothing that grows with the node, and deletes nothing.
+func (rs *Rules) AddNew(r *records.Record) error {
+	for _, set := range r.RuleSets() {
+		e, err := rs.entry(r, set)
+		if e != nil {
+			err = rs.tryFastPath(set, e, Goal{Records: []*records.Record{r}})
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// CheckStamps repairs each rule set, but those that are done, whose latest
+// change is no longer in the kernel.
+func (rs *Rules) CheckStamps(done []backend.RuleSet) error {
+	var live []*records.Record
+	if rs.WereLost {
+		// The state may have been lost too, so the stamps do not list them all.
+		all, _, _ := rs.Records.All()
+		live = rs.Liveness.Live(all)
+	}
+	var errs []error
+	for _, set := range rs.InUse(live) {
+		if !slices.Contains(done, set) {
+			errs = append(errs, rs.tryFastPath(set, nil, Goal{Live: true}))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func (rs *Rules) tryFastPath(set backend.RuleSet, e *backend.Entry, otherwise Goal) error {
+	stamp, err := rs.Kernel.Table(set).Add(e, rs.State.Stamp(set))
+	if errors.Is(err, backend.ErrReadFirst) {
+		return rs.Reconcile([]backend.RuleSet{set}, otherwise)
+	}
+	if err == nil {
+		rs.State.SetStamp(stamp)
+	}
+	return err
+}
+
+// LookFlushed reports, with no child process, whether a rule set has lost our rules.
+func (rs *Rules) LookFlushed() bool {
+	return slices.ContainsFunc(rs.State.Stamps, func(s backend.Stamp) bool { return rs.Kernel.Table(s.RuleSet).LooksFlushed(s) })
+}

@@ -1,0 +1,125 @@
+// Package session is one hold of the node lock, with all that is known during it.
+package session
+
+import (
+	"net/netip"
+	"slices"
+
+	"ip-masq/pkg/internal/core/ruleset"
+	"ip-masq/pkg/internal/input/conflist"
+	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/rules/netfilter"
+	"ip-masq/pkg/internal/store/logging"
+	"ip-masq/pkg/internal/store/nodelock"
+	"ip-masq/pkg/internal/store/records"
+	"ip-masq/pkg/internal/store/revisions"
+)
+
+// Host is a node's files and its kernel. It is not for concurrent use.
+type Host struct {
+	Records    records.Store
+	Revisions  *revisions.Store
+	Logs       logging.Logs
+	Stack      links.Stack
+	OpenKernel func(backend.Access) backend.Kernel
+	// Conflists reads the runtimes' usual folders.
+	Conflists func() []conflist.Network
+}
+
+// NewHost returns the real node whose records are in dataDir. It touches nothing.
+func NewHost(dataDir string, logs logging.Logs) Host {
+	return Host{
+		Records: records.Store{Dir: dataDir, Log: logs.Own}, Revisions: revisions.Open(dataDir), Logs: logs,
+		Stack: links.Kernel{}, OpenKernel: netfilter.Open, Conflists: conflist.Configured,
+	}
+}
+
+// Session lasts until End.
+type Session struct {
+	Host     Host
+	Lock     *nodelock.Lock
+	State    *records.State
+	Liveness *records.Liveness
+	Kernel   backend.Kernel
+	Rules    *ruleset.Rules
+	ReadOnly bool
+}
+
+// Begin takes the lock for a change.
+func (h Host) Begin(purpose string) (*Session, error) {
+	lock, err := nodelock.Take(h.Records.Dir, purpose)
+	if err != nil {
+		return nil, err
+	}
+	return h.open(lock, false)
+}
+
+// BeginReading waits for changes to end, and itself changes nothing.
+func (h Host) BeginReading() (*Session, error) {
+	lock, err := nodelock.Share(h.Records.Dir)
+	if err != nil {
+		return nil, err
+	}
+	return h.open(lock, true)
+}
+
+// Peek is BeginReading without the wait, for answers that may be a moment old.
+func (h Host) Peek() (*Session, error) { return h.open(&nodelock.Lock{}, true) }
+
+func (h Host) open(lock *nodelock.Lock, readOnly bool) (*Session, error) {
+	bootID, err := records.BootID()
+	if err != nil {
+		lock.Release()
+		return nil, err
+	}
+	s := &Session{Host: h, Lock: lock, State: h.Records.State(bootID), ReadOnly: readOnly}
+	s.Liveness = records.NewLiveness(s.State, h.Stack)
+	s.Kernel = h.OpenKernel(backend.Access{
+		Probes: &s.State.Probes, Lock: lock.File, ReadOnly: readOnly,
+		Warn: func(message string, err error) { h.Logs.Own.Warn(message, "error", err) },
+	})
+	s.Rules = &ruleset.Rules{Kernel: s.Kernel, Records: h.Records, Revisions: h.Revisions, State: s.State, Liveness: s.Liveness, Logs: h.Logs}
+	return s, nil
+}
+
+// End releases the lock before the waits that do not need it.
+func (s *Session) End() {
+	if !s.ReadOnly {
+		if err := s.Host.Records.SaveState(s.State); err != nil {
+			s.Host.Logs.Own.Warn("the next call will have to read all rules", "error", err)
+		}
+	}
+	s.Lock.Release()
+	s.Kernel.Close()
+}
+
+// AllRecords is for a caller that judges them, and so must be in their namespace.
+func (s *Session) AllRecords() ([]*records.Record, []records.Unreadable, error) {
+	all, unreadable, err := s.Host.Records.All()
+	if err == nil {
+		err = s.Liveness.AtHome(all)
+	}
+	return all, unreadable, err
+}
+
+// ForgetFlows deletes every flow from or to the addresses, in the background.
+func (s *Session) ForgetFlows(addrs []netip.Addr) {
+	if len(addrs) > 0 {
+		s.Kernel.ForgetFlows(func(f conntrack.Flow) bool { return slices.ContainsFunc(addrs, f.Involves) })
+	}
+}
+
+// Reinstate gives live records back the addresses that they lost to a twin that has gone.
+func (s *Session) Reinstate(live []*records.Record) error {
+	regained, err := s.Rules.Reinstate(live)
+	for _, addr := range regained {
+		// The node would go on sending to the twin for half a minute.
+		s.Host.Stack.ForgetNeighbour(addr)
+	}
+	return err
+}
+
+// Networks returns, in order, the networks that use ip-masq.
+func (h Host) Networks(_ []*records.Record) ([]string, error) { return h.Revisions.Networks() }

@@ -1,0 +1,195 @@
+package sweep
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+	"time"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/ruleset"
+	"ip-masq/pkg/internal/input/hostlocal"
+	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/store/records"
+	"ip-masq/pkg/policy"
+)
+
+// remove takes other plugins' rules first and our records last, since those are
+// their proof. It corrects the verdict of whatever stays after all.
+func (g *gathering) remove(judged []Judged) error {
+	var others, ours []*Judged
+	var errs []error
+	for i := range judged {
+		switch c := &judged[i]; {
+		case !c.Dead:
+		case c.Plugin == backend.HostLocal:
+			errs = append(errs, unless(hostlocal.Store(c.Object).Release(c.Addr), c))
+		case c.Plugin == backend.Ours:
+			ours = append(ours, c)
+		default:
+			others = append(others, c)
+		}
+	}
+	othersErr := unless(g.removeOthers(others), others...)
+	oursErr := unless(g.removeOurs(ours), ours...)
+	g.forgetFlows(slices.Concat(others, ours))
+	if othersErr == nil && oursErr == nil && g.unread == nil {
+		errs = append(errs, g.removeRecords(ours, judged))
+	}
+	g.watch(judged)
+	return errors.Join(append(errs, othersErr, oursErr, g.tidy(judged))...)
+}
+
+// unless takes back the verdicts if their removal failed.
+func unless(err error, claims ...*Judged) error {
+	for _, c := range claims {
+		if err != nil && c.Dead {
+			c.Verdict = kept("%s, but the removal did not finish", c.Reason)
+		}
+	}
+	return err
+}
+
+func claimsOf(judged []*Judged) (claims []backend.Claim) {
+	for _, c := range judged {
+		claims = append(claims, c.Claim)
+	}
+	return claims
+}
+
+// removeOthers looks again afterwards. A container that came back meanwhile has
+// found its rules there, and so has not made them.
+func (g *gathering) removeOthers(toRemove []*Judged) error {
+	if len(toRemove) == 0 {
+		return nil
+	}
+	before := index(g.claims, g.evidence)
+	err := g.others.Remove(claimsOf(toRemove))
+	g.look()
+	after := index(g.claims, g.evidence)
+	unseen := map[netip.Addr]int{}
+	for _, c := range toRemove {
+		if !c.Ordered && !after.censusSpeaks(c.Claim) && len(after.otherWitnesses(c.Claim)) == 0 {
+			unseen[c.Addr] = 1
+		}
+	}
+	g.probe(unseen)
+	returned := slices.DeleteFunc(slices.Clone(toRemove), func(c *Judged) bool {
+		isNew := func(n links.Namespace) bool { return !slices.Contains(before.holders[c.Addr], n) }
+		_, wasSilent := before.Answers[c.Addr]
+		hasReturned := slices.ContainsFunc(after.holders[c.Addr], isNew) || wasSilent && c.Holders == 0 && after.Answers[c.Addr]
+		return c.Ordered || !hasReturned || after.leasedToAnother(c.Claim)
+	})
+	for _, c := range returned {
+		c.Verdict = kept("%s, but it is held again, so the rules were put back", c.Reason)
+	}
+	return errors.Join(err, g.others.PutBack(claimsOf(returned)))
+}
+
+func (g *gathering) removeOurs(toRemove []*Judged) error {
+	var goal ruleset.Goal
+	sets := g.leftovers
+	for _, c := range toRemove {
+		goal.Remove = append(goal.Remove, names.Key(c.Object))
+		for _, set := range g.ours[names.Key(c.Object)].sets {
+			sets = appendNew(sets, set)
+		}
+	}
+	return g.session.Rules.Reconcile(sets, goal)
+}
+
+// forgetFlows comes after the rules, or a stream of packets would bind to a dead DNAT again.
+func (g *gathering) forgetFlows(removed []*Judged) {
+	f := index(g.claims, g.evidence)
+	free, misdirected := map[netip.Addr]bool{}, map[netip.AddrPort]bool{}
+	for _, c := range removed {
+		stays := c.Plugin != backend.Ours && f.recordOf(c.Claim).isWitness()
+		isUnheld := c.Ordered && !stays || len(f.holders[c.Addr]) == 0 && !f.Answers[c.Addr]
+		if c.Dead && isUnheld && len(f.otherWitnesses(c.Claim)) == 0 && !f.leasedToAnother(c.Claim) {
+			free[c.Addr] = true
+		} else if c.Dead && c.Port.Protocol == policy.UDP {
+			// It would stay with the address's new owner for as long as packets come.
+			misdirected[netip.AddrPortFrom(c.Addr, c.Port.Port)] = true
+		}
+	}
+	if len(free)+len(misdirected) == 0 {
+		return
+	}
+	g.session.Kernel.ForgetFlows(func(flow conntrack.Flow) bool {
+		server := netip.AddrPortFrom(flow.Reply.Source.Addr(), flow.Original.Destination.Port())
+		return free[flow.Original.Source.Addr()] || free[server.Addr()] || flow.Protocol == policy.UDP && flow.DNATed && misdirected[server]
+	})
+	g.session.Kernel.AwaitFlows()
+}
+
+// removeRecords keeps a record for as long as it may be evidence about a claim that stays.
+func (g *gathering) removeRecords(ours []*Judged, all []Judged) error {
+	inDoubt := map[netip.Addr][]string{}
+	for _, c := range all {
+		if !c.Dead && c.Reason != "" && c.Plugin != backend.HostLocal {
+			inDoubt[c.Addr] = append(inDoubt[c.Addr], c.Owner.ContainerID)
+		}
+	}
+	gone := map[names.Key]bool{}
+	var removals []records.Removal
+	for _, c := range ours {
+		key := names.Key(c.Object)
+		o := g.ours[key]
+		isEvidence := g.isBlind() || slices.ContainsFunc(o.addrs, func(addr netip.Addr) bool { return slices.Contains(inDoubt[addr], c.Owner.ContainerID) })
+		if !gone[key] && (!isEvidence || o.record == nil || g.deathOf(o) == "") {
+			gone[key], removals = true, append(removals, records.Removal{Key: key, Addrs: o.addrs})
+		}
+	}
+	g.records = slices.DeleteFunc(g.records, func(r *records.Record) bool { return gone[r.Key()] })
+	return g.session.Host.Records.Remove(removals...)
+}
+
+// watch notes the addresses whose next owner could inherit a host port unawares.
+func (g *gathering) watch(judged []Judged) {
+	f := index(g.claims, g.evidence)
+	for _, n := range g.session.State.Networks {
+		if g.evidence.Network != "" && n.Name != g.evidence.Network || g.evidence.Only != "" || g.isBlind() {
+			continue
+		}
+		n.Swept, n.Watched = time.Now().UTC(), nil
+		for _, c := range judged {
+			if c.Dead || c.Plugin != backend.Portmap || c.Owner.Network != n.Name && !within(n.Subnets, c.Addr) {
+				continue
+			}
+			if o := g.ours[f.recordOf(c.Claim).Key()]; o == nil || !o.record.HostPorts || c.Reason != "" {
+				n.Watched = appendNew(n.Watched, c.Addr)
+			}
+			// The blank veth that saved it is most likely an ADD's, which can finish the job.
+			if c.Reason != "" && c.Holders == 0 && slices.ContainsFunc(judged, func(o Judged) bool { return !o.Dead && o.Ref != c.Ref && o.Clashes(c.Claim) }) {
+				n.Swept = time.Time{}
+			}
+		}
+	}
+}
+
+// tidy gives twins their addresses back, and removes the files that nothing refers to.
+func (g *gathering) tidy(judged []Judged) error {
+	host, present := g.session.Host, map[string]bool{}
+	for _, c := range slices.Concat(g.claims, g.orphans) {
+		present[c.Object], present[names.Key(c.Object).Chain()] = true, true
+	}
+	for _, c := range judged {
+		present[c.Object] = present[c.Object] && !c.Dead
+	}
+	for _, c := range judged {
+		present[c.Object] = present[c.Object] || !c.Dead
+	}
+	needed := func(chain string, owner names.Attachment) bool {
+		return present[chain] || g.isBlind() || g.evidence.OnlyOurs || slices.ContainsFunc(g.records, func(r *records.Record) bool { return r.Attachment == owner })
+	}
+	errs := []error{g.session.Reinstate(g.session.Liveness.Live(g.records)), host.Records.Tidy(), host.Records.Remap(g.records, needed)}
+	for _, o := range g.ours {
+		if o.untouchable != nil && o.record == nil {
+			// A newer release's record may name any revision.
+			return errors.Join(errs...)
+		}
+	}
+	return errors.Join(append(errs, host.Revisions.Prune(g.records))...)
+}

@@ -1,0 +1,165 @@
+// Package sweep removes what dead containers have left, in three steps: it
+// gathers evidence, judges each claim by it, and removes those proven dead. In
+// doubt it keeps, and says why.
+package sweep
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/session"
+	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/store/records"
+)
+
+// Request says what to sweep, and what the caller knows for certain.
+type Request struct {
+	// Network is the one network to sweep, or "" for every one that uses ip-masq.
+	Network string
+	// Everywhere adds the networks that do not.
+	Everywhere bool
+	// OnlyOurs spares other plugins' rules in Network.
+	OnlyOurs bool
+	// Leases also judges host-local's leases.
+	Leases bool
+	// Valid is GC's list, if HasValid.
+	Valid    []types.GCAttachment
+	HasValid bool
+	// Only names one container: it is removed, and no other is looked at.
+	Only   string
+	Adding Adding
+}
+
+// Adding is the ADD that sweeps. Its record is stored already.
+type Adding struct {
+	Key names.Key
+	// Replaced is the attachment's earlier record, or nil.
+	Replaced *records.Record
+	Ports    []backend.HostPort
+}
+
+// Finding is a removal with its proof, or a suspect and why it was kept.
+type Finding struct {
+	// Removed is also set in a dry run, for what would go.
+	Removed     bool           `json:"removed"`
+	Plugin      backend.Plugin `json:"plugin"`
+	Network     string         `json:"network"`
+	ContainerID string         `json:"containerID"`
+	Object      string         `json:"object"`
+	Addresses   []netip.Addr   `json:"addresses"`
+	Reason      string         `json:"reason"`
+}
+
+// Judged is a claim and its verdict.
+type Judged struct {
+	backend.Claim
+	Verdict
+	// Holders counts the namespaces that hold its address.
+	Holders int
+}
+
+// Report is what a sweep found.
+type Report struct {
+	Findings []Finding
+	// Claims holds every claim that was judged, live ones too.
+	Claims []Judged
+	// Warnings name other programs' tables and stores that could not be read.
+	Warnings []error
+	// NoCensus says why there was none.
+	NoCensus error
+}
+
+// Run sweeps. In a read-only session it only says what would go.
+func Run(s *session.Session, request Request) (Report, error) {
+	g, err := gather(s, request)
+	if err != nil {
+		return Report{}, err
+	}
+	defer g.unlockStores()
+	report := Report{Claims: g.judge()}
+	if !s.ReadOnly {
+		err = g.remove(report.Claims)
+	}
+	report.Findings, report.Warnings, report.NoCensus = g.findings(report.Claims), g.warnings, g.evidence.Census.Fault
+	for _, f := range report.Findings {
+		if f.Removed && !s.ReadOnly {
+			s.State.SweepRemovals++
+			s.Host.Logs.To(g.settings(f.Network).Log).Info("swept",
+				"network", f.Network, "containerID", f.ContainerID, "plugin", f.Plugin, "object", f.Object, "proof", f.Reason)
+		}
+	}
+	return report, errors.Join(g.unread, err)
+}
+
+// findings has a line for each object and fate, and for ours one for each attachment.
+func (g *gathering) findings(claims []Judged) []Finding {
+	type line struct {
+		plugin     backend.Plugin
+		object, id string
+		dead       bool
+	}
+	var findings []Finding
+	lines := map[line]int{}
+	for _, c := range claims {
+		if c.Reason == "" {
+			continue
+		}
+		l := line{c.Plugin, g.describe(c.Claim), c.Owner.ContainerID, c.Dead}
+		i, met := lines[l]
+		if !met {
+			i, lines[l] = len(findings), len(findings)
+			findings = append(findings, Finding{c.Dead, c.Plugin, c.Owner.Network, l.id, l.object, []netip.Addr{}, c.Reason})
+		}
+		if c.Addr.IsValid() {
+			findings[i].Addresses = appendNew(findings[i].Addresses, c.Addr)
+		}
+	}
+	return findings
+}
+
+func (g *gathering) describe(c backend.Claim) string {
+	switch c.Plugin {
+	case backend.HostLocal:
+		return c.Object + "/" + c.Addr.String()
+	case backend.Ours:
+		var parts []string
+		o := g.ours[names.Key(c.Object)]
+		for _, set := range o.sets {
+			parts = append(parts, set.String())
+		}
+		if o.hasRecord {
+			parts = append(parts, "record")
+		}
+		return fmt.Sprintf("%s (%s)", c.Object, strings.Join(parts, ", "))
+	}
+	return fmt.Sprintf("%s (%s)", c.Object, c.RuleSet)
+}
+
+// inScope reports whether the request covers a claim. An ADD also takes on what
+// another network has on its container's addresses and ports.
+func (g *gathering) inScope(c backend.Claim, adding []backend.Claim) bool {
+	var owners []string
+	for _, n := range g.evidence.Networks {
+		if n.mayOwn(c) {
+			owners = append(owners, n.Name)
+		}
+	}
+	spared := slices.ContainsFunc(owners, func(name string) bool { return g.settings(name).OnlyOurs })
+	switch request := g.evidence.Request; {
+	case spared && c.Plugin != backend.Ours && c.Plugin != backend.HostLocal && request.Only == "":
+		return false
+	case request.Everywhere:
+		return true
+	case request.Network == "":
+		return len(owners) == 0 && c.Empty || slices.ContainsFunc(owners, func(name string) bool { return g.settings(name).UsesUs })
+	case slices.Equal(owners, []string{request.Network}):
+		return true
+	}
+	return slices.ContainsFunc(adding, func(a backend.Claim) bool { return a.Addr == c.Addr || a.Clashes(c) })
+}

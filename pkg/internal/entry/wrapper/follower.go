@@ -1,0 +1,124 @@
+package wrapper
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/entry/cni"
+	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/rules/standin"
+	"ip-masq/pkg/internal/store/records"
+)
+
+// follower is a call to portmap or firewall. Both fail without xt_comment, and
+// neither brings its rules back after a firewall reload.
+type follower struct {
+	call     cni.Invocation
+	inner    plugin
+	stdin    []byte
+	untagged bool
+}
+
+func wrapFollower(inner plugin, stdin []byte) error {
+	var conf fields
+	if json.Unmarshal(stdin, &conf) != nil {
+		return inner.pass(stdin)
+	}
+	call, err := invocation(conf)
+	if err != nil {
+		return inner.pass(stdin)
+	}
+	f := follower{call: call, inner: inner, stdin: stdin}
+	// Where we cannot tell, the plugin's own error is the better one.
+	if works, err := call.Node.HasComments(); !works && err == nil {
+		if err := f.dropComments(); err != nil {
+			return fmt.Errorf("making an iptables that drops comments: %w", err)
+		}
+	}
+	switch os.Getenv("CNI_COMMAND") {
+	case "ADD":
+		return f.add()
+	case "DEL":
+		return f.del()
+	case "CHECK":
+		f.repair()
+	}
+	return f.inner.pass(stdin)
+}
+
+func (f *follower) dropComments() error {
+	self, err := os.Executable()
+	if err == nil {
+		f.untagged = true
+		f.inner.env, err = standin.Prepare(filepath.Join(f.call.DataDir, "no-comments"), self, false)
+	}
+	return err
+}
+
+// makesUntaggedChain reports whether only the mapping file will say whose portmap's chain is.
+func (f follower) makesUntaggedChain() bool {
+	return f.untagged && f.inner.name == backend.Portmap && f.call.HasPortMappings
+}
+
+func (f follower) add() error {
+	a := f.call.Attachment()
+	if f.makesUntaggedChain() {
+		if err := f.call.Node.NoteChain(a.PortmapChain(), a); err != nil {
+			return err
+		}
+	}
+	warn("cannot forget the container's earlier call", f.call.Node.Forget(a, f.inner.name))
+	result, err := f.inner.run(f.stdin)
+	if err != nil {
+		return err
+	}
+	f.remember()
+	_, err = os.Stdout.Write(result)
+	return err
+}
+
+// del forgets first, so that nothing brings back what the plugin is removing.
+func (f follower) del() error {
+	a := f.call.Attachment()
+	warn("cannot forget the container's call", f.call.Node.Forget(a, f.inner.name))
+	if err := f.inner.pass(f.stdin); err != nil {
+		return err
+	}
+	// Without its port mappings, portmap's DEL leaves the chain for the sweep.
+	if f.makesUntaggedChain() {
+		warn("cannot update the mapping file", f.call.Node.NoteChain(a.PortmapChain(), names.Attachment{}))
+	}
+	return nil
+}
+
+// repair comes before the plugin's own CHECK, whose failure would cost the
+// allocation. A CHECK has the ADD's input, so it serves older containers too.
+func (f follower) repair() {
+	if a := f.call.Attachment(); f.call.Node.Knows(a) {
+		f.remember()
+		warn("cannot put the container's rules back", f.call.Node.Repair(a))
+	}
+}
+
+func (f follower) remember() {
+	request, err := f.call.Request(f.call.PrevResult)
+	attachment := records.Record{Attachment: f.call.Attachment()}
+	if err != nil || attachment.ReadResult(request.Result) != nil || f.inner.name == backend.Portmap && !f.call.HasPortMappings {
+		return
+	}
+	var settings struct{ Backend string }
+	_ = json.Unmarshal(f.stdin, &settings) // the plugin has judged it
+	env := slices.DeleteFunc(os.Environ(), func(pair string) bool {
+		return !slices.ContainsFunc([]string{"CNI_", "PATH=", "XTABLES_"}, func(start string) bool { return strings.HasPrefix(pair, start) })
+	})
+	path, _ := filepath.Abs(f.inner.path)
+	warn("a firewall reload will cost the container its rules", f.call.Node.Remember(records.Call{
+		Attachment: attachment.Attachment, Plugin: f.inner.name, Path: path, Env: append(env, f.inner.env...), Input: f.stdin,
+		Addresses: attachment.Addrs(), Ports: f.call.Ports, Unseen: f.inner.name == backend.Firewall && settings.Backend != "iptables",
+	}))
+}

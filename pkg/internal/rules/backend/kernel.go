@@ -1,0 +1,104 @@
+package backend
+
+import (
+	"context"
+	"errors"
+	"os"
+
+	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/rules/plan"
+)
+
+// Kernel is a node's netfilter, for one hold of the node lock. It remembers
+// what it has read until it changes that, or until Refresh.
+type Kernel interface {
+	Table(RuleSet) Table
+	// IPTables returns the variant behind the node's iptables command.
+	IPTables() (Name, error)
+	Others() Others
+	// Survey is for doctor, and changes nothing.
+	Survey() (Survey, error)
+	// ForgetFlows deletes conntrack entries in the background, since walking the
+	// table takes about as long as all the rest of a DEL.
+	ForgetFlows(match func(conntrack.Flow) bool)
+	// AwaitFlows returns when they are gone.
+	AwaitFlows()
+	Refresh()
+	// Close may wait for the kernel, so release the lock first.
+	Close()
+}
+
+// Access is what a Kernel is opened with.
+type Access struct {
+	// Probes is read, and gains what is found out.
+	Probes *Probes
+	// Lock is inherited by each child that changes rules.
+	Lock *os.File
+	// ReadOnly forbids the probes that would leave a trace.
+	ReadOnly bool
+	// Warn is told of what fails in the background.
+	Warn func(message string, err error)
+}
+
+// Table is our rules in one rule set.
+type Table interface {
+	Writer
+	// Probe returns what the rule set cannot do, asking once for each boot. In a
+	// read-only Kernel it may have to answer ErrNotProbed.
+	Probe() (Missing, error)
+	// Present reports, with no child process, whether anything of ours may be here.
+	Present() (bool, error)
+	// LooksFlushed checks a stamp with no child process, and is false where that cannot tell.
+	LooksFlushed(Stamp) bool
+}
+
+// Writer is the part of a Table that renders rules.
+type Writer interface {
+	// Add is the fast path: it checks the stamp and adds a new attachment whose
+	// shared rules exist, without listing the others. With a nil entry it only
+	// checks. After ErrReadFirst the entry may or may not be there.
+	Add(e *Entry, s Stamp) (Stamp, error)
+	// Read returns all that is ours.
+	Read() (View, error)
+}
+
+var (
+	// ErrReadFirst is Add's answer when the fast path is closed.
+	ErrReadFirst = errors.New("the rules must be read first")
+	// ErrRefused marks a change that did not fit the rules as they then were.
+	ErrRefused = errors.New("the change was refused")
+	// ErrBusy means that another program kept the xtables lock.
+	ErrBusy = errors.New("another program holds the xtables lock")
+	// ErrNoProgram means that the node lacks the iptables that is needed.
+	ErrNoProgram = errors.New("no usable iptables")
+	// ErrNoNAT means that a rule set cannot masquerade at all.
+	ErrNoNAT = errors.New("NAT is not available")
+	// ErrNotProbed means that the answer would take a change.
+	ErrNotProbed = errors.New("not probed yet")
+)
+
+// Stalled reports whether err took a whole time-out to come.
+func Stalled(err error) bool {
+	return errors.Is(err, ErrBusy) || errors.Is(err, context.DeadlineExceeded)
+}
+
+// Probes is what is known of the back ends for one boot.
+type Probes struct {
+	// NFTables is nil until probed, and then "" or why it cannot be used.
+	NFTables *string   `json:"nftables,omitempty"`
+	Programs []Program `json:"programs,omitempty"`
+}
+
+// Program is what asking an iptables binary found out. It is remembered for as
+// long as the path leads to the same file.
+type Program struct {
+	Path     string      `json:"path"`
+	Identity string      `json:"identity"`
+	Family   plan.Family `json:"family"`
+	Backend  Name        `json:"backend"`
+	Version  string      `json:"version"`
+	// RestoreLocks is set if restore takes the xtables lock and can wait for it.
+	RestoreLocks bool `json:"restoreLocks"`
+	// Missing is nil until a probe has found NAT to work.
+	Missing *Missing `json:"lacks,omitempty"`
+}

@@ -1,0 +1,81 @@
+package backend
+
+import (
+	"net/netip"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/policy"
+)
+
+// Plugin names the maker of a Claim. ptp's ipMasq makes the same rules as bridge's.
+type Plugin string
+
+// The plugins whose traces are known.
+const (
+	Ours      Plugin = "ip-masq"
+	Bridge    Plugin = "bridge"
+	Portmap   Plugin = "portmap"
+	Firewall  Plugin = "firewall"
+	HostLocal Plugin = "host-local"
+)
+
+// Others is the per-container rules of the reference plugins, in every rule set.
+type Others interface {
+	// Read returns what it could, and an error for each rule set that it could not.
+	Read() (Traces, []error)
+	// Remove deletes just the rules that were read for these claims, and each
+	// chain that no claim needs afterwards. It flushes none.
+	Remove([]Claim) error
+	// PutBack undoes Remove.
+	PutBack([]Claim) error
+	// Admits reports whether the firewall plugin's rules let an address through.
+	Admits(netip.Addr) (bool, error)
+	// Masquerade gives a container the rules that bridge's ipMasq would make.
+	Masquerade(names.Attachment, []netip.Prefix) error
+}
+
+// Traces is what containers have in other plugins' rules.
+type Traces struct {
+	Claims []Claim
+	// Orphans are their chains that name no address, so Addr is zero.
+	Orphans []Claim
+}
+
+// Claim is the rules by which one container names one address. portmap has one
+// for each of its ports.
+type Claim struct {
+	Plugin  Plugin
+	RuleSet RuleSet
+	// Object is the container's own chain in iptables, and a table in nftables.
+	Object string
+	// Owner holds the names that the rules give.
+	Owner names.Attachment
+	// IDIsCut is set if Owner has only the start of the ID.
+	IDIsCut bool
+	Addr    netip.Addr
+	Port    HostPort
+	// Unhooked is set if no packet can reach the rules.
+	Unhooked bool
+	// Empty is set for an orphan that has no rule, and that nothing jumps to.
+	Empty bool
+	// Ref is for Others to find the rules by.
+	Ref int
+}
+
+// HostPort is a port of the node that leads to a port of a container.
+type HostPort struct {
+	Protocol policy.Protocol `json:"protocol"`
+	// Addr is zero or unspecified for each of the node's addresses.
+	Addr          netip.Addr `json:"address,omitzero"`
+	Port          uint16     `json:"port"`
+	ContainerPort uint16     `json:"containerPort"`
+}
+
+// Clashes reports whether both claims would take the same packets.
+func (c Claim) Clashes(other Claim) bool {
+	a, b := c.Port, other.Port
+	return a.Port != 0 && a.Port == b.Port && a.Protocol == b.Protocol && c.Addr.Is4() == other.Addr.Is4() &&
+		(a.onAnyAddress() || b.onAnyAddress() || a.Addr == b.Addr)
+}
+
+func (p HostPort) onAnyAddress() bool { return !p.Addr.IsValid() || p.Addr.IsUnspecified() }

@@ -1,0 +1,147 @@
+package netfilter
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/rules/iptables"
+	"ip-masq/pkg/internal/rules/nftables"
+	"ip-masq/pkg/internal/rules/xtables"
+)
+
+// table makes a back end's Table read the kernel once between two changes.
+type table struct {
+	kernel *kernel
+	set    backend.RuleSet
+	backend.Table
+}
+
+func (t table) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
+	delete(t.kernel.views, t.set)
+	return t.Table.Add(e, s)
+}
+
+func (t table) Read() (backend.View, error) {
+	if known := t.kernel.views[t.set]; known != nil {
+		return known, nil
+	}
+	read, err := t.Table.Read()
+	if err != nil {
+		return nil, err
+	}
+	t.kernel.views[t.set] = view{read, t}
+	return t.kernel.views[t.set], nil
+}
+
+type view struct {
+	backend.View
+	table table
+}
+
+func (v view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
+	delete(v.table.kernel.views, v.table.set)
+	next, err := v.View.Apply(c, s)
+	if errors.Is(err, os.ErrNotExist) {
+		err = fmt.Errorf("%w: %w", backend.ErrRefused, err)
+	}
+	return next, err
+}
+
+type nativeTable struct{ kernel *kernel }
+
+func (t nativeTable) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
+	return nftables.Table{Conn: &t.kernel.conn}.Add(e, s)
+}
+
+func (t nativeTable) Read() (backend.View, error) { return nftables.Table{Conn: &t.kernel.conn}.Read() }
+
+func (t nativeTable) Present() (bool, error) { return nftables.Ours().Exists(&t.kernel.conn) }
+
+func (t nativeTable) LooksFlushed(s backend.Stamp) bool {
+	_, err := t.Add(nil, s)
+	return err != nil
+}
+
+// noNAT is a fault that the boot's state remembers as text.
+type noNAT string
+
+func (e noNAT) Error() string { return string(e) }
+func (noNAT) Unwrap() error   { return backend.ErrNoNAT }
+
+// Probe leaves no trace, and so is allowed in a read-only Kernel.
+func (t nativeTable) Probe() (backend.Missing, error) {
+	probes := t.kernel.access.Probes
+	if probes.NFTables == nil {
+		fault := ""
+		if err := nftables.Probe(&t.kernel.conn); errors.Is(err, nftables.ErrUnsupported) {
+			fault = err.Error()
+		} else if err != nil {
+			return backend.Missing{}, fmt.Errorf("probing nftables, which needs CAP_NET_ADMIN: %w", err)
+		}
+		probes.NFTables = &fault
+	}
+	if *probes.NFTables != "" {
+		return backend.Missing{}, noNAT(*probes.NFTables)
+	}
+	return backend.Missing{}, nil
+}
+
+// xTable is either variant of iptables. It looks for its program on first need.
+type xTable struct {
+	kernel *kernel
+	set    backend.RuleSet
+}
+
+func (t xTable) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
+	tool, err := t.kernel.tools.For(t.set)
+	if err != nil {
+		return s, err
+	}
+	// What was saved earlier may be older than what closes the fast path.
+	tool.Forget()
+	return iptables.Table{Tool: tool, Conn: &t.kernel.conn}.Add(e, s)
+}
+
+func (t xTable) Read() (backend.View, error) {
+	tool, err := t.kernel.tools.For(t.set)
+	if err != nil {
+		return nil, err
+	}
+	return iptables.Table{Tool: tool, Conn: &t.kernel.conn}.Read()
+}
+
+func (t xTable) Present() (bool, error) {
+	if t.set.Backend == backend.IPTablesLegacy {
+		return t.kernel.hasNAT(t.set)
+	}
+	nat := iptables.InNFTables(t.set.Family, "nat")
+	if has, err := nat.HasChain(&t.kernel.conn, iptables.NodeChain); has || err != nil {
+		return has, err
+	}
+	return nat.HasChain(&t.kernel.conn, iptables.ProbeChain)
+}
+
+func (t xTable) LooksFlushed(s backend.Stamp) bool {
+	return t.set.Backend == backend.IPTablesNFT && !iptables.HoldsInNFTables(&t.kernel.conn, s, s.Chains)
+}
+
+func (t xTable) Probe() (backend.Missing, error) {
+	tool, err := t.kernel.tools.For(t.set)
+	switch {
+	case err != nil:
+		return backend.Missing{}, err
+	case tool.Missing != nil:
+		return *tool.Missing, nil
+	case t.kernel.access.ReadOnly:
+		return backend.Missing{}, backend.ErrNotProbed
+	}
+	delete(t.kernel.views, t.set)
+	missing, err := iptables.Probe(tool)
+	if err == nil {
+		tool.Missing = &missing
+		xtables.Remember(t.kernel.access.Probes, tool.Program)
+	}
+	return missing, err
+}

@@ -1,0 +1,84 @@
+package revisions
+
+import (
+	"errors"
+	"fmt"
+
+	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/internal/store/logging"
+	"ip-masq/pkg/internal/store/records"
+	"ip-masq/pkg/policy"
+)
+
+// Log returns where the revision's settings send the log.
+func (r *Revision) Log() logging.Destination {
+	return logging.Destination{File: r.Settings.LogFile, Level: r.Settings.LogLevel}
+}
+
+// Assign points a record at the revision.
+func (r *Revision) Assign(to *records.Record) {
+	to.Revision, to.Layout = r.ID, plan.CurrentLayout
+	to.LogFile, to.LogLevel = r.Settings.LogFile, r.Settings.LogLevel
+}
+
+// Of returns the configuration that a record was made with. If that is lost,
+// today's for the same conflist entry is the nearest thing to it.
+func (s *Store) Of(record *records.Record) (*Revision, error) {
+	r, err := s.Get(record.Revision)
+	if err == nil {
+		return r, nil
+	}
+	var spareErr error
+	if record.Entry != nil {
+		r, spareErr = s.Current(record.Network, record.Entry, record.Wrapped)
+	} else {
+		r, spareErr = s.LastGood(record.Network)
+	}
+	if spareErr != nil {
+		return nil, fmt.Errorf("the policy of %s is lost: %w", record.Attachment, errors.Join(err, spareErr))
+	}
+	return r, nil
+}
+
+// PolicyOf returns the policy that a record's rules follow.
+func (s *Store) PolicyOf(record *records.Record) (policy.Policy, error) {
+	r, err := s.Of(record)
+	if err != nil {
+		return policy.Policy{}, err
+	}
+	p, err := r.Settings.Policy(record.Container)
+	if err != nil {
+		// allowRequests was narrowed after the ADD, which withdraws the request.
+		return r.Settings.Policy(config.Container{Args: record.Container.Args})
+	}
+	return p, nil
+}
+
+// Today returns what old's conflist entry gives with today's files. It reads
+// them once for each entry, however many containers ask.
+type Today struct {
+	Store *Store
+	known map[todayKey]todayAnswer
+}
+
+type todayKey struct{ network, id string }
+
+type todayAnswer struct {
+	revision *Revision
+	err      error
+}
+
+// For also reports whether this is the first time that it was asked so.
+func (t *Today) For(network string, old *Revision) (r *Revision, first bool, err error) {
+	key := todayKey{network, old.ID}
+	answer, known := t.known[key]
+	if !known {
+		answer.revision, answer.err = t.Store.Current(network, old.Entry, old.Wrapped)
+		if t.known == nil {
+			t.known = map[todayKey]todayAnswer{}
+		}
+		t.known[key] = answer
+	}
+	return answer.revision, !known, answer.err
+}
