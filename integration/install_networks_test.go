@@ -2,6 +2,7 @@ package integration_test
 
 import (
 	"encoding/json"
+	"os"
 	"strings"
 
 	. "github.com/onsi/ginkgo/v2"
@@ -152,6 +153,42 @@ var _ = Describe("install on a node with several networks", Label(lab.Nftables.N
 	It("warns where packets bypass the node", func() {
 		Expect(site.WriteFile(site.conflist, `{"cniVersion": "1.0.0", "name": "lan", "plugins": [{"type": "macvlan"}]}`)).To(Succeed())
 		Expect(site.mustRun("install")).To(MatchRegexp(`warning: .*macvlan.*no effect`))
+	})
+
+	It("adopts a container that is known by its lease and does not answer ARP", func() {
+		quiet := must(site.RunContainer("quiet", other))
+		arpIgnore := func(value string) {
+			Expect(quiet.Do(func() error { return os.WriteFile("/proc/sys/net/ipv4/conf/all/arp_ignore", []byte(value), 0) })).To(Succeed())
+		}
+		Expect(site.WriteFile(site.conflist, other.JSON())).To(Succeed())
+		Expect(site.Sh("rm /var/lib/cni/results/*; ip neigh flush all")).To(Succeed())
+		arpIgnore("8")
+		site.mustRun("install")
+		arpIgnore("0")
+		expectExemptingV4(quiet)
+	})
+
+	It("does not take a lease that is left over for another network's container", func() {
+		twin := stock
+		twin.Name = "twin"
+		Expect(must(site.RunContainer("gone", twin)).Kill()).To(Succeed())
+		web := must(site.RunContainer("web", stock))
+		Expect(site.WriteFile(confDir+"05-twin.conflist", twin.JSON())).To(Succeed())
+		Expect(site.inUsualFolders("install", "--all").Err()).To(Succeed())
+		Expect(site.Tool("list").Stdout).To(And(ContainSubstring("web"), Not(ContainSubstring("gone"))))
+		expectExempting(web)
+	})
+
+	It("fails while a running container cannot be named, and adopts the others", func() {
+		lost, web := must(site.RunContainer("lost", stock)), must(site.RunContainer("web", stock))
+		must(site.RunContainer("neighbour", other))
+		removeLeases(site.Node, lost)
+		Expect(site.Sh("rm /var/lib/cni/results/*-lost-* /var/lib/cni/results/other-*")).To(Succeed())
+		Expect(site.run("install")).To(And(HaveField("Code", 1), HaveField("Stderr", ContainSubstring("1 running container ("+lost.V4()+")"))))
+		expectExempting(web)
+
+		Expect(lost.Del(stock)).To(Succeed())
+		site.mustRun("install")
 	})
 
 	Describe("N3: under Multus", func() {

@@ -6,14 +6,12 @@ import (
 	"fmt"
 	"maps"
 	"os"
-	"slices"
 	"strings"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
-	"ip-masq/pkg/internal/store/records"
 )
 
 // Network is a conflist that has our entry, and the node that keeps its records.
@@ -25,33 +23,6 @@ type Network struct {
 	// Results is libcni's cache.
 	Results string
 	Warn    func(text string)
-}
-
-// Unadopted returns the running containers that have no record.
-func (n Network) Unadopted() ([]Container, error) {
-	cached, err := ReadCache(n.Results)
-	if err != nil {
-		return nil, err
-	}
-	for i := range cached {
-		if c := &cached[i]; n.Wrapper != "" && c.Network == n.Wrapper {
-			// Multus passes on the result, but not a pod's annotations.
-			c.Network, c.capabilityArgs = n.List.Name(), nil
-		}
-	}
-	leased, err := leaseHolders(n.List.Network())
-	if err != nil {
-		return nil, err
-	}
-	known, err := n.Node.Inventory()
-	if err != nil {
-		return nil, err
-	}
-	return StillRunning(slices.DeleteFunc(append(cached, leased...), func(c Container) bool {
-		// Under a meta-plugin, the record may have the other network's name.
-		isRecorded := func(r *records.Record) bool { return r.ContainerID == c.ContainerID && r.IfName == c.IfName }
-		return c.Network != n.List.Name() || slices.ContainsFunc(known.Live, isRecorded)
-	})), nil
 }
 
 // Adopt gives each container the policy. One that fails does not stop the others.

@@ -45,24 +45,31 @@ func (c Container) hostLinks() (hostSide []string) {
 	return hostSide
 }
 
-// StillRunning returns the candidates whose host-side links exist or, where
-// none is known, whose address answers. Earlier candidates overrule later ones
-// with the same name or address.
-func StillRunning(candidates []Container) []Container {
-	isGone := func(name string) bool { return links.Find(name) == links.Link{} }
-	candidates = distinct(slices.DeleteFunc(slices.Clone(candidates), func(c Container) bool {
-		return slices.ContainsFunc(c.hostLinks(), isGone)
-	}))
+func (c Container) lostLink() bool {
+	return slices.ContainsFunc(c.hostLinks(), func(name string) bool { return links.Find(name) == links.Link{} })
+}
 
+// StillRunning returns the candidates whose host-side links exist or, where
+// none is known, whose address a namespace holds or answers for. Earlier
+// candidates overrule later ones with the same name or address.
+func StillRunning(candidates []Container) []Container {
+	return stillRunning(links.Kernel{}.Census(), candidates)
+}
+
+func stillRunning(census links.Census, candidates []Container) []Container {
+	candidates = distinct(slices.DeleteFunc(slices.Clone(candidates), Container.lostLink))
+	isShown := func(c Container) bool {
+		return len(c.hostLinks()) > 0 || slices.ContainsFunc(c.addresses(), func(addr netip.Addr) bool { return len(census.Holders[addr]) > 0 })
+	}
 	var doubtful []netip.Addr
 	for _, c := range candidates {
-		if len(c.hostLinks()) == 0 {
+		if !isShown(c) {
 			doubtful = append(doubtful, c.addresses()...)
 		}
 	}
 	answers := links.Kernel{}.Answering(doubtful)
 	return slices.DeleteFunc(candidates, func(c Container) bool {
-		return len(c.hostLinks()) == 0 && !slices.ContainsFunc(c.addresses(), func(addr netip.Addr) bool { return answers[addr] })
+		return !isShown(c) && !slices.ContainsFunc(c.addresses(), func(addr netip.Addr) bool { return answers[addr] })
 	})
 }
 

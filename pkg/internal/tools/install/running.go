@@ -3,6 +3,7 @@ package install
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"ip-masq/pkg/internal/base/names"
@@ -18,13 +19,36 @@ func (in Installer) adoptRunning(j join) error {
 		in.Report.Warn("Cannot tell which containers would be adopted: " + err.Error())
 		return nil
 	}
-	if err != nil || len(unadopted) == 0 {
+	if err != nil {
 		return err
+	}
+	unknown := in.reportNameless(unadopted.Nameless)
+	if len(unadopted.Containers) == 0 {
+		return unknown
 	}
 	if running.MayResetFlows() {
 		in.Report.Warn("The kernel tracks no connection here, so it cannot tell open ones from new. Any that the policy masquerades will be reset.")
 	}
-	return in.change("Adopting "+countContainers(len(unadopted)), "", func() error { return running.Adopt(unadopted) })
+	err = in.change("Adopting "+countContainers(len(unadopted.Containers)), "", func() error { return running.Adopt(unadopted.Containers) })
+	return errors.Join(err, unknown)
+}
+
+// reportNameless fails a real run, and warns in a dry one.
+func (in Installer) reportNameless(addrs []netip.Addr) error {
+	if len(addrs) == 0 {
+		return nil
+	}
+	var shown []string
+	for _, addr := range addrs {
+		shown = append(shown, addr.String())
+	}
+	err := fmt.Errorf("neither libcni's cache nor a lease names %s (%s), which only a restart can give the policy",
+		countContainers(len(addrs)), firstFew(shown))
+	if in.DryRun {
+		in.Report.Warn(err.Error())
+		return nil
+	}
+	return err
 }
 
 // repairRecorded puts back the rules of containers that have a record: an
