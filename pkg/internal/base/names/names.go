@@ -77,13 +77,32 @@ func (a Attachment) String() string {
 	return fmt.Sprintf("container %q (network %q, interface %q)", a.ContainerID, a.Network, a.IfName)
 }
 
-// ShortID cuts a 64-digit ID to the length that crictl shows.
+const longIDDigits = 64
+
+func isLongID(id string) bool {
+	return len(id) == longIDDigits && strings.Trim(id, "0123456789abcdef") == ""
+}
+
+// ShortID cuts a 64-digit ID to what crictl shows, and nerdctl's to what that shows.
 func ShortID(id string) string {
-	const long, short = 64, 13
-	if len(id) == long && strings.Trim(id, "0123456789abcdef") == "" {
-		return id[:short]
+	const crictl, nerdctl = 13, 12
+	if isLongID(id) {
+		return id[:crictl]
+	}
+	if _, digits, ok := SplitNerdctlID(id); ok {
+		return digits[:nerdctl]
 	}
 	return id
+}
+
+// SplitNerdctlID takes apart what nerdctl sends as an ID: the containerd
+// namespace, a hyphen, and the 64 digits that its user knows.
+func SplitNerdctlID(id string) (namespace, digits string, ok bool) {
+	hyphen := strings.LastIndexByte(id, '-')
+	if hyphen < 1 || !isLongID(id[hyphen+1:]) {
+		return "", "", false
+	}
+	return id[:hyphen], id[hyphen+1:], true
 }
 
 // Chain returns the attachment's own iptables chain, as the mapping file names it.

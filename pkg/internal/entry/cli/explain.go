@@ -35,7 +35,7 @@ func newExplainCommand() *cobra.Command {
 		Long: `Show the source address that a destination would see, and the setting, file and
 line that decide it. Nothing is sent.
 
-CONTAINER is an ID or the start of one, a pod's or job's name, or an address.
+CONTAINER is an ID or the start of one, a name as list shows it, or an address.
 DEST is an address; for a Service or a host port, give the one after DNAT.
 With --conflist no container is needed: CONTAINER is the address it would have.
 
@@ -265,7 +265,7 @@ func completeContainer(cmd *cobra.Command, args []string, _ string) ([]string, c
 	if node, err := inventory.Read(dataDir(cmd), slog.New(slog.DiscardHandler)); err == nil && len(args) == 0 {
 		for _, r := range node.Live {
 			// Some shells expand what they are offered, and tenants choose names.
-			for _, word := range []string{r.Container.Identity().Qualified(), names.ShortID(r.ContainerID)} {
+			for _, word := range []string{inventory.IdentityOf(r).Qualified(), names.ShortID(r.ContainerID)} {
 				if word != "" && strings.Trim(strings.ToLower(word), "abcdefghijklmnopqrstuvwxyz0123456789_./-") == "" {
 					offers = append(offers, word)
 				}

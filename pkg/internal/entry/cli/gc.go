@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/sweep"
 )
@@ -38,7 +39,7 @@ that is kept with the reason. ip-masq need not be in any conflist.`,
 	}
 	asJSON := addJSONFlag(cmd)
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "only say what would be removed")
-	cmd.Flags().StringVar(&request.Only, "container", "", "remove the rules of this whole `ID` alone, even if it is alive")
+	cmd.Flags().StringVar(&request.Only, "container", "", "remove the rules of the one container with this `ID`, short ID or name, even if it is alive")
 	cmd.Flags().BoolVar(&request.Leases, "leases", false, "also release host-local's leases that are over ten minutes old and whose address no namespace holds")
 	cmd.MarkFlagsMutuallyExclusive("container", "leases")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
@@ -48,7 +49,7 @@ that is kept with the reason. ip-masq need not be in any conflist.`,
 		if err := needNetAdmin(cmd); err != nil {
 			return err
 		}
-		swept, err := node.Open(dataDir(cmd), stderrLogger(cmd, slog.LevelWarn)).Sweep(request, dryRun)
+		swept, err := sweepByName(cmd, request, dryRun)
 		findings, warnings := swept.Findings, []string{}
 		for _, warning := range swept.Warnings {
 			warnings = append(warnings, warning.Error())
@@ -61,7 +62,7 @@ that is kept with the reason. ip-masq need not be in any conflist.`,
 		case len(findings) == 0 && err != nil:
 			return err
 		case len(findings) == 0 && request.Only != "":
-			return fmt.Errorf("no rule or record belongs to container %q; give its whole ID, as gc --dry-run or list --json shows it", request.Only)
+			return fmt.Errorf("no rule or record belongs to container %q; give its whole ID as gc --dry-run shows it, or its ID or name as list does", request.Only)
 		}
 		report := gcReport{dryRun, append([]sweep.Finding{}, findings...), warnings}
 		if *asJSON {
@@ -70,6 +71,24 @@ that is kept with the reason. ip-masq need not be in any conflist.`,
 		return errors.Join(err, report.print(cmd.OutOrStdout()))
 	}
 	return cmd
+}
+
+// sweepByName takes request.Only for a name only if nothing has it as its whole
+// ID: other plugins' rules may belong to a container that has no record.
+func sweepByName(cmd *cobra.Command, request sweep.Request, dryRun bool) (sweep.Report, error) {
+	n := node.Open(dataDir(cmd), stderrLogger(cmd, slog.LevelWarn))
+	swept, err := n.Sweep(request, dryRun)
+	if request.Only == "" || err != nil || len(swept.Findings) > 0 || len(swept.Warnings) > 0 {
+		return swept, err
+	}
+	known, err := inventory.ReadAnywhere(dataDir(cmd), slog.New(slog.DiscardHandler))
+	if err != nil {
+		return swept, err
+	}
+	if request.Only, err = known.FindExactly(request.Only); err != nil || request.Only == "" {
+		return swept, err
+	}
+	return n.Sweep(request, dryRun)
 }
 
 func (r gcReport) print(w io.Writer) error {

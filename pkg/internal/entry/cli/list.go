@@ -75,7 +75,7 @@ func listAttachments(dir string, log *slog.Logger) ([]listedAttachment, error) {
 	rows := make([]listedAttachment, len(node.Records))
 	for i, r := range node.Records {
 		row := listedAttachment{
-			Attachment: r.Attachment, Identity: r.Container.Identity(), Addresses: r.Owned(),
+			Attachment: r.Attachment, Identity: inventory.IdentityOf(r), Addresses: r.Owned(),
 			Backend: r.Backend, Wrapped: r.Wrapped, Added: r.Added,
 		}
 		row.State, row.Reason = node.Status(r)

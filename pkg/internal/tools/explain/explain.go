@@ -57,7 +57,7 @@ const OwnAddress = "the node's own address"
 // the start of it, its pod's or job's name, or an address. It fills in the
 // flow's Source, and its OutInterface if that is empty.
 func Running(n *inventory.Snapshot, query string, flow policy.Flow) (*Answer, error) {
-	attachments, err := findContainer(n.Live, query)
+	attachments, err := n.Find(query)
 	if err != nil {
 		return nil, err
 	}
@@ -70,7 +70,7 @@ func Running(n *inventory.Snapshot, query string, flow policy.Flow) (*Answer, er
 		return nil, err
 	}
 	a := decide(&p, r.Subject(), flow)
-	a.Attachment, a.Identity = r.Attachment, r.Container.Identity()
+	a.Attachment, a.Identity = r.Attachment, inventory.IdentityOf(r)
 	if a.Otherwise != nil && r.Layout == plan.FirstLayout {
 		a.Otherwise = nil
 		a.note("an earlier release made these rules, which leave a marked connection untranslated if no other rule takes it; ip-masq sync renews them")

@@ -75,7 +75,7 @@ type owner struct {
 
 func newOwner(n *inventory.Snapshot, r *records.Record) *owner {
 	p, _ := n.PolicyOf(r) // if it is lost, snat merely shows as masquerade
-	return &owner{names: r.Attachment, key: r.Key(), identity: r.Container.Identity(), snat: p.SNAT}
+	return &owner{names: r.Attachment, key: r.Key(), identity: inventory.IdentityOf(r), snat: p.SNAT}
 }
 
 func (o *owner) flow(entry conntrack.Flow) Flow {
