@@ -1,0 +1,108 @@
+package integration_test
+
+import (
+	"path/filepath"
+
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+
+	"ip-masq/integration/lab"
+)
+
+var _ = Describe("C12: after a firewall reload, the wrapper", func() {
+	// asNomad gives the site Nomad's conflist: bridge mode's if the setup is
+	// wrapped, else the one with our entry, whose plugins are wrapped all the same.
+	asNomad := func(s *site, subnets ...string) {
+		s.network, _ = s.networks("pods", "cni0", subnets...)
+		s.network.Version = "0.4.0"
+		bridge, rest := s.network.Plugins[0], s.network.Plugins[1:]
+		s.network.Plugins = append([]lab.Config{bridge, {"type": "firewall", "backend": "iptables"}}, rest...)
+		if !s.wrapped {
+			bridge["ipMasq"] = false
+			wrapPlugins(s.Node)
+		}
+	}
+	reload := func(s *site) {
+		GinkgoHelper()
+		Expect(s.Flush(s.backend)).To(Succeed())
+		Expect(s.Flush(lab.Nftables)).To(Succeed())
+	}
+	// Only the firewall plugin's rules let a container through a DROP policy.
+	expectLetOut := func(s *site, jobs ...job) {
+		GinkgoHelper()
+		inBothFamilies(s.Node, "$iptables -P FORWARD DROP", nil)
+		for _, j := range jobs {
+			expectExempting(j.Container)
+		}
+		inBothFamilies(s.Node, "$iptables -P FORWARD ACCEPT", nil)
+	}
+
+	// portmap's own CHECK fails for a container with both families.
+	on("brings back the rules on CHECK, which passes", func(s *site) {
+		asNomad(s, subnetV4)
+		jobs := []job{s.start("web", 443), s.start("shop", 80)}
+		reload(s)
+		expectAnswerer(s.Node, s.Name, 443, lab.NodeV4)
+		for _, j := range jobs {
+			Expect(j.Check(s.network)).To(Succeed())
+			expectAnswerer(s.Node, j.ID, j.port, lab.NodeV4)
+		}
+		expectLetOut(s, jobs...)
+	}, likeNomad, likeNAS, allNftables)
+
+	on("brings them back on the next ADD", func(s *site) {
+		asNomad(s, subnetV4, subnetV6)
+		web := s.start("web", 443)
+		reload(s)
+		next := s.start("next", 80)
+		s.expectWorking(web, next)
+		expectLetOut(s, web, next)
+	}, likeNomad, allNftables)
+
+	on("brings them back on sync, once, and DEL still removes them", func(s *site) {
+		asNomad(s, subnetV4, subnetV6)
+		web := s.start("web", 443)
+		reload(s)
+		s.run("sync")
+		s.expectWorking(web)
+		expectLetOut(s, web)
+
+		repaired := must(s.Rules())
+		s.run("sync")
+		Expect(s.Rules()).To(Equal(repaired))
+		Expect(web.Del(s.network)).To(Succeed())
+		s.expectFreePort(443)
+		s.expectNoRuleFor(web)
+		Expect(s.Leftovers()).To(BeEmpty())
+	}, likeNomad, likeNAS.withoutCensus(), allNftables)
+
+	on("brings back a host port that was lost alone", func(s *site) {
+		asNomad(s, subnetV4, subnetV6)
+		web := s.start("web", 443)
+		Expect(s.Sh("ip6tables -t nat -F CNI-HOSTPORT-DNAT")).To(Succeed())
+		s.run("sync")
+		s.expectWorking(web)
+	}, likeNomad)
+
+	on("brings back nothing for a container that is deleted, being deleted, dead or of an earlier boot", func(s *site) {
+		asNomad(s, subnetV4)
+		earlier := s.start("earlier", 8001)
+		Expect(s.Reboot()).To(Succeed())
+		web, deleted, stopping, dead := s.start("web", 443), s.start("deleted", 8002), s.start("stopping", 8003), s.start("dead", 8004)
+		Expect(deleted.Del(s.network)).To(Succeed())
+		Expect(dead.Kill()).To(Succeed())
+		del := stopping.Call("DEL", s.network)
+		del.Input = s.network.Input("portmap").With(lab.Config{"prevResult": del.Input["prevResult"], "runtimeConfig": stopping.Capabilities}.JSON())
+		command := s.Command(del)
+		command.Args[0] = filepath.Join(s.CNIPath[0], "portmap")
+		Expect(s.Exec(command).Err()).To(Succeed())
+
+		reload(s)
+		Expect(dead.Check(s.network)).NotTo(Succeed())
+		s.run("sync")
+		expectAnswerer(s.Node, "web", web.port, lab.NodeV4)
+		for _, j := range []job{earlier, deleted, stopping, dead} {
+			expectAnswerer(s.Node, s.Name, j.port, lab.NodeV4)
+		}
+	}, likeNomad, allNftables)
+})
