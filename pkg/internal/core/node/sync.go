@@ -97,23 +97,17 @@ func (y *syncing) run(s *session.Session) error {
 	if err != nil {
 		return err
 	}
-	// Saving a revision marks it as the last good. The newest entry must keep that mark.
-	newest := map[string]*revisions.Revision{}
-	for _, network := range networks {
-		// One that is torn is written again by the next ADD, or for a live record.
-		newest[network], _ = s.Host.Revisions.LastGood(network)
-	}
 	y.before = s.Liveness.Live(all)
 	for _, r := range y.before {
+		if !slices.Contains(networks, r.Network) {
+			networks = append(networks, r.Network)
+		}
 		moved, err := y.move(s, r)
 		y.report.fault(err)
 		y.after = append(y.after, moved)
 	}
-	for network, old := range newest {
-		if rev := y.current(s, network, old); rev != nil {
-			y.report.fault(s.Host.Revisions.MarkGood(network, rev))
-			y.report.Settings = append(y.report.Settings, rev.Settings)
-		}
+	for _, network := range networks {
+		y.markGood(s, network)
 	}
 	for _, set := range s.Rules.InUse(y.after) {
 		y.report.fault(y.reconcile(s, set))
@@ -136,14 +130,28 @@ func (y *syncing) run(s *session.Session) error {
 	return nil
 }
 
+// markGood goes by the entry of the network's latest ADD, whatever older containers have.
+func (y *syncing) markGood(s *session.Session, network string) {
+	latest, err := s.Host.Revisions.LastGood(network)
+	for _, r := range slices.Backward(y.after) {
+		if err != nil && r.Network == network {
+			latest, err = s.Host.Revisions.Of(r)
+		}
+	}
+	if err != nil {
+		return // the next ADD writes a torn one again
+	}
+	if rev := y.current(s, network, latest); rev != nil {
+		y.report.fault(s.Host.Revisions.MarkGood(network, rev))
+		y.report.Settings = append(y.report.Settings, rev.Settings)
+	}
+}
+
 // current stores what old's conflist entry gives with today's files. It is nil if that cannot be had.
 func (y *syncing) current(s *session.Session, network string, old *revisions.Revision) *revisions.Revision {
-	if old == nil {
-		return nil
-	}
 	rev, first, err := y.today.For(network, old)
 	if err == nil {
-		err = s.Host.Revisions.MarkGood(network, rev)
+		err = s.Host.Revisions.Put(rev)
 	}
 	switch {
 	case !first:
