@@ -35,4 +35,23 @@ var _ = Describe("A node's state:", Label(lab.Nftables.Name), func() {
 		expectExempting(web)
 		Expect(db.SeenBy(exemptV4)).To(Equal(lab.NodeV4))
 	})
+
+	It("S7: an ADD that a whole sync overtakes gets the new policy", func() {
+		network := pods(backend, `{}`)
+		Expect(node.WriteFile(policyFile, swappedFile)).To(Succeed())
+		must(node.RunContainer("first", network))
+		late := startWithout(node, "late", network)
+
+		// A pipe in place of the parsed policy holds the ADD once it has read the files.
+		cache := must(node.Glob(lab.DataDir + "/policies/*.cache"))[0]
+		Expect(node.Sh("mv " + cache + " /run/cache; mkfifo " + cache)).To(Succeed())
+		add := must(node.Start(node.Command(late.Call("ADD", network))))
+		Expect(node.Sh("exec 9>" + cache + "; rm " + cache + "; cp /run/cache " + cache +
+			"; printf '" + exemptingFile + "' >" + policyFile + "; " + node.Binary + " sync 9>&-; cat /run/cache >&9")).To(Succeed())
+		Expect(add.Wait().Err()).To(Succeed())
+		expectExempting(late)
+
+		Expect(node.WriteFile(policyFile, "nonMasqueradeCIDRs: [")).To(Succeed())
+		expectExempting(must(node.RunContainer("next", network)))
+	})
 })

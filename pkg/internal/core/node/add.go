@@ -65,8 +65,8 @@ func (n *Node) Add(req Request) error {
 		return err
 	}
 	defer s.End()
-	if s.Lock.Waited {
-		// The holder may have been a sync to a newer policy.
+	if !n.host.Revisions.IsLastGood(r.Network, a.revision) {
+		// A sync to a newer policy may have come between, with or without a wait.
 		if err := a.readPolicy(n.host.Revisions); err != nil {
 			return err
 		}

@@ -30,8 +30,6 @@ var ErrBusy = errors.New("the node lock is busy")
 // Lock is held until Release, and for as long as a child has File open.
 type Lock struct {
 	File *os.File
-	// Waited is set if someone else had the lock first.
-	Waited bool
 }
 
 // Take locks dataDir, creating it, and leaves purpose for those who wait.
@@ -99,7 +97,7 @@ func acquire(file *os.File, how int) (*Lock, error) {
 				_ = file.Close()
 				return nil, fmt.Errorf("locking %s: %w", file.Name(), err)
 			}
-			return &Lock{File: file, Waited: true}, nil
+			return &Lock{File: file}, nil
 		case <-time.After(time.Second):
 			if now := readNote(file); now != holder {
 				holder, since = now, time.Now()

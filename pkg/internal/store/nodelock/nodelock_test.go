@@ -3,6 +3,7 @@ package nodelock
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -37,7 +38,7 @@ func TestWaitsThatWereGivenUpHoldNothing(t *testing.T) {
 	}
 	holder.Release()
 	<-ended
-	if next, err := Take(dir, "second"); err != nil || next.Waited {
+	if next, err := os.Open(filepath.Join(dir, "lock")); err != nil || unix.Flock(int(next.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
 		t.Errorf("got %+v, %v", next, err)
 	}
 }

@@ -104,11 +104,16 @@ func (s *Store) MarkGood(network string, r *Revision) error {
 	if err := s.Put(r); err != nil {
 		return err
 	}
-	path := s.networkPath(network)
-	if current, _ := readMark(path); current == (mark{id: r.ID, network: network}) {
+	if s.IsLastGood(network, r) {
 		return nil
 	}
-	return s.write(path, []byte(r.ID+" "+network+"\n"))
+	return s.write(s.networkPath(network), []byte(r.ID+" "+network+"\n"))
+}
+
+// IsLastGood reports whether network's mark is on r.
+func (s *Store) IsLastGood(network string, r *Revision) bool {
+	current, _ := readMark(s.networkPath(network))
+	return current == mark{id: r.ID, network: network}
 }
 
 // Put stores r, unless it is there already.
