@@ -54,4 +54,41 @@ var _ = Describe("A node's state:", Label(lab.Nftables.Name), func() {
 		Expect(node.WriteFile(policyFile, "nonMasqueradeCIDRs: [")).To(Succeed())
 		expectExempting(must(node.RunContainer("next", network)))
 	})
+
+	DescribeTable("S4: the log follows its settings alike from", func(inFile bool) {
+		configure := func(settings string) lab.Network {
+			if !inFile {
+				return pods(backend, settings)
+			}
+			Expect(node.WriteFile(policyFile, settings)).To(Succeed())
+			return pods(backend, `{}`)
+		}
+		call := func(verb string, c *lab.Container, network lab.Network) string {
+			result := node.Plugin(c.Call(verb, network))
+			Expect(result.Err()).To(Succeed())
+			return result.Stderr
+		}
+		network := configure(`{"logLevel": "debug"}`)
+		web := startWithout(node, "web", network)
+		Expect(call("ADD", web, network)).To(ContainSubstring(`"added"`))
+		Expect(call("DEL", web, network)).To(ContainSubstring(`"deleted"`))
+
+		network = configure(`{"logLevel": "error"}`)
+		call("ADD", web, network)
+		Expect(node.Flush(backend)).To(Succeed())
+		Expect(call("ADD", web, network)).To(BeEmpty())
+
+		const log = "/run/ip-masq.log"
+		network = configure(`{"logFile": "` + log + `"}`)
+		call("ADD", web, network)
+		for _, repair := range []func() string{
+			func() string { return call("ADD", startWithout(node, "db", network), network) },
+			func() string { return node.Tool("sync").Stderr },
+		} {
+			Expect(node.WriteFile(log, "")).To(Succeed())
+			Expect(node.Flush(backend)).To(Succeed())
+			Expect(repair()).To(BeEmpty())
+			Expect(node.ReadFile(log)).To(ContainSubstring("were put back"))
+		}
+	}, Entry("the conflist", false), Entry("a policy file", true))
 })

@@ -72,6 +72,7 @@ func (n *Node) Add(req Request) error {
 		}
 	}
 	a.revision.Assign(r)
+	s.LogTo(r.Log())
 	s.Liveness.Stamp(r)
 	r.Added, a.log = time.Now().UTC(), n.host.Logs.About(r.Attachment, r.Log())
 	return a.run(s)

@@ -9,7 +9,6 @@ import (
 	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/internal/store/records"
 )
 
@@ -22,11 +21,11 @@ func (n *Node) Del(a names.Attachment) *records.Record {
 		defer s.End()
 	}
 	r, err := n.host.Records.Load(a.Key())
-	var to logging.Destination
-	if r != nil {
-		to = r.Log()
-	}
+	to := n.host.Revisions.LogOf(a.Network, r)
 	log := n.host.Logs.About(a, to)
+	if lockErr == nil {
+		s.LogTo(to)
+	}
 	if errors.Is(err, records.ErrNewer) {
 		log.Warn("not deleted", "error", err)
 		return nil

@@ -62,17 +62,17 @@ func (n *Node) GC(request sweep.Request, entry []byte, wrapped bool) error {
 		return err
 	}
 	defer s.End()
-	log := n.host.Logs.Own
 	if rev, err := n.host.Revisions.Current(request.Network, entry, wrapped); err == nil {
-		request.OnlyOurs, log = !rev.Settings.Sweep, n.host.Logs.To(rev.Log())
+		request.OnlyOurs = !rev.Settings.Sweep
+		s.LogTo(rev.Log())
 	} else {
 		// With settings that cannot be read, only our own rules are sure to be wanted gone.
 		request.OnlyOurs = true
-		log.Warn("leaving other plugins' rules alone", "error", err)
+		s.Host.Logs.Own.Warn("leaving other plugins' rules alone", "error", err)
 	}
 	report, err := sweep.Run(s, request)
 	for _, warning := range report.Warnings {
-		log.Warn(warning.Error(), "network", request.Network)
+		s.Host.Logs.Own.Warn(warning.Error(), "network", request.Network)
 	}
 	return err
 }

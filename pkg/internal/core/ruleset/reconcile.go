@@ -9,6 +9,7 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/internal/store/records"
 )
 
@@ -57,13 +58,15 @@ func (rs *Rules) reconcileOnce(set backend.RuleSet, goal Goal) error {
 		return err
 	}
 	intact, inPlace := view.Intact(stamp), view.InPlace()
+	var live []*records.Record
 	if goal.Live || !intact || !inPlace {
 		all, _, err := rs.Records.All()
 		if err != nil {
 			return err
 		}
+		live = rs.Liveness.Live(all)
 		// Another container's lost policy must not fail this one.
-		_ = rs.addRecords(&change, set, rs.Liveness.Live(all))
+		_ = rs.addRecords(&change, set, live)
 		change.Thorough = change.Thorough || !intact
 	}
 	next, err := view.Apply(change, stamp)
@@ -72,7 +75,7 @@ func (rs *Rules) reconcileOnce(set backend.RuleSet, goal Goal) error {
 	}
 	rs.State.SetStamp(next)
 	if !intact {
-		rs.noteLoss(view, stamp, change)
+		rs.noteLoss(view, stamp, live)
 	} else if !inPlace {
 		rs.Logs.Own.Debug("our jumps were out of place, and were put back", "place", set.String())
 	}
@@ -109,7 +112,7 @@ func (rs *Rules) addRecords(change *backend.Change, set backend.RuleSet, oldestF
 	return lost
 }
 
-func (rs *Rules) noteLoss(before backend.View, stamp backend.Stamp, change backend.Change) {
+func (rs *Rules) noteLoss(before backend.View, stamp backend.Stamp, live []*records.Record) {
 	rs.WereLost = true
 	if len(before.Installed()) > 0 {
 		// Restored rules may be those of dead containers.
@@ -117,9 +120,19 @@ func (rs *Rules) noteLoss(before backend.View, stamp backend.Stamp, change backe
 			network.Swept = time.Time{}
 		}
 	}
-	if stamp.Epoch != "" {
-		rs.State.DriftRepairs++
-		rs.Logs.Own.Warn("the rules had been flushed or replaced, and were put back", "place", stamp.RuleSet.String(), "containers", len(change.Put))
+	if stamp.Epoch == "" {
+		return
+	}
+	rs.State.DriftRepairs++
+	// Each network's log is told, whichever call made the repair.
+	repaired := map[logging.Destination]int{}
+	for _, r := range live {
+		if slices.Contains(r.RuleSets(), stamp.RuleSet) {
+			repaired[r.Log()]++
+		}
+	}
+	for to, count := range repaired {
+		rs.Logs.To(to).Warn("the rules had been flushed or replaced, and were put back", "place", stamp.RuleSet.String(), "containers", count)
 	}
 }
 

@@ -78,10 +78,17 @@ func (h Host) open(lock *nodelock.Lock, readOnly bool) (*Session, error) {
 	s.Liveness = records.NewLiveness(s.State, h.Stack)
 	s.Kernel = h.OpenKernel(backend.Access{
 		Probes: &s.State.Probes, Lock: lock.File, ReadOnly: readOnly,
-		Warn: func(message string, err error) { h.Logs.Own.Warn(message, "error", err) },
+		Warn: func(message string, err error) { s.Host.Logs.Own.Warn(message, "error", err) },
 	})
 	s.Rules = &ruleset.Rules{Kernel: s.Kernel, Records: h.Records, Revisions: h.Revisions, State: s.State, Liveness: s.Liveness, Logs: h.Logs}
 	return s, nil
+}
+
+// LogTo sends the session's own lines where some settings say.
+func (s *Session) LogTo(d logging.Destination) {
+	logs := s.Host.Logs.Under(d)
+	s.Host.Logs, s.Rules.Logs = logs, logs
+	s.Host.Records.Log, s.Rules.Records.Log = logs.Own, logs.Own
 }
 
 // End releases the lock before the waits that do not need it.

@@ -29,20 +29,28 @@ func (d Destination) logger() *slog.Logger {
 type Logs struct {
 	// Own takes the lines for which no settings are known.
 	Own *slog.Logger
+	// isCommand is set where stderr is the operator's, and no setting's.
+	isCommand bool
 }
 
 // ForPlugin returns the logs of a runtime's call, whose conflist entry says d.
 func ForPlugin(d Destination) Logs { return Logs{Own: d.logger()} }
 
 // ForCommand returns the logs of a command, which shows in own what no file takes.
-func ForCommand(own *slog.Logger) Logs { return Logs{Own: own} }
+func ForCommand(own *slog.Logger) Logs { return Logs{Own: own, isCommand: true} }
 
 // To returns the log that some settings ask for.
 func (l Logs) To(d Destination) *slog.Logger {
-	if d.File == "" {
+	if d == (Destination{}) || d.File == "" && l.isCommand {
 		return l.Own
 	}
 	return d.logger()
+}
+
+// Under returns the logs once a call's whole settings are known, policy files included.
+func (l Logs) Under(d Destination) Logs {
+	l.Own = l.To(d)
+	return l
 }
 
 // About returns the log for what happens to an attachment.

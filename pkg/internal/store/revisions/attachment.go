@@ -16,6 +16,17 @@ func (r *Revision) Log() logging.Destination {
 	return logging.Destination{File: r.Settings.LogFile, Level: r.Settings.LogLevel}
 }
 
+// LogOf returns where a record says to log, or without one its network's last good policy.
+func (s *Store) LogOf(network string, record *records.Record) logging.Destination {
+	if record != nil {
+		return record.Log()
+	}
+	if r, err := s.LastGood(network); err == nil {
+		return r.Log()
+	}
+	return logging.Destination{}
+}
+
 // Assign points a record at the revision.
 func (r *Revision) Assign(to *records.Record) {
 	to.Revision, to.Layout = r.ID, plan.CurrentLayout
