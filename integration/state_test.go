@@ -1,6 +1,7 @@
 package integration_test
 
 import (
+	"fmt"
 	"regexp"
 	"time"
 
@@ -91,4 +92,39 @@ var _ = Describe("A node's state:", Label(lab.Nftables.Name), func() {
 			Expect(node.ReadFile(log)).To(ContainSubstring("were put back"))
 		}
 	}, Entry("the conflist", false), Entry("a policy file", true))
+
+	It("S3: a network with neither conflist nor container, or that is uninstalled, is forgotten", func() {
+		expectKnown := func(count string, names ...string) {
+			GinkgoHelper()
+			var known []string
+			for _, match := range regexp.MustCompile(`ip_masq_policy_fault\{network="(.*)"`).FindAllStringSubmatch(node.Tool("metrics").Stdout, -1) {
+				known = append(known, match[1])
+			}
+			Expect(known).To(ConsistOf(names))
+			Expect(node.Tool("doctor").Stdout).To(ContainSubstring("the files of " + count + " are"))
+		}
+		Expect(node.WriteFile(policyFile, exemptingFile)).To(Succeed())
+		network := pods(backend, `{}`)
+		for i := range 30 {
+			network.Name = fmt.Sprint("job", i)
+			Expect(must(node.RunContainer("once", network)).Del(network)).To(Succeed())
+		}
+		const conflist = "/etc/cni/net.d/10-job.conflist"
+		Expect(node.WriteFile(conflist, network.JSON())).To(Succeed())
+		must(node.RunContainer("web", otherPods(backend, `{}`)))
+		expectKnown("2 networks", "job29", "other")
+
+		Expect(node.Sh("mkdir /run/bin")).To(Succeed())
+		Expect(node.Tool("uninstall", "--conflist", conflist, "--bin-dir", "/run/bin").Err()).To(Succeed())
+		expectKnown("1 network", "other")
+
+		By("keeping the last good policy for a month, as the conflist may be one that we cannot see")
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		Expect(node.WriteFile(policyFile, "nonMasqueradeCIDRs: [")).To(Succeed())
+		network.Name = "job0"
+		expectExempting(must(node.RunContainer("again", network)))
+		Expect(node.Sh("touch -d '31 days ago' " + lab.DataDir + "/policies/*.network")).To(Succeed())
+		Expect(node.Tool("gc").Err()).To(Succeed())
+		Expect(node.Glob(lab.DataDir + "/policies/*.network")).To(HaveLen(2))
+	})
 })

@@ -2,6 +2,7 @@ package node
 
 import (
 	"errors"
+	"slices"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/ruleset"
@@ -69,5 +70,8 @@ func (n *Node) release(network string, wrapped bool) error {
 	if err := s.Rules.Reconcile(sets, goal); err != nil {
 		return err
 	}
-	return errors.Join(n.host.Records.Remove(removals...), n.host.Records.Tidy())
+	if !slices.ContainsFunc(all, func(r *records.Record) bool { return r.Network == network && spared[r.Key()] }) {
+		err = n.host.Revisions.Forget(network)
+	}
+	return errors.Join(err, n.host.Records.Remove(removals...), n.host.Records.Tidy())
 }

@@ -128,5 +128,22 @@ func (s *Session) Reinstate(live []*records.Record) error {
 	return err
 }
 
-// Networks returns, in order, the networks that use ip-masq.
-func (h Host) Networks(_ []*records.Record) ([]string, error) { return h.Revisions.Networks() }
+// Networks returns, in order, the networks that use ip-masq: those with a last
+// good policy that still have a record or a conflist.
+func (h Host) Networks(all []*records.Record) ([]string, error) {
+	marked, err := h.Revisions.Networks()
+	// Nomad's conflist is in no file.
+	inUse := map[string]bool{}
+	if rev, err := h.Revisions.LastGood("nomad"); err == nil {
+		inUse["nomad"] = rev.Wrapped
+	}
+	for _, r := range all {
+		inUse[r.Network] = true
+	}
+	if slices.ContainsFunc(marked, func(name string) bool { return !inUse[name] }) {
+		for _, n := range h.Conflists() {
+			inUse[n.Name] = true
+		}
+	}
+	return slices.DeleteFunc(marked, func(name string) bool { return !inUse[name] }), err
+}

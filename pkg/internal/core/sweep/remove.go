@@ -185,6 +185,9 @@ func (g *gathering) tidy(judged []Judged) error {
 		return present[chain] || g.isBlind() || g.evidence.OnlyOurs || slices.ContainsFunc(g.records, func(r *records.Record) bool { return r.Attachment == owner })
 	}
 	errs := []error{g.session.Reinstate(g.session.Liveness.Live(g.records)), host.Records.Tidy(), host.Records.Remap(g.records, needed)}
+	if inUse, err := host.Networks(g.records); err == nil {
+		errs = append(errs, host.Revisions.Expire(inUse))
+	}
 	for _, o := range g.ours {
 		if o.untouchable != nil && o.record == nil {
 			// A newer release's record may name any revision.

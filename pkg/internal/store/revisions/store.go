@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"ip-masq/pkg/internal/store/records"
 )
@@ -158,6 +159,33 @@ func (s *Store) Networks() ([]string, error) {
 	}
 	slices.Sort(networks)
 	return networks, err
+}
+
+// Forget drops a network's last good policy.
+func (s *Store) Forget(network string) error {
+	if err := os.Remove(s.networkPath(network)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("forgetting network %q: %w", network, err)
+	}
+	return nil
+}
+
+// Expire forgets each network that has not been among those in use for a month.
+// Until then a conflist that we cannot see may start a container on its last good policy.
+func (s *Store) Expire(inUse []string) error {
+	const day, month = 24 * time.Hour, 30 * 24 * time.Hour
+	networks, err := s.Networks()
+	errs := []error{err}
+	for _, network := range networks {
+		info, err := os.Stat(s.networkPath(network))
+		switch used := slices.Contains(inUse, network); {
+		case err != nil:
+		case used && time.Since(info.ModTime()) > day:
+			errs = append(errs, os.Chtimes(s.networkPath(network), time.Time{}, time.Now()))
+		case !used && time.Since(info.ModTime()) > month:
+			errs = append(errs, s.Forget(network))
+		}
+	}
+	return errors.Join(errs...)
 }
 
 // Prune removes the revisions that are neither in use nor a network's last good.
