@@ -23,6 +23,26 @@ func manyRanges() string {
 	return "nonMasqueradeCIDRs:\n" + keep.String() + "masqueradeCIDRs:\n" + masquerade.String()
 }
 
+// crowdedSNAT returns settings with 2,000 snat entries that share some addresses
+// from 192.0.2.100 on, 64 ranges of toPorts and 100 interfaces.
+func crowdedSNAT(addresses int) string {
+	var entries []lab.Config
+	for i := range 2000 {
+		to := 0x264 + i%addresses
+		entries = append(entries, lab.Config{
+			"to": fmt.Sprintf("192.0.%d.%d", to>>8, to&255), "destinations": []string{fmt.Sprintf("10.100.%d.%d", i>>8, i&255)},
+		})
+	}
+	var ports, interfaces []string
+	for i := range 64 {
+		ports = append(ports, fmt.Sprintf("%d-%d", 2000+10*i, 2005+10*i))
+	}
+	for i := range 100 {
+		interfaces = append(interfaces, fmt.Sprint("eth", i))
+	}
+	return lab.Config{"snat": entries, "toPorts": strings.Join(ports, ","), "masqueradeInterfaces": interfaces}.JSON()
+}
+
 var _ = onEachBackend("At scale", func(backend lab.Backend) {
 	It("100,000 ranges load and decide at both ends of the list, and one more is refused", slow, needsRealIptables, func() {
 		node, network := newNode(backend), pods(backend, `{}`)
@@ -38,6 +58,21 @@ var _ = onEachBackend("At scale", func(backend lab.Backend) {
 			})
 		}
 		Expect(web.SeenBy("10.97.168.1")).To(Equal(lab.NodeV4))
+		Expect(node.Plugin(web.Call("CHECK", network)).Err()).To(Succeed())
+		Expect(web.Del(network)).To(Succeed())
+		Expect(node.Leftovers()).To(BeEmpty())
+	})
+
+	It("S10: 2,000 snat entries work with 64 ranges of toPorts and 100 interfaces, and too many addresses are refused", slow, needsRealIptables, func() {
+		node := newNode(backend)
+		network := pods(backend, crowdedSNAT(8))
+		web := startWithout(node, "web", network)
+		Expect(node.Plugin(web.Call("ADD", pods(backend, crowdedSNAT(2000))))).To(failWith(7, "snat", "toPorts", "32000"))
+		Expect(node.Leftovers()).To(BeEmpty())
+
+		Expect(node.Plugin(web.Call("ADD", network)).Err()).To(Succeed())
+		expectSources(web, map[string]string{"10.100.0.0": "192.0.2.100", "10.100.7.207": "192.0.2.107", elsewhereV4: lab.NodeV4, "172.31.0.9": podV4})
+		Expect(must(web.Probe(lab.Flow{To: "10.100.7.207"})).Source.Port()).To(BeNumerically("<", 2640))
 		Expect(node.Plugin(web.Call("CHECK", network)).Err()).To(Succeed())
 		Expect(web.Del(network)).To(Succeed())
 		Expect(node.Leftovers()).To(BeEmpty())
