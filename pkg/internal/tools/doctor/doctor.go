@@ -43,6 +43,7 @@ func Examine(dataDir string, log *slog.Logger) ([]Finding, error) {
 	}
 	e := exam{Survey: survey}
 	e.checkBackends()
+	e.checkSavedRules()
 	e.checkForwarding()
 	e.checkConntrack()
 	e.checkPolicies()
