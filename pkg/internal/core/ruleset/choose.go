@@ -37,10 +37,58 @@ func (rs *Rules) Choose(settings *config.Settings) (name backend.Name, reason st
 		return name, reason, err
 	case unsupported:
 		return "", "", cannot(`backend "nftables"`, err, `set "backend": "auto"`)
-	case auto:
-		return backend.NFTables, "auto: an inet NAT chain works", err
+	case auto && err == nil:
+		return rs.chooseByModules(settings.Base)
 	}
 	return backend.NFTables, asked, err
+}
+
+// chooseByModules takes nftables, unless it lacks a module for the network's policy.
+func (rs *Rules) chooseByModules(p policy.Policy) (name backend.Name, reason string, err error) {
+	// A workload or a request may masquerade where the network does not.
+	p.Masquerade = true
+	native, err := rs.findLack(backend.RuleSet{Backend: backend.NFTables}, &p)
+	if err != nil || native == nil {
+		return backend.NFTables, "auto: an inet NAT chain works", err
+	}
+	name, err = rs.Kernel.IPTables()
+	if err != nil {
+		// CheckFeatures names the module, if the container does need it.
+		return backend.NFTables, "auto: there is no iptables", nil
+	}
+	other, err := rs.findLack(backend.RuleSetOf(name, plan.IPv4), &p)
+	if other != nil {
+		return backend.NFTables, "auto: iptables lacks " + other.module, nil
+	}
+	return name, "auto: nftables lacks " + native.module, err
+}
+
+// lack is a kernel module that a policy needs, and that cannot be loaded.
+type lack struct {
+	feature plan.Feature
+	module  string
+}
+
+func (rs *Rules) findLack(set backend.RuleSet, p *policy.Policy) (*lack, error) {
+	for _, feature := range plan.Features(p) {
+		module, err := rs.Kernel.Table(set).MissingModule(feature)
+		if err != nil {
+			return nil, err
+		}
+		if module != "" {
+			return &lack{feature, module}, nil
+		}
+	}
+	return nil, nil
+}
+
+func (rs *Rules) checkModules(set backend.RuleSet, p *policy.Policy) error {
+	found, err := rs.findLack(set, p)
+	if found == nil {
+		return err
+	}
+	return cannot(found.feature.Setting(), fmt.Errorf("%s needs the kernel module %s for it", set.Backend, found.module),
+		"install and load "+found.module+", or do without that setting, or choose another backend")
 }
 
 // CheckFeatures notes in the record what its rules must do without, or refuses.
@@ -83,7 +131,7 @@ func (rs *Rules) missing(set backend.RuleSet, settings *config.Settings, p *poli
 		return missing, cannot("randomFully true", errors.New("--random-fully needs iptables 1.6.2"), "leave randomFully out")
 	}
 	missing.Comments = missing.Comments || settings.Comments == "off" && set.Backend.CommentsOptional()
-	return missing, nil
+	return missing, rs.checkModules(set, p)
 }
 
 // HasComments reports whether the node's own iptables can tag rules.

@@ -46,6 +46,9 @@ type Table interface {
 	// Probe returns what the rule set cannot do, asking once for each boot. In a
 	// read-only Kernel it may have to answer ErrNotProbed.
 	Probe() (Missing, error)
+	// MissingModule names the kernel module that a feature needs and that cannot be
+	// loaded, or gives "". It leaves no trace, and a lack is never remembered.
+	MissingModule(plan.Feature) (string, error)
 	// Present reports, with no child process, whether anything of ours may be here.
 	Present() (bool, error)
 	// LooksFlushed checks a stamp with no child process, and is false where that cannot tell.
@@ -85,8 +88,10 @@ func Stalled(err error) bool {
 // Probes is what is known of the back ends for one boot.
 type Probes struct {
 	// NFTables is nil until probed, and then "" or why it cannot be used.
-	NFTables *string   `json:"nftables,omitempty"`
-	Programs []Program `json:"programs,omitempty"`
+	NFTables *string `json:"nftables,omitempty"`
+	// NFTFeatures holds those that nftables was found to have.
+	NFTFeatures []plan.Feature `json:"nftFeatures,omitempty"`
+	Programs    []Program      `json:"programs,omitempty"`
 }
 
 // Program is what asking an iptables binary found out. It is remembered for as

@@ -4,10 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/iptables"
 	"ip-masq/pkg/internal/rules/nftables"
+	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/xtables"
 )
 
@@ -88,6 +90,22 @@ func (t nativeTable) Probe() (backend.Missing, error) {
 	return backend.Missing{}, nil
 }
 
+// MissingModule remembers a feature that is there, since the probe's delete costs 10 ms.
+func (t nativeTable) MissingModule(f plan.Feature) (string, error) {
+	probes := t.kernel.access.Probes
+	if slices.Contains(probes.NFTFeatures, f) {
+		return "", nil
+	}
+	module, err := nftables.MissingModule(&t.kernel.conn, f)
+	if err != nil {
+		return "", fmt.Errorf("probing nftables: %w", err)
+	}
+	if module == "" {
+		probes.NFTFeatures = append(probes.NFTFeatures, f)
+	}
+	return module, nil
+}
+
 // xTable is either variant of iptables. It looks for its program on first need.
 type xTable struct {
 	kernel *kernel
@@ -144,4 +162,8 @@ func (t xTable) Probe() (backend.Missing, error) {
 		xtables.Remember(t.kernel.access.Probes, tool.Program)
 	}
 	return missing, err
+}
+
+func (t xTable) MissingModule(f plan.Feature) (string, error) {
+	return iptables.MissingModule(&t.kernel.conn, t.set.Backend, f), nil
 }

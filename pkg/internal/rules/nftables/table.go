@@ -2,8 +2,6 @@
 package nftables
 
 import (
-	"errors"
-	"fmt"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -71,38 +69,4 @@ func (t Table) holds(s backend.Stamp) bool {
 
 func (t Table) hasRules(chain string, n int) bool {
 	return len(Ours().Targets(t.Conn, chain)) == n
-}
-
-// ErrUnsupported means that this kernel cannot run the back end.
-var ErrUnsupported = errors.New("this kernel has no nftables NAT in the inet family")
-
-// Probe finds out whether the back end works, with a transaction that makes a
-// table with each kind of rule that we need and removes it again.
-func Probe(conn *nfnetlink.Conn) error {
-	var uts unix.Utsname
-	if err := unix.Uname(&uts); err != nil {
-		return fmt.Errorf("reading the kernel's version: %w", err)
-	}
-	if release := unix.ByteSliceToString(uts.Release[:]); natChainIsHarmful(release) {
-		return fmt.Errorf("%w: on Linux %s an nftables NAT chain would switch off iptables NAT", ErrUnsupported, release)
-	}
-	b := nft.Batch{Table: nft.TableID{Family: unix.NFPROTO_INET, Name: "cni_ip_masq_probe"}}
-	b.AddTable()
-	b.AddBaseChain(plan.Early.String(), baseChains[plan.Early].Hook)
-	b.AddRules(plan.Early.String(), chainRules(&plan.Chain{
-		Family: plan.IPv4,
-		Rules:  []plan.Rule{{DNATed: true, Action: plan.Keep}, {Action: plan.Masquerade, Random: true}},
-	}))
-	b.DeleteTable()
-	err := b.Commit(conn)
-	if errors.Is(err, unix.ENOENT) || nfnetlink.Unsupported(err) {
-		return fmt.Errorf("%w (%w)", ErrUnsupported, err)
-	}
-	return err
-}
-
-func natChainIsHarmful(release string) bool {
-	var major, minor int
-	_, err := fmt.Sscanf(release, "%d.%d", &major, &minor)
-	return err != nil || major < 4 || major == 4 && minor < 18
 }

@@ -1,0 +1,79 @@
+package iptables
+
+import (
+	"errors"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"ip-masq/pkg/internal/linux/nfnetlink"
+	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/rules/plan"
+)
+
+// extension is a match or a target, and the module that has it.
+type extension struct {
+	name, module string
+	isTarget     bool
+}
+
+var extensions = [...]extension{
+	plan.Chance:      {name: "statistic", module: "xt_statistic"},
+	plan.SCTPPorts:   {name: "sctp", module: "xt_sctp"},
+	plan.FixedSource: {name: "SNAT", module: "xt_nat", isTarget: true},
+}
+
+// MissingModule names the module that the kernel lacks for a feature, or gives ""
+// if it has it or will not say. It asks for the extension's revision, which loads
+// the module if that can be done and changes no table, so it needs no lock.
+func MissingModule(conn *nfnetlink.Conn, variant backend.Name, f plan.Feature) string {
+	x := extensions[f]
+	var err error
+	if variant == backend.IPTablesNFT {
+		err = x.askNFTables(conn)
+	} else {
+		err = x.askLegacy()
+	}
+	if errors.Is(err, unix.ENOENT) {
+		return x.module
+	}
+	return ""
+}
+
+// askNFTables asks about IPv4 alone, as askLegacy does: one module serves both families.
+func (x extension) askNFTables(conn *nfnetlink.Conn) error {
+	var kind uint32
+	if x.isTarget {
+		kind = 1
+	}
+	which := nfnetlink.Attrs{}.PutText(unix.NFTA_COMPAT_NAME, x.name).PutUint32(unix.NFTA_COMPAT_REV, 0).PutUint32(unix.NFTA_COMPAT_TYPE, kind)
+	const compatGet = unix.NFNL_SUBSYS_NFT_COMPAT << 8
+	return conn.Do(nfnetlink.Message{Type: compatGet, Family: unix.AF_INET, Attrs: which}, nil)
+}
+
+func (x extension) askLegacy() error {
+	// From linux/netfilter_ipv4/ip_tables.h.
+	const getRevisionMatch, getRevisionTarget = 66, 67
+	option := uintptr(getRevisionMatch)
+	if x.isTarget {
+		option = getRevisionTarget
+	}
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = unix.Close(fd) }()
+
+	// This option reads its buffer, which no wrapper in x/sys/unix allows for.
+	var request struct {
+		name     [29]byte
+		revision uint8
+	}
+	copy(request.name[:], x.name)
+	size := uint32(unsafe.Sizeof(request))
+	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.IPPROTO_IP, option, uintptr(unsafe.Pointer(&request)), uintptr(unsafe.Pointer(&size)), 0)
+	if errno != 0 {
+		return errno
+	}
+	return nil
+}

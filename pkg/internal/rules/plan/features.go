@@ -1,0 +1,43 @@
+package plan
+
+import (
+	"slices"
+
+	"ip-masq/pkg/policy"
+)
+
+// Feature is a kind of rule that only some policies need, and for which a kernel
+// may lack the module.
+type Feature int
+
+const (
+	// Chance is a rule that matches at random.
+	Chance Feature = iota
+	// SCTPPorts is a match on SCTP's ports.
+	SCTPPorts
+	// FixedSource is the action SNAT.
+	FixedSource
+)
+
+// Setting says what asks for the feature, in the user's terms.
+func (f Feature) Setting() string {
+	return [...]string{Chance: "toPorts with several ranges", SCTPPorts: "snat with SCTP ports", FixedSource: "snat"}[f]
+}
+
+// Features lists those that a policy's programs use.
+func Features(p *policy.Policy) []Feature {
+	var used []Feature
+	if !p.Masquerade && len(p.Request.Masquerade)+len(p.Workload.Masquerade)+len(p.Network.Masquerade) == 0 {
+		return nil
+	}
+	if len(p.ToPorts) > 1 {
+		used = append(used, Chance)
+	}
+	if slices.ContainsFunc(p.SNAT, func(s policy.SNAT) bool { return s.Protocol == policy.SCTP && len(s.Ports) > 0 }) {
+		used = append(used, SCTPPorts)
+	}
+	if len(p.SNAT) > 0 {
+		used = append(used, FixedSource)
+	}
+	return used
+}
