@@ -66,13 +66,15 @@ type bareContainer struct {
 	conf    libcni.RuntimeConf
 }
 
-// create makes a container that answers with its ID on the given host ports.
+// create makes a container that answers with its ID on the given host ports,
+// TCP and UDP. Its servers are one process group.
 func (r *bareRuntime) create(id string, hostPorts ...int) *bareContainer {
 	GinkgoHelper()
 	netns := path.Join("/run/netns", id)
 	r.machine.Sh(`/usr/sbin/ip netns add "$1"
-		nsenter --net="$2" busybox nc -ll -p 80 -e echo "$1" >/dev/null 2>&1 </dev/null &
-		echo $! >"/run/$1.pid"`, id, netns)
+		setsid nsenter --net="$2" sh -c "$3" "$1" >/dev/null 2>&1 </dev/null &
+		echo $! >"/run/$1.pid"
+		until [ "$(grep -l ':0050 ' /proc/$!/net/tcp* /proc/$!/net/udp | wc -l)" = 2 ]; do sleep 0.1; done`, id, netns, nameServer)
 	c := &bareContainer{
 		workload: workload{r.machine, []string{"nsenter", "--net=" + netns}},
 		runtime:  r,
@@ -80,7 +82,9 @@ func (r *bareRuntime) create(id string, hostPorts ...int) *bareContainer {
 	}
 	var mappings []map[string]any
 	for _, port := range hostPorts {
-		mappings = append(mappings, map[string]any{"HostPort": port, "ContainerPort": 80, "Protocol": "tcp"})
+		for _, protocol := range []string{"tcp", "udp"} {
+			mappings = append(mappings, map[string]any{"HostPort": port, "ContainerPort": 80, "Protocol": protocol})
+		}
 	}
 	if mappings != nil {
 		c.conf.CapabilityArgs = map[string]any{"portMappings": mappings}
@@ -111,5 +115,5 @@ func (c *bareContainer) del() error {
 // vanish ends the container with no DEL.
 func (c *bareContainer) vanish() {
 	GinkgoHelper()
-	c.machine.Sh(`/usr/sbin/ip -n "$1" link delete eth0; kill "$(cat "/run/$1.pid")"; /usr/sbin/ip netns delete "$1"`, c.conf.ContainerID)
+	c.machine.Sh(`/usr/sbin/ip -n "$1" link delete eth0; kill -TERM "-$(cat "/run/$1.pid")"; /usr/sbin/ip netns delete "$1"`, c.conf.ContainerID)
 }

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"regexp"
 	"slices"
+	"strconv"
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
@@ -92,6 +93,26 @@ func (w workload) expectExempting(own string) {
 	GinkgoHelper()
 	Expect(w.seenBy(harness.Intranet)).To(Equal(own), "at the exempt range")
 	Expect(w.seenBy(harness.Internet)).To(Equal(w.machine.Addr), "elsewhere")
+}
+
+// nameServer is a script that answers TCP and UDP on port 80 with its $0.
+const nameServer = `socat -t 10 UDP4-RECVFROM:80,fork "SYSTEM:read line; echo $0" & exec busybox nc -ll -p 80 -e echo "$0"`
+
+// expectAnswerer proves who answers a port of a machine, over TCP and UDP.
+func expectAnswerer(outside *harness.Outside, m *harness.Machine, port int, name string) {
+	GinkgoHelper()
+	Expect(outside.Fetch(m.Addr, strconv.Itoa(port))).To(Equal(name), "at TCP port %d", port)
+	Expect(outside.FetchUDP(m.Addr, strconv.Itoa(port))).To(Equal(name), "at UDP port %d", port)
+}
+
+// saveRules saves a machine's IPv4 rules and our table, as a distribution does at shutdown.
+func saveRules(m *harness.Machine) (restore func()) {
+	GinkgoHelper()
+	m.Sh(`iptables-save >/etc/saved.v4; nft list table inet cni_ip_masq >/etc/saved.nft 2>/dev/null || true`)
+	return func() {
+		GinkgoHelper()
+		m.Sh(`iptables-restore </etc/saved.v4; [ ! -s /etc/saved.nft ] || nft -f /etc/saved.nft`)
+	}
 }
 
 // rulesOn returns a machine's rules from each tool that its kernel supports.

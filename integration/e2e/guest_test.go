@@ -3,6 +3,7 @@
 package e2e_test
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 
@@ -34,14 +35,21 @@ var _ = Describe("a kernel without xt_comment", Label("guest"), func() {
 			outside.Route(subnet, guest)
 		}
 	}
-	// Each spec starts with the first address, and finds out afresh what the kernel can do.
-	forgetState := func() {
-		guest.Sh(`rm -rf /var/lib/cni /run/cni /etc/cni
-			for pid in /run/*.pid; do [ ! -e "$pid" ] || { kill "$(cat "$pid")" || true; rm "$pid"; }; done
+	// The guest has no disk, so this stands for a reboot: it loses what one does, and
+	// gets a new boot ID.
+	reboot := func() {
+		guest.Sh(`rm -rf /run/cni
+			id=$(mktemp); cat /proc/sys/kernel/random/uuid >"$id"; mount --bind "$id" /proc/sys/kernel/random/boot_id
+			for pid in /run/*.pid; do [ ! -e "$pid" ] || { kill -TERM "-$(cat "$pid")" || true; rm "$pid"; }; done
 			/usr/sbin/ip -all netns delete
 			for link in nomad cni0; do [ ! -e /sys/class/net/$link ] || /usr/sbin/ip link delete $link; done
 			nft flush ruleset 2>/dev/null || true
 			for table in nat filter; do iptables -t $table -F; iptables -t $table -X; done`)
+	}
+	// Each spec starts with the first address, and finds out afresh what the kernel can do.
+	forgetState := func() {
+		reboot()
+		guest.Sh(`rm -rf /var/lib/cni /etc/cni`)
 	}
 	chained := func(settings string) conflist {
 		network := exampleConflist("containerd").with("ip-masq", settings)
@@ -125,6 +133,33 @@ var _ = Describe("a kernel without xt_comment", Label("guest"), func() {
 		})
 
 		itRunsNomadsConflist("iptables-legacy")
+
+		DescribeTable("C1: gives IDs that return in another order, after a reboot with saved rules, their own ports",
+			func(launcher string) {
+				machine := guest.Under(launcher)
+				machine.Run("ip-masq", "install", "--nomad")
+				machine.WriteFile(defaultPolicyFile, exemptIntranet)
+				nomad := newBareRuntime(machine, parseConflist(nomadBridgeConflist), "/opt/cni/ip-masq", "/opt/cni/bin")
+				ports := map[string]int{"alpha": 8001, "beta": 8002, "gamma": 8003}
+				for _, id := range []string{"alpha", "beta", "gamma"} {
+					nomad.run(id, ports[id])
+				}
+				restore := saveRules(machine)
+				Expect(machine.Run("cat", "/etc/saved.v4")).To(And(ContainSubstring("172.26.64.4:80"), Not(ContainSubstring("-m comment"))))
+				reboot()
+				restore()
+
+				returned := []string{"gamma", "beta", "alpha"}
+				for i, id := range returned {
+					nomad.run(id, ports[id]).expectExempting(fmt.Sprint("172.26.64.", 2+i))
+				}
+				for _, id := range returned {
+					expectAnswerer(outside, machine, ports[id], id)
+				}
+			},
+			Entry("with the census", "env"),
+			Entry("with none, as before Linux 4.20", "old-kernel"),
+		)
 
 		It("runs the chained plugin, whose exemption beats another MASQUERADE rule", func() {
 			expectChainedPluginWorks(ipv4Only(chained(`{}`)), "iptables-legacy", func(web *bareContainer) {

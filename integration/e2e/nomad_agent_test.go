@@ -5,7 +5,9 @@ package e2e_test
 import (
 	"encoding/json"
 	"fmt"
+	"regexp"
 	"strconv"
+	"strings"
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
@@ -89,8 +91,8 @@ job %[1]q {
     task "server" {
       driver = "raw_exec"
       config {
-        command = "busybox"
-        args    = ["nc", "-ll", "-p", "80", "-e", "echo", %[1]q]
+        command = "sh"
+        args    = ["-c", %[5]q, %[1]q]
       }
       resources {
         cpu    = 20
@@ -122,6 +124,13 @@ func newNomadNode() *nomadNode {
 	return n
 }
 
+func (n *nomadNode) installWrapper() {
+	GinkgoHelper()
+	advice := n.Run(harness.ProjectPath("bin/ip-masq"), "install", "--nomad")
+	n.cniPath = regexp.MustCompile(`cni_path = ".*"`).FindString(advice)
+	Expect(n.cniPath).To(Equal(`cni_path = "/opt/cni/ip-masq:/opt/cni/bin"`))
+}
+
 func (n *nomadNode) start() {
 	GinkgoHelper()
 	n.WriteFile("/etc/nomad/server.hcl", nomadServerConfig)
@@ -132,10 +141,10 @@ func (n *nomadNode) start() {
 	n.startAgent()
 }
 
-func (n *nomadNode) startAgent() {
+func (n *nomadNode) startAgent(flags ...string) {
 	GinkgoHelper()
 	n.WriteFile("/etc/nomad/client.hcl", fmt.Sprintf(nomadClientConfig, n.cniPath))
-	n.agent = n.Start("nomad-client", "nomad", "agent", "-config", "/etc/nomad/client.hcl")
+	n.agent = n.Start("nomad-client", append([]string{"nomad", "agent", "-config", "/etc/nomad/client.hcl"}, flags...)...)
 	Eventually(func() (string, error) {
 		return n.Try("nomad", "node", "status", "-self", "-t", "{{.Status}}")
 	}).Should(Equal("ready"))
@@ -146,9 +155,13 @@ func (n *nomadNode) startAgent() {
 func (n *nomadNode) restartAgent(survivors ...allocation) {
 	GinkgoHelper()
 	n.agent.Stop()
-	n.startAgent()
+	logged := len(n.agent.Log())
+	// Only this level tells when an allocation's network has been checked.
+	n.startAgent("-log-level=TRACE")
 	for _, a := range survivors {
-		// exec works only once the agent has checked the network and taken the task back.
+		Eventually(func() bool { return strings.Contains(n.agent.Log()[logged:], "finished pre-run hooks: alloc_id="+a.id) }).
+			Should(BeTrue(), "the agent checks the network of %s", a.name)
+		Expect(regexp.MustCompile(`.*\[ERROR\].*alloc_runner.*`).FindAllString(n.agent.Log()[logged:], -1)).To(BeEmpty())
 		Eventually(func() (string, error) {
 			return n.Try("nomad", "alloc", "exec", "-i=false", "-t=false", a.id, "readlink", "/proc/self/ns/net")
 		}).Should(Equal(a.netns))
@@ -174,9 +187,19 @@ type allocation struct {
 
 func (n *nomadNode) run(job nomadJob) allocation {
 	GinkgoHelper()
-	_, err := n.TryInput(fmt.Sprintf(nomadJobSpec, job.name, job.mode, job.port, job.network), "nomad", "job", "run", "-detach", "-")
-	Expect(err).NotTo(HaveOccurred())
+	n.submit(job)
+	return n.await(job)
+}
 
+func (n *nomadNode) submit(job nomadJob) {
+	GinkgoHelper()
+	_, err := n.TryInput(fmt.Sprintf(nomadJobSpec, job.name, job.mode, job.port, job.network, nameServer), "nomad", "job", "run", "-detach", "-")
+	Expect(err).NotTo(HaveOccurred())
+}
+
+// await returns a job's one allocation, once its task listens.
+func (n *nomadNode) await(job nomadJob) allocation {
+	GinkgoHelper()
 	var allocs []struct{ ID, ClientStatus string }
 	Eventually(func(g Gomega) {
 		g.Expect(json.Unmarshal([]byte(n.Run("nomad", "job", "allocs", "-json", job.name)), &allocs)).To(Succeed())
@@ -188,11 +211,11 @@ func (n *nomadNode) run(job nomadJob) allocation {
 	}
 
 	a := allocation{workload: workload{&n.Machine, []string{"ip", "netns", "exec", id}}, nomadJob: job, node: n, id: id}
+	// After a reboot the server says "running" before the namespace is back.
+	Eventually(func() (string, error) { return n.Try("ip", "netns", "exec", id, "ss", "-Hlntu") }).
+		Should(And(ContainSubstring("tcp"), ContainSubstring("udp")), "the task of %s listens", job.name)
 	a.netns = n.Run("ip", "netns", "exec", id, "readlink", "/proc/self/ns/net")
-	Eventually(func() string {
-		a.pid = n.Sh(`ip netns exec "$1" ss -Hltnp | sed -n 's/.*pid=\([0-9]*\).*/\1/p'`, id)
-		return a.pid
-	}).ShouldNot(BeEmpty(), "the task listens")
+	a.pid = n.Sh(`ip netns exec "$1" ss -Hltnp | sed -n 's/.*pid=\([0-9]*\).*/\1/p'`, id)
 	return a
 }
 
@@ -202,7 +225,12 @@ func (a allocation) fetch() (string, error) {
 
 func (a allocation) expectReachable() {
 	GinkgoHelper()
-	Expect(a.fetch()).To(Equal(a.name), "at the mapped port")
+	expectAnswerer(a.node.outside, a.machine, a.port, a.name)
+}
+
+func (a allocation) address() string {
+	GinkgoHelper()
+	return a.node.Sh(`ip -n "$1" -4 -o address show eth0 | sed 's|.* inet \([^/]*\)/.*|\1|'`, a.id)
 }
 
 // stop returns once the agent has sent DEL and removed the network namespace.

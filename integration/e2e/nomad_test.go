@@ -3,8 +3,6 @@
 package e2e_test
 
 import (
-	"regexp"
-
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
 
@@ -20,15 +18,8 @@ var _ = Describe("Nomad", Label("nomad"), func() {
 	)
 	BeforeEach(func() { node, tool = newNomadNode(), harness.ProjectPath("bin/ip-masq") })
 
-	installWrapper := func() {
-		GinkgoHelper()
-		advice := node.Run(tool, "install", "--nomad")
-		node.cniPath = regexp.MustCompile(`cni_path = ".*"`).FindString(advice)
-		Expect(node.cniPath).To(Equal(`cni_path = "/opt/cni/ip-masq:/opt/cni/bin"`))
-	}
-
 	It("gives unchanged bridge-mode jobs the node's policy, and others their own", func() {
-		installWrapper()
+		node.installWrapper()
 		node.WriteFile(defaultPolicyFile, exemptIntranet+`
 workloads:
 - match: {NOMAD_NAMESPACE: default, NOMAD_JOB_ID: "billing*"}
@@ -71,7 +62,7 @@ allowRequests: {masqueradeCIDRs: [10.240.0.0/16]}`)
 
 		By("installing the wrapper")
 		node.WriteFile(defaultPolicyFile, exemptIntranet)
-		installWrapper()
+		node.installWrapper()
 		node.restartAgent(older)
 		older.expectExempting("172.26.64.2")
 		newer := node.run(shop)
@@ -109,7 +100,7 @@ allowRequests: {masqueradeCIDRs: [10.240.0.0/16]}`)
 		node.start()
 		older := node.run(web)
 		Expect(chainsOn(&node.Machine, bridgeChains)).To(HaveLen(1))
-		installWrapper()
+		node.installWrapper()
 		node.restartAgent(older)
 		Expect(older.seenBy(harness.Intranet)).To(Equal(node.Addr), "with no policy, nothing changes")
 
@@ -121,7 +112,7 @@ allowRequests: {masqueradeCIDRs: [10.240.0.0/16]}`)
 	DescribeTable("after a reboot that restores the old rules, a new allocation on the same static port",
 		func(wrapped bool) {
 			if wrapped {
-				installWrapper()
+				node.installWrapper()
 				node.WriteFile(defaultPolicyFile, exemptIntranet)
 			}
 			node.start()
@@ -131,13 +122,12 @@ allowRequests: {masqueradeCIDRs: [10.240.0.0/16]}`)
 			old := node.run(web)
 			old.expectReachable()
 			first.stop()
-			node.Sh(`iptables-save >/etc/saved.v4
-				if nft list tables | grep -q cni_ip_masq; then nft list table inet cni_ip_masq; fi >/etc/saved.nft`)
+			restore := saveRules(&node.Machine)
 			deadChain := chainsOn(&node.Machine, portmapChains)
 			old.stop()
 
 			node.Reboot()
-			node.Sh(`iptables-restore </etc/saved.v4; nft -f /etc/saved.nft`)
+			restore()
 			Expect(chainsOn(&node.Machine, portmapChains)).To(And(HaveLen(1), Equal(deadChain)))
 			node.start()
 			successor := node.run(nomadJob{name: "successor", mode: "bridge", port: web.port})

@@ -31,7 +31,8 @@ type GuestSpec struct {
 }
 
 // Guest is Debian's kernel under qemu's software emulation, with busybox,
-// iptables, nft and ip. The reference plugins and ip-masq are in /opt/cni/bin.
+// iptables, nft, ip and socat. The reference plugins, ip-masq and old-kernel are
+// in /opt/cni/bin.
 type Guest struct {
 	Machine
 
@@ -44,6 +45,7 @@ func (o *Outside) NewGuest(name string, spec GuestSpec) *Guest {
 	// qemu runs on a throwaway host, which gives the guest its link and addresses.
 	host := o.NewHost(name)
 	host.InstallPlugin()
+	host.Run("install", ProjectPath("bin/old-kernel"), "/opt/cni/bin/")
 	kernel := ProjectPath(".cache/kernel")
 	host.WriteFile("/run/guest/init", guestInitScript)
 	host.Sh(initramfsScript, append([]string{"/run/guest", kernel, spec.Iptables, "virtio_pci", "virtio_net"}, spec.Modules...)...)

@@ -19,7 +19,7 @@ for applet in $(busybox --list); do
 done
 ln -s ../bin/busybox usr/sbin/modprobe
 
-programs="$(command -v ip) $(command -v nft) $(command -v xtables-legacy-multi) $(command -v xtables-nft-multi)"
+programs="$(command -v ip) $(command -v nft) $(command -v socat) $(command -v xtables-legacy-multi) $(command -v xtables-nft-multi)"
 extensions=$(echo /usr/lib/*/xtables/*.so)
 # shellcheck disable=SC2086 # lists of paths
 {

@@ -60,6 +60,15 @@ func (m *Machine) WriteFile(path, content string) {
 	Expect(err).NotTo(HaveOccurred())
 }
 
+// Under returns the same machine, with a launcher in front of every command.
+func (m *Machine) Under(launcher string) *Machine {
+	under := *m
+	under.execute = func(input string, argv []string) (string, string, error) {
+		return m.execute(input, append([]string{launcher}, argv...))
+	}
+	return &under
+}
+
 func (m *Machine) addressFor(destination netip.Prefix) string {
 	if destination.Addr().Is6() {
 		return m.Addr6

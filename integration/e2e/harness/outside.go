@@ -129,6 +129,24 @@ func (o *Outside) Fetch(addr, port string) (string, error) {
 	return strings.TrimSpace(string(answer)), err
 }
 
+// FetchUDP sends one line to a UDP port, and returns the first answer.
+func (o *Outside) FetchUDP(addr, port string) (string, error) {
+	conn, err := o.DialContext(context.Background(), "udp", net.JoinHostPort(addr, port))
+	if err != nil {
+		return "", err
+	}
+	defer func() { _ = conn.Close() }()
+	// The server forks for each answer, which takes its time under emulation.
+	if err := conn.SetDeadline(time.Now().Add(5 * dialTimeout)); err != nil {
+		return "", err
+	}
+	if _, err := fmt.Fprintln(conn); err != nil {
+		return "", err
+	}
+	answer, err := bufio.NewReader(conn).ReadString('\n')
+	return strings.TrimSpace(answer), err
+}
+
 func (o *Outside) listen(port string, serve func(net.Conn)) {
 	GinkgoHelper()
 	for _, network := range []string{"tcp4", "tcp6"} {
