@@ -22,7 +22,7 @@ type options struct {
 	seed              uint64
 }
 
-// Each worker takes three addresses of one /24.
+// Each worker takes four addresses of one /24.
 const maxWorkers = 60
 
 func main() {
@@ -32,7 +32,7 @@ func main() {
 	flag.IntVar(&o.workers, "workers", 16, "workers that run at once")
 	flag.Uint64Var(&o.seed, "seed", 1, "seed of the random choices")
 	only := flag.String("backend", "", "nftables, iptables-nft or iptables-legacy (default: each in turn)")
-	noComments := flag.Bool("no-comments", false, "run iptables in its comment-free mode")
+	noComments := flag.Bool("no-comments", false, "run as where iptables has no comment match")
 	flag.Parse()
 
 	backends := slices.DeleteFunc(slices.Clone(lab.Backends), func(b lab.Backend) bool { return *only != "" && b.Name != *only })
@@ -53,6 +53,6 @@ func main() {
 			fmt.Fprintln(os.Stderr, "soak: FAILED:", err)
 			os.Exit(1)
 		}
-		fmt.Println("  no wrong source outside a flush; no rule or record left")
+		fmt.Println("  no port led to the wrong container; no wrong source or dead port outside a flush; no rule or record left")
 	}
 }

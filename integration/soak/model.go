@@ -39,6 +39,21 @@ type slot struct {
 	address int
 	// policy is nil after a killed call, which may or may not have taken effect.
 	policy *policy
+	// port may be noPort. published says that portmap's rules for it must be there.
+	port      hostPort
+	published bool
+	// leaked says that the ID's last container left the leases of address behind.
+	leaked bool
+}
+
+// serving reports whether the container's whole ADD is known to be in force.
+func (s *slot) serving() bool { return s.policy != nil && s.published }
+
+func (s *slot) String() string {
+	if s == nil {
+		return "none"
+	}
+	return fmt.Sprintf("%s at .%d", s.id, s.address)
 }
 
 // verify opens one connection, and compares its source with the model's.

@@ -4,30 +4,41 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"slices"
 	"strings"
 
 	"ip-masq/integration/lab"
 )
 
-// worker plays the runtime for a few IDs and addresses that no other uses. It
-// pairs them at random, so both are reused while the dead still have rules.
+// worker plays the runtime for a few IDs, addresses and host ports that no other
+// uses. It joins them at random, so all are reused while the dead still have rules.
 type worker struct {
 	*world
 	random    *rand.Rand
 	slots     []*slot
 	addresses []int
-	// orphaned holds the addresses whose container died with no complete DEL.
-	orphaned map[int]bool
-	history  []string
+	ports     []hostPort
+	// These hold what was last used by a container that died with no DEL, with
+	// its ID. They serve only the counts.
+	orphanedAddresses map[int]string
+	orphanedPorts     map[hostPort]string
+	history           []string
 }
 
 func newWorker(w *world, number int) *worker {
-	const each, firstAddress = 3, 10
-	wk := &worker{world: w, random: rand.New(rand.NewPCG(w.wanted.seed, uint64(number))), orphaned: map[int]bool{}}
-	for i := range each {
+	// The spare address lets a leaked lease stay. Ports are fewer, so that they change hands.
+	const ids, addresses, ports, reserved = 3, 4, 2, 10
+	wk := &worker{
+		world: w, random: rand.New(rand.NewPCG(w.wanted.seed, uint64(number))),
+		orphanedAddresses: map[int]string{}, orphanedPorts: map[hostPort]string{},
+	}
+	for i := range ids {
 		wk.slots = append(wk.slots, &slot{id: fmt.Sprintf("worker%d-%d", number, i)})
-		wk.addresses = append(wk.addresses, firstAddress+each*number+i)
+	}
+	for i := range addresses {
+		wk.addresses = append(wk.addresses, reserved+addresses*number+i)
+	}
+	for i := range ports {
+		wk.ports = append(wk.ports, firstPort+hostPort(reserved+ports*number+i))
 	}
 	return wk
 }
@@ -46,9 +57,7 @@ func (wk *worker) step(mayKill bool) error {
 	case dice < 60:
 		err = wk.del(s, kill)
 	case dice < 80 && s.container != nil:
-		wk.vanishings.Add(1)
-		wk.orphaned[s.address] = true
-		err = wk.stop(s)
+		err = wk.vanish(s)
 	case dice < 130 && s.container != nil && s.policy != nil:
 		wk.checks.Add(1)
 		_, err = wk.call(s.container.Call("CHECK", wk.network(s.policy)), false)
@@ -61,6 +70,11 @@ func (wk *worker) step(mayKill bool) error {
 			err = wk.verify(s, wk.random.IntN(len(destinations)))
 		}
 	}
+	for _, p := range wk.ports {
+		if err == nil {
+			err = wk.verifyOwnPort(p, wk.random.IntN(2) == 0)
+		}
+	}
 	if err != nil {
 		return fmt.Errorf("%w\nthis worker's last steps:\n  %s", err, strings.Join(wk.history, "\n  "))
 	}
@@ -71,56 +85,49 @@ func (wk *worker) step(mayKill bool) error {
 func (wk *worker) add(s *slot, kill bool) error {
 	wk.adds.Add(1)
 	if s.container == nil {
-		if err := wk.start(s, wk.takeAddress()); err != nil {
+		if err := wk.launch(s); err != nil {
 			return err
 		}
-		wk.note("%s starts at %s", s.id, s.container.V4())
 	}
 	p := policies[wk.random.IntN(len(policies))]
-	call := s.container.Call("ADD", wk.network(p))
-	if wk.random.IntN(8) == 0 { // host ports make an ADD sweep
-		call.Input = call.Input.With(`{"runtimeConfig": {"portMappings": [{"hostPort": 81, "containerPort": 80, "protocol": "tcp"}]}}`)
-	}
-	done, err := wk.call(call, kill)
-	if s.policy = nil; done {
-		s.policy = p
-	}
-	return err
-}
-
-func (wk *worker) takeAddress() int {
-	free := slices.DeleteFunc(slices.Clone(wk.addresses), func(address int) bool {
-		return slices.ContainsFunc(wk.slots, func(s *slot) bool { return s.container != nil && s.address == address })
+	// ip6tables-legacy 1.8.9 mistakes a returning ID's old rule for the new one, so
+	// portmap adds none unless the sweep has come first.
+	portmapFirst := wk.random.IntN(2) == 0 && wk.backend.Iptables != lab.IptablesLegacy
+	var done bool
+	var err error
+	undisturbed := wk.undisturbed(func() {
+		if portmapFirst {
+			err = wk.publish(s)
+		}
+		if err == nil {
+			done, err = wk.call(wk.ourAdd(s, p), kill)
+		}
+		if done && !portmapFirst {
+			err = wk.publish(s)
+		}
 	})
-	address := free[wk.random.IntN(len(free))]
-	if wk.orphaned[address] {
-		wk.reusedAddresses.Add(1)
-		delete(wk.orphaned, address)
+	if err != nil || !done {
+		s.policy, s.published = nil, false
+		return err
 	}
-	return address
+	// A flush in the middle of portmap's first ADD leaves it half done.
+	s.policy, s.published = p, s.published || undisturbed
+	// As under a runtime, the container's program starts once its ADD has succeeded.
+	return s.container.Listen(lab.Port)
 }
 
 // del stops a container. For one that is not running it is a late DEL.
 func (wk *worker) del(s *slot, kill bool) error {
 	wk.dels.Add(1)
+	if err := wk.unpublish(s); err != nil {
+		return err
+	}
 	done, err := wk.call(lab.Call{Verb: "DEL", ContainerID: s.id, IfName: "eth0", Input: wk.network(policies[0]).Input("ip-masq")}, kill)
 	if s.policy = nil; err != nil || !done || s.container == nil {
 		return err
 	}
 	s.policy = noRules
 	return errors.Join(wk.verify(s, wk.random.IntN(len(destinations))), wk.stop(s))
-}
-
-// stop ends a container and frees its lease, without a word to ip-masq.
-func (wk *worker) stop(s *slot) error {
-	wk.note("%s ends", s.id)
-	c := s.container
-	s.container, s.policy = nil, nil
-	if err := c.Kill(); err != nil {
-		return err
-	}
-	c.NetNS = ""
-	return c.Del(wk.bridgeOnly())
 }
 
 // gc lists every ID as valid that another worker could be starting.
@@ -143,7 +150,7 @@ func (wk *worker) gc(kill bool) error {
 }
 
 // flush removes all rules under the other workers' feet. The next ADD, which it
-// makes itself, must bring every container's back.
+// makes itself, must bring every container's back, portmap's too.
 func (wk *worker) flush(s *slot) error {
 	wk.flushing.Lock()
 	defer wk.flushing.Unlock()
@@ -161,10 +168,10 @@ func (wk *worker) flush(s *slot) error {
 	return errors.New("the first ADD after a flush failed")
 }
 
-// settle repeats the ADD of each container whose last call was killed.
+// settle repeats the ADD of each container whose last call was killed or met a flush.
 func (wk *worker) settle() error {
 	for _, s := range wk.slots {
-		for s.container != nil && s.policy == nil {
+		for s.container != nil && !s.serving() {
 			wk.operations.Add(1)
 			if err := wk.add(s, false); err != nil {
 				return err
@@ -211,6 +218,6 @@ func failureText(result lab.Result) string {
 }
 
 func (wk *worker) note(format string, args ...any) {
-	const kept = 15
+	const kept = 25
 	wk.history = append(wk.history[max(0, len(wk.history)-kept):], fmt.Sprintf(format, args...))
 }

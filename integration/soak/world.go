@@ -40,6 +40,14 @@ func soak(ctx context.Context, backend lab.Backend, o options) (_ *counts, err e
 		return &w.counts, err
 	}
 	defer func() { err = errors.Join(err, w.node.Close()) }()
+	if err := w.wrapPortmap(); err != nil {
+		return &w.counts, err
+	}
+	if backend.NoComments {
+		if err := w.node.RemoveCommentMatch(); err != nil {
+			return &w.counts, err
+		}
+	}
 	for i := range o.workers {
 		w.workers = append(w.workers, newWorker(w, i))
 	}
@@ -65,18 +73,9 @@ func soak(ctx context.Context, backend lab.Backend, o options) (_ *counts, err e
 
 // runBoot works until the counts have reached these totals.
 func (w *world) runBoot(ctx context.Context, operations, kills int64) error {
-	w.residents = nil
-	for i, p := range policies[:3] {
-		resident := &slot{id: fmt.Sprint("resident", i), policy: p}
-		if err := w.start(resident, 2+i); err != nil {
-			return err
-		}
-		if err := w.node.Plugin(resident.container.Call("ADD", w.network(p))).Err(); err != nil {
-			return fmt.Errorf("ADD of %s: %w", resident.id, err)
-		}
-		w.residents = append(w.residents, resident)
+	if err := w.startResidents(); err != nil {
+		return err
 	}
-
 	group, working := errgroup.WithContext(ctx)
 	var busy atomic.Int64
 	busy.Store(int64(len(w.workers)))
@@ -92,8 +91,9 @@ func (w *world) runBoot(ctx context.Context, operations, kills int64) error {
 		})
 	}
 	group.Go(func() error {
-		for ; busy.Load() > 0; time.Sleep(5 * time.Millisecond) {
-			if err := w.verify(w.residents[rand.IntN(len(w.residents))], rand.IntN(len(destinations))); err != nil {
+		for ; busy.Load() > 0; time.Sleep(20 * time.Millisecond) {
+			s := w.residents[rand.IntN(len(w.residents))]
+			if err := errors.Join(w.verify(s, rand.IntN(len(destinations))), w.verifyPort(s.port, s, rand.IntN(2) == 0)); err != nil {
 				return err
 			}
 		}
@@ -105,19 +105,23 @@ func (w *world) runBoot(ctx context.Context, operations, kills int64) error {
 	return w.audit()
 }
 
-func (w *world) network(p *policy) lab.Network {
-	return lab.NewNetwork("pods", lab.Bridge("cni0", "10.244.1.0/24", "fd00:244:1::/64"), w.backend.Plugin(p.settings))
-}
-
-func (w *world) bridgeOnly() lab.Network { return w.network(policies[0]).Without("ip-masq") }
-
-// start runs a container and bridge's part of its ADD.
-func (w *world) start(s *slot, address int) (err error) {
-	if s.container, err = w.node.NewContainer(s.id); err != nil {
-		return err
+func (w *world) startResidents() error {
+	w.residents = nil
+	for i, p := range policies[:3] {
+		s := &slot{id: fmt.Sprint("resident", i), policy: p}
+		if err := w.start(s, 2+i, firstPort+hostPort(i)); err != nil {
+			return err
+		}
+		if err := w.node.Plugin(w.ourAdd(s, p)).Err(); err != nil {
+			return fmt.Errorf("ADD of %s: %w", s.id, err)
+		}
+		if err := errors.Join(w.callPortmap("ADD", s), s.container.Listen(lab.Port)); err != nil {
+			return err
+		}
+		s.published = true
+		w.residents = append(w.residents, s)
 	}
-	s.address = address
-	return s.container.Pin(fmt.Sprint("10.244.1.", address), fmt.Sprint("fd00:244:1::", address)).Add(w.bridgeOnly())
+	return nil
 }
 
 // undisturbed runs f, and reports whether no flush was in progress meanwhile.
@@ -149,7 +153,7 @@ func (w *world) running() []*slot {
 }
 
 // audit compares the quiet node with the model: after a sweep, the running
-// containers have their policies, and no one else has a record or a rule.
+// containers have their policies and ports, and no one else has a record or a rule.
 func (w *world) audit() error {
 	if err := w.node.Tool("gc").Err(); err != nil {
 		return fmt.Errorf("ip-masq gc: %w", err)
@@ -166,10 +170,21 @@ func (w *world) audit() error {
 			return fmt.Errorf("CHECK of %s on the quiet node: %w", s.id, err)
 		}
 	}
+	for _, worker := range w.workers {
+		for _, p := range worker.ports {
+			if err := errors.Join(worker.verifyOwnPort(p, false), worker.verifyOwnPort(p, true)); err != nil {
+				return err
+			}
+		}
+	}
 	records, err := w.node.Records()
 	if err != nil || len(records) != len(running) {
 		return errors.Join(err, fmt.Errorf("%d records for %d containers", len(records), len(running)))
 	}
+	return w.expectRulesOnlyFor(addresses)
+}
+
+func (w *world) expectRulesOnlyFor(addresses map[string]bool) error {
 	rules, err := w.node.Rules()
 	for _, address := range containerAddress.FindAllString(rules, -1) {
 		if !addresses[address] {
@@ -183,12 +198,12 @@ var containerAddress = regexp.MustCompile(`(10\.244\.1\.|fd00:244:1::)[1-9]\d*`)
 
 // reboot ends every container with no DEL, and loses the leases as Nomad does.
 func (w *world) reboot(restoreRules bool) error {
-	restore, err := w.node.SaveRules(w.backend)
+	restore, err := w.node.SaveAllRules()
 	if err != nil {
 		return err
 	}
-	for _, s := range w.running() {
-		s.container = nil
+	for _, worker := range w.workers {
+		worker.loseAll(restoreRules)
 	}
 	w.reboots.Add(1)
 	if err := w.node.Reboot(); err != nil {
@@ -202,6 +217,11 @@ func (w *world) reboot(restoreRules bool) error {
 
 func (w *world) drain() error {
 	for _, s := range w.running() {
+		if s.port != noPort {
+			if err := w.callPortmap("DEL", s); err != nil {
+				return err
+			}
+		}
 		if err := s.container.Del(w.network(s.policy)); err != nil {
 			return fmt.Errorf("the last DEL of %s: %w", s.id, err)
 		}
@@ -210,5 +230,5 @@ func (w *world) drain() error {
 	if len(leftovers) > 0 {
 		return fmt.Errorf("left after the last DEL:\n%s", strings.Join(leftovers, "\n"))
 	}
-	return err
+	return errors.Join(err, w.expectRulesOnlyFor(nil))
 }
