@@ -35,6 +35,11 @@ var _ = Describe("N11: a kernel without a module that only some policies need", 
 			{"type": "ip-masq", "backend": %q, %s}]}`, backend, settings)), "/opt/cni/bin")
 	}
 	status := func(r *bareRuntime) error { return r.cni.GetStatusNetworkList(context.Background(), r.network) }
+	remove := func(c *bareContainer) {
+		GinkgoHelper()
+		Expect(c.del()).To(Succeed())
+		guest.Sh(`kill "$(cat "/run/$1.pid")"; /usr/sbin/ip netns delete "$1"`, c.conf.ContainerID)
+	}
 
 	expectRefusal := func(backend, settings string, module string) {
 		GinkgoHelper()
@@ -44,7 +49,7 @@ var _ = Describe("N11: a kernel without a module that only some policies need", 
 		Expect(statusErr).To(MatchError(ContainSubstring(module)), backend)
 		Expect(addErr).To(MatchError(ContainSubstring(module)), backend)
 		expectNothingOfOurs(&guest.Machine)
-		web.vanish()
+		remove(web)
 	}
 	expectWorks := func(backend, settings, chosen string) {
 		GinkgoHelper()
@@ -53,8 +58,7 @@ var _ = Describe("N11: a kernel without a module that only some policies need", 
 		web := runtime.run("web")
 		Expect(web.seenBy(harness.Internet)).To(Equal(guest.Addr))
 		Expect(backendsInUse(&guest.Machine)).To(ConsistOf(chosen))
-		Expect(web.del()).To(Succeed())
-		guest.Sh(`kill "$(cat /run/web.pid)"; /usr/sbin/ip netns delete web`)
+		remove(web)
 	}
 
 	It("fails STATUS and ADD with the module's name", func() {
