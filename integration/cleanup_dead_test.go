@@ -56,7 +56,7 @@ var _ = Describe("Cleanup of the dead:", func() {
 		s.expectWorking(web)
 		s.expectFreePort(443)
 		s.expectWorking(web, s.start("successor", 443))
-	}, allNftables, ptpOnIptables)
+	}, allNftables, ptpOnIptables, likeNomad, likeNAS)
 
 	on("C2: gc frees the port of a container that left its lease, where the plugin never ran", func(s *site) {
 		dead := s.startStock("dead", 443)

@@ -6,9 +6,9 @@ import (
 	"slices"
 	"time"
 
-	"ip-masq/pkg/internal/core/replay"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/core/sweep"
+	"ip-masq/pkg/internal/core/wrapped"
 	"ip-masq/pkg/internal/input/hostlocal"
 )
 
@@ -38,7 +38,7 @@ func (a *addition) lookAfterOthers(s *session.Session) {
 	if err = errors.Join(append(report.Warnings, err)...); err != nil {
 		a.log.Warn("the sweep did not finish", "error", err)
 	}
-	if _, err := replay.Lost(s, ""); err != nil {
+	if _, err := wrapped.Replay(s, ""); err != nil {
 		a.log.Warn("cannot put back other plugins' rules", "error", err)
 	}
 }
@@ -56,13 +56,13 @@ func (a *addition) findLeases(known hostlocal.Store) hostlocal.Store {
 }
 
 // GC is the CNI's verb: it sweeps request.Network, by the runtime's list if there is one.
-func (n *Node) GC(request sweep.Request, entry []byte, wrapped bool) error {
+func (n *Node) GC(request sweep.Request, entry []byte, isWrapped bool) error {
 	s, err := n.host.Begin("GC " + request.Network)
 	if err != nil {
 		return err
 	}
 	defer s.End()
-	if rev, err := n.host.Revisions.Current(request.Network, entry, wrapped); err == nil {
+	if rev, err := n.host.Revisions.Current(request.Network, entry, isWrapped); err == nil {
 		request.OnlyOurs = !rev.Settings.Sweep
 		s.LogTo(rev.Log())
 	} else {

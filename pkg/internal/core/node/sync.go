@@ -8,10 +8,10 @@ import (
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/core/outdated"
-	"ip-masq/pkg/internal/core/replay"
 	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/core/sweep"
+	"ip-masq/pkg/internal/core/wrapped"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/records"
@@ -67,7 +67,7 @@ func (n *Node) Sync(flushFlows bool) (SyncReport, error) {
 		today:  revisions.Today{Store: n.host.Revisions},
 		report: SyncReport{Moved: []names.Attachment{}, Repaired: []Repair{}, Swept: []sweep.Finding{}, Warnings: []string{}, Faults: []string{}},
 	}
-	err := n.locked("sync", y.run)
+	err := n.host.Locked("sync", y.run)
 	if err == nil && flushFlows {
 		y.report.FlushedFlows, err = outdated.Between(n.host.Revisions, y.before, y.after).Flush()
 	}
@@ -119,7 +119,7 @@ func (y *syncing) run(s *session.Session) error {
 	for _, warning := range swept.Warnings {
 		y.report.warn(warning.Error())
 	}
-	replayed, err := replay.Lost(s, "")
+	replayed, err := wrapped.Replay(s, "")
 	y.report.fault(err)
 	for _, call := range replayed {
 		y.report.Repaired = append(y.report.Repaired, Repair{string(call.Plugin), "the rules of " + call.Attachment.String() + " were gone"})

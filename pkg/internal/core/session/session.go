@@ -56,6 +56,16 @@ func (h Host) Begin(purpose string) (*Session, error) {
 	return h.open(lock, false)
 }
 
+// Locked makes a change in a session of its own.
+func (h Host) Locked(purpose string, change func(*Session) error) error {
+	s, err := h.Begin(purpose)
+	if err != nil {
+		return err
+	}
+	defer s.End()
+	return change(s)
+}
+
 // BeginReading waits for changes to end, and itself changes nothing.
 func (h Host) BeginReading() (*Session, error) {
 	lock, err := nodelock.Share(h.Records.Dir)

@@ -4,7 +4,6 @@ package cni
 import (
 	"encoding/json"
 	"fmt"
-	"log/slog"
 	"os"
 	"strings"
 
@@ -44,7 +43,7 @@ type Invocation struct {
 	*skel.CmdArgs
 	config.Call
 	Node *node.Node
-	Log  *slog.Logger
+	Host session.Host
 	// Ports holds the port mappings, where the runtime passes them.
 	Ports []backend.HostPort
 }
@@ -56,7 +55,8 @@ func NewInvocation(args *skel.CmdArgs, stdin []byte) (Invocation, error) {
 		return Invocation{}, err
 	}
 	logs := logging.ForPlugin(logging.Destination{File: call.LogFile, Level: call.LogLevel})
-	i := Invocation{CmdArgs: args, Call: call, Node: node.On(session.NewHost(call.DataDir, logs)), Log: logs.Own}
+	host := session.NewHost(call.DataDir, logs)
+	i := Invocation{CmdArgs: args, Call: call, Node: node.On(host), Host: host}
 	if call.HasPortMappings {
 		i.Ports = hostPorts(stdin)
 	}
@@ -72,7 +72,7 @@ func (i Invocation) Attachment() names.Attachment {
 func (i Invocation) Request(result []byte) (node.Request, error) {
 	req := node.Request{Network: i.Name, ContainerID: i.ContainerID, IfName: i.IfName, Entry: i.Entry, Ports: i.Ports}
 	var err error
-	if req.Result, err = parseResult(result); err == nil {
+	if req.Result, err = ParseResult(result); err == nil {
 		req.Container, err = i.Container(i.Args)
 	}
 	return req, err
@@ -93,8 +93,8 @@ func verb(run func(Invocation) error) func(*skel.CmdArgs) error {
 	}
 }
 
-// parseResult reads the fields that every version from 0.3.0 on has in common.
-func parseResult(data []byte) (*types100.Result, error) {
+// ParseResult reads the fields that every version from 0.3.0 on has in common.
+func ParseResult(data []byte) (*types100.Result, error) {
 	var result types100.Result
 	if err := json.Unmarshal(data, &result); err != nil {
 		return nil, types.NewError(types.ErrDecodingFailure, fmt.Sprintf("prevResult cannot be read: %v", err), "fix the plugin that runs before ip-masq")
@@ -162,7 +162,7 @@ func check(i Invocation) error {
 	if i.PrevResult == nil {
 		return i.Node.Check(i.Attachment(), nil)
 	}
-	result, err := parseResult(i.PrevResult)
+	result, err := ParseResult(i.PrevResult)
 	if err != nil {
 		return err
 	}

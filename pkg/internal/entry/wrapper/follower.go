@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/wrapped"
 	"ip-masq/pkg/internal/entry/cni"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/standin"
@@ -19,6 +20,7 @@ import (
 // neither brings its rules back after a firewall reload.
 type follower struct {
 	call     cni.Invocation
+	plugins  wrapped.Plugins
 	inner    plugin
 	stdin    []byte
 	untagged bool
@@ -33,9 +35,9 @@ func wrapFollower(inner plugin, stdin []byte) error {
 	if err != nil {
 		return inner.pass(stdin)
 	}
-	f := follower{call: call, inner: inner, stdin: stdin}
+	f := follower{call: call, plugins: wrapped.Plugins{Host: call.Host}, inner: inner, stdin: stdin}
 	// Where we cannot tell, the plugin's own error is the better one.
-	if works, err := call.Node.HasComments(); !works && err == nil {
+	if works, err := f.plugins.HasComments(); !works && err == nil {
 		if err := f.dropComments(); err != nil {
 			return fmt.Errorf("making an iptables that drops comments: %w", err)
 		}
@@ -68,16 +70,19 @@ func (f follower) makesUntaggedChain() bool {
 func (f follower) add() error {
 	a := f.call.Attachment()
 	if f.makesUntaggedChain() {
-		if err := f.call.Node.NoteChain(a.PortmapChain(), a); err != nil {
+		if err := f.plugins.NoteChain(a.PortmapChain(), a); err != nil {
 			return err
 		}
 	}
-	warn("cannot forget the container's earlier call", f.call.Node.Forget(a, f.inner.name))
+	call, makesRules := f.describe()
+	warn("cannot clear away what the container's ID had before", f.plugins.Prepare(call))
 	result, err := f.inner.run(f.stdin)
 	if err != nil {
 		return err
 	}
-	f.remember()
+	if makesRules {
+		warn(reloadWarning, f.plugins.Remember(call))
+	}
 	_, err = os.Stdout.Write(result)
 	return err
 }
@@ -85,13 +90,13 @@ func (f follower) add() error {
 // del forgets first, so that nothing brings back what the plugin is removing.
 func (f follower) del() error {
 	a := f.call.Attachment()
-	warn("cannot forget the container's call", f.call.Node.Forget(a, f.inner.name))
+	warn("cannot forget the container's call", f.plugins.Forget(a, f.inner.name))
 	if err := f.inner.pass(f.stdin); err != nil {
 		return err
 	}
 	// Without its port mappings, portmap's DEL leaves the chain for the sweep.
 	if f.makesUntaggedChain() {
-		warn("cannot update the mapping file", f.call.Node.NoteChain(a.PortmapChain(), names.Attachment{}))
+		warn("cannot update the mapping file", f.plugins.NoteChain(a.PortmapChain(), names.Attachment{}))
 	}
 	return nil
 }
@@ -99,26 +104,31 @@ func (f follower) del() error {
 // repair comes before the plugin's own CHECK, whose failure would cost the
 // allocation. A CHECK has the ADD's input, so it serves older containers too.
 func (f follower) repair() {
-	if a := f.call.Attachment(); f.call.Node.Knows(a) {
-		f.remember()
+	if a := f.call.Attachment(); f.plugins.Knows(a) {
+		if call, makesRules := f.describe(); makesRules {
+			warn(reloadWarning, f.plugins.Remember(call))
+		}
 		warn("cannot put the container's rules back", f.call.Node.Repair(a))
 	}
 }
 
-func (f follower) remember() {
-	request, err := f.call.Request(f.call.PrevResult)
+const reloadWarning = "a firewall reload will cost the container its rules"
+
+// describe returns the call as it would be made again.
+func (f follower) describe() (call records.Call, makesRules bool) {
 	attachment := records.Record{Attachment: f.call.Attachment()}
-	if err != nil || attachment.ReadResult(request.Result) != nil || f.inner.name == backend.Portmap && !f.call.HasPortMappings {
-		return
+	call = records.Call{Attachment: attachment.Attachment, Plugin: f.inner.name, Input: f.stdin, Ports: f.call.Ports}
+	result, err := cni.ParseResult(f.call.PrevResult)
+	if err != nil || attachment.ReadResult(result) != nil {
+		return call, false
 	}
-	var settings struct{ Backend string }
-	_ = json.Unmarshal(f.stdin, &settings) // the plugin has judged it
-	env := slices.DeleteFunc(os.Environ(), func(pair string) bool {
+	call.Addresses = attachment.Addrs()
+	call.Path, _ = filepath.Abs(f.inner.path)
+	call.Env = append(slices.DeleteFunc(os.Environ(), func(pair string) bool {
 		return !slices.ContainsFunc([]string{"CNI_", "PATH=", "XTABLES_"}, func(start string) bool { return strings.HasPrefix(pair, start) })
-	})
-	path, _ := filepath.Abs(f.inner.path)
-	warn("a firewall reload will cost the container its rules", f.call.Node.Remember(records.Call{
-		Attachment: attachment.Attachment, Plugin: f.inner.name, Path: path, Env: append(env, f.inner.env...), Input: f.stdin,
-		Addresses: attachment.Addrs(), Ports: f.call.Ports, Unseen: f.inner.name == backend.Firewall && settings.Backend != "iptables",
-	}))
+	}), f.inner.env...)
+	var settings struct{ Backend string }
+	_ = json.Unmarshal(f.stdin, &settings) // the plugin judges it
+	call.Unseen = call.Plugin == backend.Firewall && settings.Backend != "iptables"
+	return call, call.Plugin == backend.Firewall || len(call.Ports) > 0
 }

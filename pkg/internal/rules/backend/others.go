@@ -79,3 +79,8 @@ func (c Claim) Clashes(other Claim) bool {
 }
 
 func (p HostPort) onAnyAddress() bool { return !p.Addr.IsValid() || p.Addr.IsUnspecified() }
+
+// LeadsLike reports whether both lead from the same port to the same port.
+func (p HostPort) LeadsLike(other HostPort) bool {
+	return p.Protocol == other.Protocol && p.Port == other.Port && p.ContainerPort == other.ContainerPort
+}

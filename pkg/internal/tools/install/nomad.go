@@ -8,7 +8,10 @@ import (
 	"slices"
 
 	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/core/session"
+	"ip-masq/pkg/internal/core/wrapped"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/internal/store/revisions"
 )
 
@@ -61,7 +64,8 @@ func (in Installer) UninstallNomad() error {
 	if err != nil {
 		return err
 	}
-	host := node.Open(cmp.Or(in.DataDir, config.DefaultDataDir), in.Log)
+	dataDir := cmp.Or(in.DataDir, config.DefaultDataDir)
+	host := node.Open(dataDir, in.Log)
 	if err := in.handBack(host); err != nil {
 		return err
 	}
@@ -93,7 +97,7 @@ func (in Installer) UninstallNomad() error {
 	if err := in.handBack(host); err != nil {
 		return err
 	}
-	if tagged, err := host.HasComments(); err == nil && !tagged {
+	if tagged, err := (wrapped.Plugins{Host: session.NewHost(dataDir, logging.ForCommand(in.Log))}).HasComments(); err == nil && !tagged {
 		in.Report.Warn("This kernel has no xt_comment, so without the wrapper no new bridge-mode allocation can start.")
 	}
 	in.Report.Note(fmt.Sprintf("Take %s out of Nomad's cni_path before you delete that folder.", dir))

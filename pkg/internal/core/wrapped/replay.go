@@ -1,6 +1,4 @@
-// Package replay brings back portmap's and firewall's rules after a firewall
-// reload, by making the ADDs that the wrapper remembers again.
-package replay
+package wrapped
 
 import (
 	"bytes"
@@ -20,9 +18,10 @@ import (
 	"ip-masq/pkg/internal/store/records"
 )
 
-// Lost makes each call of a live container again whose rules are gone, and
-// returns those that it made. checked names the attachment of a CHECK, or none.
-func Lost(s *session.Session, checked names.Key) (replayed []records.Call, err error) {
+// Replay brings back portmap's and firewall's rules after a firewall reload. It
+// makes each call of a live container again whose rules are gone, and returns
+// those that it made. checked names the attachment of a CHECK, or none.
+func Replay(s *session.Session, checked names.Key) (replayed []records.Call, err error) {
 	calls := slices.DeleteFunc(s.Host.Records.Calls(s.State.BootID), func(c records.Call) bool {
 		r, _ := s.Host.Records.Load(c.Key())
 		// It may be of an earlier container under the same names.
@@ -91,8 +90,7 @@ func hasPorts(call records.Call, claims map[netip.Addr][]backend.Claim) bool {
 				continue
 			}
 			serves := func(c backend.Claim) bool {
-				isOwn := c.Owner.ContainerID == call.ContainerID || c.Object == call.PortmapChain()
-				return isOwn && !c.Unhooked && c.Port.Protocol == port.Protocol && c.Port.Port == port.Port
+				return isOwn(call, c) && !c.Unhooked && c.Port.Protocol == port.Protocol && c.Port.Port == port.Port
 			}
 			if !slices.ContainsFunc(claims[call.Addresses[i]], serves) {
 				return false
