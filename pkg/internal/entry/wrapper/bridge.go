@@ -3,8 +3,10 @@ package wrapper
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"maps"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/containernetworking/cni/pkg/skel"
@@ -58,8 +60,16 @@ func wrapBridge(inner plugin, stdin []byte) error {
 		}
 		return inner.pass(stdin)
 	}
+	if err == nil && !slices.Contains(cni.Versions(), i.CNIVersion) {
+		err = fmt.Errorf("cniVersion is %q; set it to one of %s", i.CNIVersion, strings.Join(cni.Versions(), ", "))
+	}
 	if err != nil {
-		return err
+		// bridge then masquerades as it always has.
+		passErr := inner.pass(stdin)
+		if passErr == nil && os.Getenv("CNI_COMMAND") == "ADD" {
+			warn("the container has no policy, and is left to bridge's ipMasq", err)
+		}
+		return passErr
 	}
 	// bridge, like us, reads keys in any letter case.
 	maps.DeleteFunc(conf, func(key string, _ json.RawMessage) bool { return strings.EqualFold(key, "ipMasq") })
