@@ -1,6 +1,10 @@
 package integration_test
 
 import (
+	"encoding/json"
+	"fmt"
+	"strings"
+
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
 
@@ -27,4 +31,52 @@ var _ = Describe("N6: the wrapper is the real bridge", Label(lab.Nftables.Name),
 		Expect(node.Rules()).NotTo(ContainSubstring(bridgeChain("pods", "web")))
 		Expect(node.Leftovers()).To(BeEmpty())
 	}, Entry("0.2.0", "0.2.0"), Entry("0.1.0", "0.1.0"), Entry("none", ""))
+})
+
+var _ = onEachBackend("N2: a result", func(backend lab.Backend) {
+	var node *lab.Node
+	var web *lab.Container
+	network := lab.NewNetwork("pods", lab.PTP(subnetV4, subnetV6), backend.Plugin(exempting))
+	BeforeEach(func() {
+		node = newNode(backend)
+		web = startWithout(node, "web", network)
+	})
+	// In interfaces, HOST and NETNS stand for the veth and the namespace.
+	add := func(interfaces, index string) lab.Result {
+		interfaces = strings.NewReplacer("HOST", web.Result.Interfaces[0].Name, "NETNS", web.NetNS).Replace(interfaces)
+		call := web.Call("ADD", network)
+		call.Input["prevResult"] = json.RawMessage(fmt.Sprintf(`{"cniVersion": "1.1.0", "interfaces": %s,
+			"ips": [{"address": "%s/24"%s}, {"address": "%s/64"%[3]s}]}`, interfaces, podV4, index, podV6))
+		return node.Plugin(call)
+	}
+
+	DescribeTable("gives the container its policy, and shows its death, with", func(interfaces, index string) {
+		Expect(add(interfaces, index)).To(And(HaveField("Code", 0), HaveField("Stderr", "")))
+		expectExempting(web)
+		Expect(node.Tool("gc").Stdout).To(ContainSubstring("Nothing to remove"))
+
+		Expect(web.Kill()).To(Succeed())
+		Expect(node.Tool("list").Stdout).To(ContainSubstring("dead"))
+		Expect(node.Tool("gc").Err()).To(Succeed())
+		Expect(node.Leftovers()).To(BeEmpty())
+	},
+		Entry("its interface but no sandbox, as kindnet's", `[{"name": "eth0"}]`, `, "interface": 0`),
+		Entry("both ends and no sandbox", `[{"name": "HOST"}, {"name": "eth0"}]`, `, "interface": 1`),
+		Entry("the addresses on the host's end", `[{"name": "HOST"}]`, `, "interface": 0`),
+		Entry("the host's end last", `[{"name": "eth0", "sandbox": "NETNS"}, {"name": "HOST"}]`, `, "interface": 0`),
+		Entry("no interface at all", `[]`, ``),
+	)
+
+	It("that gives the container no address is reported", func() {
+		result := add(`[{"name": "eth0", "sandbox": "NETNS"}, {"name": "eth1", "sandbox": "NETNS"}]`, `, "interface": 1`)
+		Expect(result).To(And(HaveField("Code", 0), HaveField("Stderr", ContainSubstring("no address"))))
+		expectUntranslated(web)
+	})
+
+	It("never gives it the node's own address", func() {
+		call := web.Call("ADD", network)
+		call.Input["prevResult"] = json.RawMessage(`{"cniVersion": "1.1.0", "interfaces": [{"name": "eth0"}], "ips": [{"address": "` + lab.SpareV4 + `/24", "interface": 0}]}`)
+		Expect(node.Plugin(call).Stderr).To(ContainSubstring("no address"))
+		Expect(node.SeenAs(lab.Flow{To: elsewhereV4, From: lab.SpareV4})).To(Equal(lab.SpareV4))
+	})
 })

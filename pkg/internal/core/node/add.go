@@ -248,6 +248,9 @@ func (a *addition) undo(s *session.Session, cause error) {
 
 // warnAboutPolicy logs what is amiss with a revision that is in use all the same.
 func (a *addition) warnAboutPolicy(state *records.State) {
+	if len(a.record.Addresses) == 0 {
+		a.log.Warn("prevResult gives this interface no address, so the container has no policy; list ip-masq after the plugin that gives it one")
+	}
 	if a.revision.Fault != nil {
 		state.PolicyErrors++
 		a.log.Error("a policy file is bad, so the last good policy stays in force", "error", a.revision.Fault)

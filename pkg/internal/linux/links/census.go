@@ -168,3 +168,21 @@ func addressIn(reply []byte) (addr netip.Addr) {
 	}
 	return addr
 }
+
+// VethTo returns the veth by which the node routes an address straight to the
+// namespace that holds it, or the zero Link.
+func VethTo(addr netip.Addr) Link {
+	link, err := netlink.LinkByIndex(Kernel{}.Direct(addr))
+	if err != nil || link.Type() != "veth" {
+		return Link{}
+	}
+	socket, err := strictSocket()
+	if err != nil {
+		return Link{}
+	}
+	defer socket.Close()
+	if held, _ := addressesIn(socket, Namespace(link.Attrs().NetNsID)); !slices.Contains(held, addr) {
+		return Link{}
+	}
+	return Link{Name: link.Attrs().Name, Index: uint32(link.Attrs().Index)}
+}

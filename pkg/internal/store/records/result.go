@@ -22,22 +22,27 @@ func (r *Record) ReadResult(result *types100.Result) error {
 	if i := slices.Index(result.Interfaces, nil); i >= 0 {
 		return badResult("prevResult.interfaces[%d] is null", i)
 	}
-	isOurs := func(i *types100.Interface) bool { return i.Sandbox != "" && i.Name == r.IfName }
+	own := slices.IndexFunc(result.Interfaces, func(i *types100.Interface) bool { return i.Sandbox != "" && i.Name == r.IfName })
 	r.Addresses = []netip.Prefix{}
 	for i, ip := range result.IPs {
 		if ip == nil {
 			return badResult("prevResult.ips[%d] is null", i)
 		}
-		own, ok := prefixOf(ip.Address)
+		prefix, ok := prefixOf(ip.Address)
 		if !ok {
 			return badResult("prevResult.ips[%d] has no valid address", i)
 		}
 		if ip.Interface != nil && *ip.Interface >= len(result.Interfaces) {
 			return badResult("prevResult.ips[%d] names an interface that is not in the list", i)
 		}
-		onOurs := ip.Interface == nil || *ip.Interface < 0 || isOurs(result.Interfaces[*ip.Interface])
-		if addr := own.Addr(); onOurs && !addr.IsLoopback() && !addr.IsUnspecified() && !slices.Contains(r.Addrs(), addr) {
-			r.Addresses = append(r.Addresses, own)
+		addr, onOurs := prefix.Addr(), ip.Interface == nil || *ip.Interface < 0
+		if !onOurs {
+			// Some plugins name no sandbox, as kindnet, or only the node's end.
+			on := result.Interfaces[*ip.Interface]
+			onOurs = on.Sandbox != "" && on.Name == r.IfName || on.Sandbox == "" && (own < 0 || on.Name == r.IfName) && !links.IsLocal(addr)
+		}
+		if onOurs && !addr.IsLoopback() && !addr.IsUnspecified() && !slices.Contains(r.Addrs(), addr) {
+			r.Addresses = append(r.Addresses, prefix)
 		}
 	}
 	for _, route := range result.Routes {
@@ -48,7 +53,10 @@ func (r *Record) ReadResult(result *types100.Result) error {
 			r.Routes = append(r.Routes, dst)
 		}
 	}
-	r.HostLink = hostLink(result.Interfaces, slices.IndexFunc(result.Interfaces, isOurs), r.IfName)
+	r.HostLink = hostLink(result.Interfaces, own, r.IfName)
+	if r.HostLink == (links.Link{}) && len(r.Addresses) > 0 {
+		r.HostLink = links.VethTo(r.Addresses[0].Addr())
+	}
 	return nil
 }
 
