@@ -155,6 +155,15 @@ var _ = Describe("install on a node with several networks", Label(lab.Nftables.N
 		Expect(site.mustRun("install")).To(MatchRegexp(`warning: .*macvlan.*no effect`))
 	})
 
+	It("adopts a container whose result names its own interface with no sandbox, as kindnet's does", func() {
+		web := must(site.RunContainer("web", stock))
+		Expect(site.WriteFile("/var/lib/cni/results/pods-web-eth0", `{"containerId": "web", "ifName": "eth0", "networkName": "pods", "config": "e30=",
+			"result": {"cniVersion": "0.4.0", "interfaces": [{"name": "eth0"}], "ips": [{"version": "4", "interface": 0, "address": "`+web.V4()+`/24"}]}}`)).To(Succeed())
+		Expect(site.WriteFile(site.conflist, `{"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "cni-kindnet", "ranges": ["10.244.1.0/24"]}]}`)).To(Succeed())
+		Expect(site.mustRun("install")).To(ContainSubstring("Adopting 1 running container"))
+		expectExemptingV4(web)
+	})
+
 	It("adopts a container that is known by its lease and does not answer ARP", func() {
 		quiet := must(site.RunContainer("quiet", other))
 		arpIgnore := func(value string) {
