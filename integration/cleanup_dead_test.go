@@ -58,6 +58,16 @@ var _ = Describe("Cleanup of the dead:", func() {
 		s.expectWorking(web, s.start("successor", 443))
 	}, allNftables, ptpOnIptables, likeNomad, likeNAS)
 
+	on("C1: so does one that returns with no port", func(s *site) {
+		old := s.start("web", 443)
+		Expect(old.Kill()).To(Succeed())
+		s.wipeLeases()
+		web := must(s.NewContainer("web")).Pin(old.V4(), old.V6())
+		Expect(web.Add(s.network)).To(Succeed())
+		s.expectWorking(s.start("successor", 443))
+		expectExempting(web)
+	}, bridgeOnIptables, likeNomad)
+
 	on("C2: gc frees the port of a container that left its lease, where the plugin never ran", func(s *site) {
 		dead := s.startStock("dead", 443)
 		Expect(dead.Kill()).To(Succeed())

@@ -34,8 +34,9 @@ type Request struct {
 	// Adopt is for a container that is running already. It keeps its flows, and
 	// nothing happens if it has a live record.
 	Adopt bool
-	// Ports holds its port mappings, where the runtime tells us of them.
-	Ports []backend.HostPort
+	// Ports holds its port mappings, if our entry asks for them, which KnowsPorts says.
+	Ports      []backend.HostPort
+	KnowsPorts bool
 	// Leases is host-local's store, if the caller knows it.
 	Leases hostlocal.Store
 }

@@ -33,7 +33,7 @@ func (a *addition) lookAfterOthers(s *session.Session) {
 	}
 	report, err := sweep.Run(s, sweep.Request{
 		Network: r.Network, OnlyOurs: !a.revision.Settings.Sweep,
-		Adding: sweep.Adding{Key: r.Key(), Replaced: a.old, Ports: a.request.Ports},
+		Adding: sweep.Adding{Key: r.Key(), Replaced: a.old, Ports: a.request.Ports, KnowsPorts: a.request.KnowsPorts},
 	})
 	if err = errors.Join(append(report.Warnings, err)...); err != nil {
 		a.log.Warn("the sweep did not finish", "error", err)

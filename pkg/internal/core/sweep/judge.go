@@ -72,7 +72,7 @@ func (f facts) judge(c backend.Claim) Verdict {
 // ID and address, but with other ports.
 func (f facts) isDroppedPort(c backend.Claim, own Container) bool {
 	hadDied := func(r Container) bool { return r.Attachment == own.Attachment && r.Death != "" }
-	return c.Port.Port != 0 && len(f.Adding.Ports) > 0 && !slices.ContainsFunc(f.Adding.Ports, c.Port.LeadsLike) && slices.ContainsFunc(f.byAddress[c.Addr], hadDied)
+	return c.Port.Port != 0 && f.Adding.KnowsPorts && !slices.ContainsFunc(f.Adding.Ports, c.Port.LeadsLike) && slices.ContainsFunc(f.byAddress[c.Addr], hadDied)
 }
 
 func (f facts) byCensus(c backend.Claim, own Container) Verdict {

@@ -41,7 +41,9 @@ type Adding struct {
 	Key names.Key
 	// Replaced is the attachment's earlier record, or nil.
 	Replaced *records.Record
-	Ports    []backend.HostPort
+	// Ports holds its port mappings, if KnowsPorts.
+	Ports      []backend.HostPort
+	KnowsPorts bool
 }
 
 // Finding is a removal with its proof, or a suspect and why it was kept.

@@ -46,7 +46,7 @@ func remove(s *session.Session, unwanted func(backend.Claim) bool) error {
 // portmap would leave them, and some iptables take one for its new rule.
 func (p Plugins) Prepare(call records.Call) error {
 	err := p.Forget(call.Attachment, call.Plugin)
-	if len(call.Ports) == 0 || !p.isWatched(call) {
+	if call.Plugin != backend.Portmap || !p.isWatched(call) {
 		return err
 	}
 	return errors.Join(err, p.Host.Locked("ADD "+call.ContainerID, func(s *session.Session) error {

@@ -13,6 +13,7 @@ import (
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/containernetworking/cni/pkg/types/create"
 	"github.com/containernetworking/cni/pkg/version"
+	"github.com/tidwall/gjson"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/node"
@@ -74,6 +75,7 @@ func (i Invocation) Attachment() names.Attachment {
 // Request returns the ADD for a main plugin's result.
 func (i Invocation) Request(result []byte) (node.Request, error) {
 	req := node.Request{Network: i.Name, ContainerID: i.ContainerID, IfName: i.IfName, Entry: i.Entry, Ports: i.Ports}
+	req.KnowsPorts = gjson.GetBytes(i.StdinData, "capabilities.portMappings").Bool()
 	var err error
 	if req.Result, err = ParseResult(result); err == nil {
 		req.Container, err = i.Container(i.Args)
