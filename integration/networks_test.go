@@ -80,3 +80,27 @@ var _ = onEachBackend("N2: a result", func(backend lab.Backend) {
 		Expect(node.SeenAs(lab.Flow{To: elsewhereV4, From: lab.SpareV4})).To(Equal(lab.SpareV4))
 	})
 })
+
+var _ = onEachBackend("N15: two dataDirs", func(backend lab.Backend) {
+	It("share one lock, so an ADD that races the other's last DEL has its rules", func() {
+		node := newNode(backend)
+		first, second := pods(backend, exempting), otherPods(backend, lab.Config{"dataDir": "/var/lib/cni/second"}.With(exempting).JSON())
+		leaving, coming := startWithout(node, "leaving", first), startWithout(node, "coming", second)
+		for range 12 {
+			Expect(node.Plugin(leaving.Call("ADD", first)).Err()).To(Succeed())
+			concurrently(2, func(i int) {
+				Expect(node.Plugin([]lab.Call{leaving.Call("DEL", first), coming.Call("ADD", second)}[i]).Err()).To(Succeed())
+			})
+			expectExempting(coming)
+			Expect(node.Plugin(coming.Call("DEL", second)).Err()).To(Succeed())
+		}
+
+		// The race is narrow, so also show that each waits for the other.
+		holder := holdLock(node, "/run/ip-masq.lock")
+		add := must(node.Start(node.Command(coming.Call("ADD", second))))
+		Consistently(add.Exited, "300ms").Should(BeFalse())
+		holder.Kill()
+		Expect(add.Wait().Err()).To(Succeed())
+		expectExempting(coming)
+	})
+})

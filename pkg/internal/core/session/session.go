@@ -24,6 +24,7 @@ type Host struct {
 	Logs       logging.Logs
 	Stack      links.Stack
 	OpenKernel func(backend.Access) backend.Kernel
+	SharedLock string
 	// Conflists reads the runtimes' usual folders.
 	Conflists func() []conflist.Network
 }
@@ -32,7 +33,7 @@ type Host struct {
 func NewHost(dataDir string, logs logging.Logs) Host {
 	return Host{
 		Records: records.Store{Dir: dataDir, Log: logs.Own}, Revisions: revisions.Open(dataDir), Logs: logs,
-		Stack: links.Kernel{}, OpenKernel: netfilter.Open, Conflists: conflist.Configured,
+		Stack: links.Kernel{}, OpenKernel: netfilter.Open, Conflists: conflist.Configured, SharedLock: nodelock.SharedPath,
 	}
 }
 
@@ -50,9 +51,13 @@ type Session struct {
 // Begin takes the lock for a change.
 func (h Host) Begin(purpose string) (*Session, error) {
 	lock, err := nodelock.Take(h.Records.Dir, purpose)
+	if err == nil {
+		err = lock.Widen(h.SharedLock, true)
+	}
 	if err != nil {
 		return nil, err
 	}
+	lock.Note(purpose)
 	return h.open(lock, false)
 }
 
@@ -69,6 +74,9 @@ func (h Host) Locked(purpose string, change func(*Session) error) error {
 // BeginReading waits for changes to end, and itself changes nothing.
 func (h Host) BeginReading() (*Session, error) {
 	lock, err := nodelock.Share(h.Records.Dir)
+	if err == nil {
+		err = lock.Widen(h.SharedLock, false)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -87,7 +95,7 @@ func (h Host) open(lock *nodelock.Lock, readOnly bool) (*Session, error) {
 	s := &Session{Host: h, Lock: lock, State: h.Records.State(bootID), ReadOnly: readOnly}
 	s.Liveness = records.NewLiveness(s.State, h.Stack)
 	s.Kernel = h.OpenKernel(backend.Access{
-		Probes: &s.State.Probes, Lock: lock.File, ReadOnly: readOnly,
+		Probes: &s.State.Probes, Lock: lock.Files(), ReadOnly: readOnly,
 		Warn: func(message string, err error) { s.Host.Logs.Own.Warn(message, "error", err) },
 	})
 	s.Rules = &ruleset.Rules{Kernel: s.Kernel, Records: h.Records, Revisions: h.Revisions, State: s.State, Liveness: s.Liveness, Logs: h.Logs}

@@ -35,7 +35,7 @@ func Replay(s *session.Session, checked names.Key) (replayed []records.Call, err
 	for _, c := range lost {
 		// On a full node this takes a while, and those who wait should see it move.
 		s.Lock.Note(fmt.Sprintf("%s for %s", c.Plugin, c.ContainerID))
-		if err := run(c, s.Lock.File); err != nil {
+		if err := run(c, s.Lock.Files()); err != nil {
 			errs = append(errs, fmt.Errorf("putting back %s's rules of %s: %w", c.Plugin, c.Attachment, err))
 			if backend.Stalled(err) {
 				break
@@ -101,13 +101,13 @@ func hasPorts(call records.Call, claims map[netip.Addr][]backend.Claim) bool {
 }
 
 // run lets the plugin and its iptables inherit the node lock, which so outlives them.
-func run(c records.Call, lock *os.File) error {
+func run(c records.Call, lock []*os.File) error {
 	// Less than others wait for one holder of the lock.
 	const limit = 15 * time.Second
 	ctx, cancel := context.WithTimeout(context.Background(), limit)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, c.Path)
-	cmd.Stdin, cmd.Env, cmd.ExtraFiles = bytes.NewReader(c.Input), append(slices.Clip(c.Env), "CNI_COMMAND=ADD"), []*os.File{lock}
+	cmd.Stdin, cmd.Env, cmd.ExtraFiles = bytes.NewReader(c.Input), append(slices.Clip(c.Env), "CNI_COMMAND=ADD"), lock
 	cmd.SysProcAttr, cmd.WaitDelay = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Setpgid: true}, time.Second
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
 	output, err := cmd.CombinedOutput()

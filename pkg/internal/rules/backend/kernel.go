@@ -33,7 +33,7 @@ type Access struct {
 	// Probes is read, and gains what is found out.
 	Probes *Probes
 	// Lock is inherited by each child that changes rules.
-	Lock *os.File
+	Lock []*os.File
 	// ReadOnly forbids the probes that would leave a trace.
 	ReadOnly bool
 	// Warn is told of what fails in the background.

@@ -34,7 +34,7 @@ type Tool struct {
 	backend.Program
 	// NodeLock, if set, is inherited by each child. The lock then outlives any
 	// child that might still change rules, even when we are killed.
-	NodeLock *os.File
+	NodeLock []*os.File
 
 	saved *Dump
 }
@@ -66,7 +66,7 @@ func run(limit time.Duration, inherit []*os.File, stdin []byte, path string, arg
 	if stdin != nil {
 		cmd.Stdin = bytes.NewReader(stdin)
 	}
-	cmd.ExtraFiles = slices.DeleteFunc(inherit, func(f *os.File) bool { return f == nil })
+	cmd.ExtraFiles = inherit
 	// The program may be a script: a time-out must end its children too.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Setpgid: true}
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
@@ -95,14 +95,14 @@ func (t *Tool) Restore(script []byte) (string, error) {
 	t.saved = nil
 	if t.RestoreLocks {
 		wait := strconv.Itoa(int(lockWait.Seconds()))
-		return run(runLimit, []*os.File{t.NodeLock}, script, t.Path+"-restore", "--noflush", "-w", wait)
+		return run(runLimit, t.NodeLock, script, t.Path+"-restore", "--noflush", "-w", wait)
 	}
 	locks, err := takeOldLocks()
 	if err != nil {
 		return "", err
 	}
 	defer locks.release()
-	return run(runLimit, []*os.File{t.NodeLock, locks.file, locks.socket}, script, t.Path+"-restore", "--noflush")
+	return run(runLimit, append(slices.Clip(t.NodeLock), locks.file, locks.socket), script, t.Path+"-restore", "--noflush")
 }
 
 // Save returns the nat and filter tables. It reads once between two restores.

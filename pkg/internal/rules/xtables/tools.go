@@ -10,7 +10,7 @@ import (
 // Tools hands out one Tool for each rule set, so that all readers share one save.
 type Tools struct {
 	Probes   *backend.Probes
-	NodeLock *os.File
+	NodeLock []*os.File
 
 	found map[backend.RuleSet]*Tool
 }

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -27,9 +28,39 @@ const (
 // ErrBusy means that the wait ran out.
 var ErrBusy = errors.New("the node lock is busy")
 
-// Lock is held until Release, and for as long as a child has File open.
+// SharedPath is locked after a dataDir's own file. Networks may have different
+// dataDirs, but their rules are in the same tables.
+const SharedPath = "/run/ip-masq.lock"
+
+// Lock is held until Release, and for as long as a child has Files open.
 type Lock struct {
-	File *os.File
+	File, shared *os.File
+}
+
+// Files returns what a child must inherit.
+func (l *Lock) Files() []*os.File {
+	return slices.DeleteFunc([]*os.File{l.File, l.shared}, func(f *os.File) bool { return f == nil })
+}
+
+// Widen also locks the file that all dataDirs share, and releases all if it
+// fails. Who cannot open that file, as under rootless podman, has a network
+// namespace of their own.
+func (l *Lock) Widen(path string, exclusive bool) error {
+	flags, how := os.O_RDONLY, unix.LOCK_SH
+	if exclusive {
+		flags, how = os.O_RDWR|os.O_CREATE, unix.LOCK_EX
+	}
+	file, err := os.OpenFile(path, flags, 0o600)
+	if err != nil {
+		return nil
+	}
+	shared, err := acquire(file, how)
+	if err != nil {
+		l.Release()
+		return err
+	}
+	l.shared = shared.File
+	return nil
 }
 
 // Take locks dataDir, creating it, and leaves purpose for those who wait.
@@ -61,7 +92,9 @@ func Take(dataDir, purpose string) (*Lock, error) {
 // the last restarts their wait for one holder, so a long job renews it.
 func (l *Lock) Note(purpose string) {
 	// Best effort: a read-only disk must not stop the holder.
-	_, _ = l.File.WriteAt(fmt.Appendf(nil, "%-*.*s", noteLen, noteLen, strconv.Itoa(os.Getpid())+" "+purpose), 0)
+	for _, file := range l.Files() {
+		_, _ = file.WriteAt(fmt.Appendf(nil, "%-*.*s", noteLen, noteLen, strconv.Itoa(os.Getpid())+" "+purpose), 0)
+	}
 }
 
 // Share keeps changes away while the caller reads. It writes nothing, so on a
@@ -79,7 +112,11 @@ func Share(dataDir string) (*Lock, error) {
 
 // Release closes the file rather than unlocking it, which would also take the
 // lock from a child that is still running.
-func (l *Lock) Release() { _ = l.File.Close() }
+func (l *Lock) Release() {
+	for _, file := range slices.Backward(l.Files()) {
+		_ = file.Close()
+	}
+}
 
 func acquire(file *os.File, how int) (*Lock, error) {
 	err := unix.Flock(int(file.Fd()), how|unix.LOCK_NB)
