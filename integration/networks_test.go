@@ -104,3 +104,47 @@ var _ = onEachBackend("N15: two dataDirs", func(backend lab.Backend) {
 		expectExempting(coming)
 	})
 })
+
+var _ = inEachMode("N3: an attachment that comes again under a second network name", func(backend lab.Backend) {
+	inner := pods(backend, exempting)
+	outer := lab.NewNetwork("multus", backend.Plugin(`{"snat": [{"to": "192.0.2.9"}]}`))
+
+	DescribeTable("keeps the first policy until both have had their DEL", func(firstDEL, lastDEL lab.Network) {
+		node := newNode(backend)
+		web := must(node.RunContainer("web", inner))
+		for _, network := range []lab.Network{outer, outer, inner} {
+			Expect(node.Plugin(web.Call("ADD", network)).Err()).To(Succeed())
+		}
+		Expect(node.Flush(backend)).To(Succeed())
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		Expect(node.Tool("gc").Stdout).To(ContainSubstring("Nothing to remove"))
+		Expect(complaints(node)).NotTo(ContainElement(HaveField("Level", "fault")))
+		for _, network := range []lab.Network{outer, inner} {
+			Expect(node.Plugin(web.Call("CHECK", network)).Err()).To(Succeed())
+		}
+		open := must(web.Dial(lab.Flow{To: elsewhereV4}))
+		DeferCleanup(open.Close)
+		before := must(open.Ask())
+
+		Expect(node.Plugin(web.Call("DEL", firstDEL)).Err()).To(Succeed())
+		expectExempting(web)
+		Expect(open.Ask()).To(Equal(before))
+		Expect(node.Plugin(web.Call("CHECK", lastDEL)).Err()).To(Succeed())
+
+		Expect(node.Plugin(web.Call("DEL", lastDEL)).Err()).To(Succeed())
+		expectUntranslated(web)
+		Expect(node.Leftovers()).To(BeEmpty())
+	},
+		Entry("the outer first", outer, inner),
+		Entry("the inner first", inner, outer),
+	)
+
+	It("is swept under both names", func() {
+		node := newNode(backend)
+		web := must(node.RunContainer("web", inner))
+		Expect(node.Plugin(web.Call("ADD", outer)).Err()).To(Succeed())
+		Expect(web.Kill()).To(Succeed())
+		Expect(node.Tool("gc").Err()).To(Succeed())
+		Expect(node.Leftovers()).To(BeEmpty())
+	})
+})

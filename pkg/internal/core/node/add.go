@@ -110,6 +110,10 @@ func (a *addition) run(s *session.Session) (err error) {
 		return err
 	}
 	a.isNew = a.old == nil && err == nil
+	if first := s.FirstName(r); first != nil {
+		a.log.Info("the interface keeps the policy that it has under another network's name", "first", first.Network)
+		return s.Follow(first, r)
+	}
 	reason := "the container's record names it"
 	switch running := a.old != nil && s.Liveness.IsLive(a.old); {
 	case running && a.request.Adopt:
@@ -237,7 +241,7 @@ func (a *addition) undo(s *session.Session, cause error) {
 	// One rule set changes as a whole, so there the failure left nothing.
 	case !stalled && s.Rules.Reconcile(r.RuleSets(), ruleset.Goal{Remove: []names.Key{r.Key()}}) == nil, len(r.RuleSets()) <= 1:
 		if err = s.Host.Records.Remove(records.Removal{Key: r.Key(), Addrs: r.Addrs()}); err == nil && !stalled {
-			err = reinstateTwins(s, r)
+			_, err = s.Succeed(r)
 		}
 	default:
 		markDead(s.Host, r, cause)

@@ -39,6 +39,9 @@ func (n *Node) Check(a names.Attachment, result *types100.Result) error {
 	if death := s.Liveness.Death(r); death != "" {
 		return types.NewError(types.ErrUnknownContainer, fmt.Sprintf("%s is not live: %s", a, death), remedy)
 	}
+	if first := s.FirstName(r); first != nil {
+		r = first
+	}
 	if len(r.Lost) > 0 && len(r.Owned()) == 0 {
 		return types.NewError(types.ErrUnknownContainer, fmt.Sprintf("the address %s of %s was given to another container", r.Lost[0], a), remedy)
 	}

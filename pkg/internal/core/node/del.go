@@ -55,17 +55,22 @@ func markDead(host session.Host, r *records.Record, cause error) {
 }
 
 func del(s *session.Session, key names.Key, r *records.Record) (found bool, err error) {
-	forgetUnlessAnothers := func(addrs []netip.Addr) {
-		s.ForgetFlows(slices.DeleteFunc(slices.Clone(addrs), func(addr netip.Addr) bool {
-			claimant := s.Host.Records.Claimant(addr)
-			return claimant != "" && claimant != key
-		}))
+	// The addresses' flows are another's if the index says so.
+	own := func(addrs []netip.Addr) []netip.Addr {
+		return slices.DeleteFunc(addrs, func(addr netip.Addr) bool {
+			return !slices.Contains([]names.Key{"", key}, s.Host.Records.Claimant(addr))
+		})
 	}
 	removal, sets, known := records.Removal{Key: key}, backend.RuleSets(), []*records.Record{}
 	if r != nil {
 		removal.Addrs, sets, known = r.Addrs(), r.RuleSets(), append(known, r)
-		if r.BootID == s.State.BootID {
-			forgetUnlessAnothers(r.Owned())
+		ending := own(r.Owned())
+		staying, err := s.Succeed(r)
+		if err != nil {
+			return false, err
+		}
+		if r.BootID == s.State.BootID && staying == nil {
+			s.ForgetFlows(ending)
 		}
 		if r.HostPorts {
 			// Should portmap's DEL not follow, its rules would lead to the address's next owner.
@@ -89,24 +94,9 @@ func del(s *session.Session, key names.Key, r *records.Record) (found bool, err 
 	}
 	unrecorded = slices.DeleteFunc(unrecorded, func(addr netip.Addr) bool { return slices.Contains(removal.Addrs, addr) })
 	removal.Addrs = append(removal.Addrs, unrecorded...)
-	forgetUnlessAnothers(unrecorded)
+	s.ForgetFlows(own(unrecorded))
 	if err := s.Rules.Reconcile(toChange, ruleset.Goal{Remove: []names.Key{key}}); err != nil {
 		return false, err
 	}
-	if err := reinstateTwins(s, r); err != nil {
-		return false, err
-	}
 	return found || r != nil, s.Host.Records.Remove(removal)
-}
-
-// reinstateTwins gives back what a container that is leaving took from live ones.
-func reinstateTwins(s *session.Session, leaving *records.Record) error {
-	if leaving == nil || !leaving.Shares {
-		return nil
-	}
-	all, _, err := s.Host.Records.All()
-	if err != nil {
-		return err
-	}
-	return s.Reinstate(slices.DeleteFunc(s.Liveness.Live(all), func(r *records.Record) bool { return r.Key() == leaving.Key() }))
 }

@@ -39,6 +39,9 @@ func (n *Node) release(network string, wrapped bool) error {
 			continue
 		}
 		removals = append(removals, records.Removal{Key: r.Key(), Addrs: r.Addrs()})
+		if _, err := s.Succeed(r); err != nil {
+			return err
+		}
 		if wrapped && s.Liveness.IsLive(r) {
 			s.Lock.Note("uninstall " + r.ContainerID)
 			if err := s.Kernel.Others().Masquerade(r.Attachment, r.Addresses); err != nil {

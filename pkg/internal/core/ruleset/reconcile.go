@@ -151,6 +151,7 @@ func (rs *Rules) Reinstate(live []*records.Record) (regained []netip.Addr, err e
 			continue
 		}
 		r.Lost = slices.DeleteFunc(r.Lost, func(addr netip.Addr) bool { return !owned[addr] })
+		r.Follows = false
 		for _, addr := range free {
 			owned[addr] = true
 		}

@@ -136,16 +136,6 @@ func (s *Session) ForgetFlows(addrs []netip.Addr) {
 	}
 }
 
-// Reinstate gives live records back the addresses that they lost to a twin that has gone.
-func (s *Session) Reinstate(live []*records.Record) error {
-	regained, err := s.Rules.Reinstate(live)
-	for _, addr := range regained {
-		// The node would go on sending to the twin for half a minute.
-		s.Host.Stack.ForgetNeighbour(addr)
-	}
-	return err
-}
-
 // Networks returns, in order, the networks that use ip-masq: those with a last
 // good policy that still have a record or a conflist.
 func (h Host) Networks(all []*records.Record) ([]string, error) {

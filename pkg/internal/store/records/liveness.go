@@ -61,7 +61,7 @@ func (l *Liveness) Death(r *Record) string {
 		return ""
 	case l.Stack.Gone(r.HostLink):
 		return "its link " + r.HostLink.Name + " no longer exists"
-	case linkless && len(r.Lost) > 0 && len(r.Owned()) == 0:
+	case linkless && !r.Follows && len(r.Lost) > 0 && len(r.Owned()) == 0:
 		return "its address " + r.Lost[0].String() + " was given to another container"
 	case linkless && len(r.Addresses) > 0 && l.usesVeths(r.Network) && !slices.ContainsFunc(r.Addrs(), l.mayBeHeld):
 		return "no namespace holds its address"

@@ -42,6 +42,9 @@ type Record struct {
 	HostLink links.Link   `json:"hostLink,omitzero"`
 	// Shares is set if a live container lost an address to this one, and is to have it back.
 	Shares bool `json:"shares,omitempty"`
+	// Follows is set if the same interface has its rules under another network's
+	// name, as under Multus. The record takes them over if that one goes first.
+	Follows bool `json:"follows,omitempty"`
 	// HostPorts is set if the ADD had port mappings.
 	HostPorts bool `json:"hostPorts,omitempty"`
 
@@ -74,6 +77,23 @@ func (r *Record) Addrs() []netip.Addr {
 // Owned returns the addresses that are still the attachment's.
 func (r *Record) Owned() []netip.Addr {
 	return slices.DeleteFunc(r.Addrs(), func(addr netip.Addr) bool { return slices.Contains(r.Lost, addr) })
+}
+
+// IsAliasOf reports whether both are one interface, under two networks' names.
+func (r *Record) IsAliasOf(other *Record) bool {
+	sorted := func(r *Record) []netip.Addr { return slices.SortedFunc(slices.Values(r.Addrs()), netip.Addr.Compare) }
+	return r.Network != other.Network && r.ContainerID == other.ContainerID && r.IfName == other.IfName && slices.Equal(sorted(r), sorted(other))
+}
+
+// Follower returns the record of r's interface under another network's name. It
+// has r's policy, and for now none of its addresses.
+func (r *Record) Follower(network string, wrapped bool) *Record {
+	follower := *r
+	follower.Network, follower.Follows, follower.Lost = network, true, r.Addrs()
+	if follower.Wrapped != wrapped {
+		follower.Wrapped, follower.Entry = wrapped, nil
+	}
+	return &follower
 }
 
 // Subject returns the attachment as the decision sees it.
