@@ -15,9 +15,10 @@ import (
 func main() {
 	rounds := flag.Int("rounds", 100, "samples of each ADD and DEL")
 	write := flag.Bool("write", true, "update docs/performance.md and its chart")
+	onlyFlowLog := flag.Bool("flow-log", false, "measure the flow log alone, and update nothing")
 	flag.Parse()
 	log.SetFlags(0)
-	if err := run(*rounds, *write); err != nil {
+	if err := run(*rounds, *write, *onlyFlowLog); err != nil {
 		log.Fatal(err)
 	}
 }
@@ -36,7 +37,7 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-func run(rounds int, write bool) (err error) {
+func run(rounds int, write, onlyFlowLog bool) (err error) {
 	b := &bench{checkout: must(lab.Checkout())}
 	defer func() {
 		b.closeNodes()
@@ -49,6 +50,10 @@ func run(rounds int, write bool) (err error) {
 		}
 	}()
 	r := results{rounds: rounds}
+	b.measureFlowLog(&r)
+	if onlyFlowLog {
+		return r.printFlowLog()
+	}
 	b.measureCalls(&r)
 	b.measureFlows(&r)
 	b.measureBursts(&r)

@@ -16,6 +16,7 @@ type results struct {
 	peakKiB       map[string]float64
 	tools         map[string]toolFigures
 	flows         map[string]samples
+	flowLog       map[string]flowLogFigures
 	bursts        []burst
 }
 
@@ -57,7 +58,7 @@ func (r *results) targets() []target {
 		return addTime(r.calls[variant{peer: peer, backend: b, others: usual, foreignRules: manyRules}])
 	}
 	const kibPerMiB, msPerSecond = 1024, 1000
-	return []target{
+	return append([]target{
 		{name: "ADD at 110 ÷ peer", measure: ofPeer(usual, addTime), limits: [2]float64{1. / 6, 2. / 5}},
 		{name: "ADD at 1,000 ÷ peer", measure: ofPeer(crowded, addTime), limits: [2]float64{1. / 20, 1. / 8}},
 		{name: "ADD at 1,000 ÷ ADD at 1", limits: [2]float64{1.25}, measure: func(b string) float64 {
@@ -82,14 +83,12 @@ func (r *results) targets() []target {
 		{name: "`sync` at 1,000 with nothing to do, seconds", limits: [2]float64{1, 1}, measure: func(b string) float64 { return r.tools[b].idleSyncMS / msPerSecond }},
 		{name: "`sync` that moves 1,000, seconds", limits: [2]float64{1, 1}, measure: func(b string) float64 { return r.tools[b].movingSyncMS / msPerSecond }},
 		{name: "`sync --watch` idle at 1,000, MiB", limits: [2]float64{20, 20}, measure: func(b string) float64 { return r.tools[b].watchKiB / kibPerMiB }},
-	}
+	}, r.flowLogTargets()...)
 }
 
-func (r *results) markdown() (text string, missed int) {
-	var out strings.Builder
-	fmt.Fprintf(&out, "Measured on %s, in %d rounds.\n\n", machine(), r.rounds)
+func writeTargets(out *strings.Builder, targets []target) (missed int) {
 	out.WriteString("| | nftables | target | iptables-nft | target |\n|---|--:|--:|--:|--:|\n")
-	for _, t := range r.targets() {
+	for _, t := range targets {
 		out.WriteString("| " + t.name)
 		for i, backend := range backends {
 			value, limit := t.measure(backend), t.limits[i]
@@ -102,10 +101,17 @@ func (r *results) markdown() (text string, missed int) {
 			} else if !met {
 				bound, missed = bound+", **missed**", missed+1
 			}
-			fmt.Fprintf(&out, " | %.3g | %s", value, bound)
+			fmt.Fprintf(out, " | %.3g | %s", value, bound)
 		}
 		out.WriteString(" |\n")
 	}
+	return missed
+}
+
+func (r *results) markdown() (text string, missed int) {
+	var out strings.Builder
+	fmt.Fprintf(&out, "Measured on %s, in %d rounds.\n\n", machine(), r.rounds)
+	missed = writeTargets(&out, r.targets())
 
 	out.WriteString("\nMilliseconds, as median (p99), by the number of other containers:\n\n")
 	out.WriteString("| | ADD, 1 | ADD, 110 | ADD, 1,000 | DEL, 1 | DEL, 110 | DEL, 1,000 |\n|---|--:|--:|--:|--:|--:|--:|\n")

@@ -8,10 +8,9 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"net/netip"
 	"os"
 	"os/signal"
-	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -24,32 +23,40 @@ import (
 
 func init() { register(newFlowsCommand) }
 
+const eventTime = "2006-01-02T15:04:05.000Z"
+
 func newFlowsCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "flows [ADDR[:PORT]]",
+		Use:   "flows [ADDR[:PORT] | CONTAINER]",
 		Short: "Show which container is behind each connection",
 		Long: `Show the connections that containers have opened, and the source that each far
 end sees. ADDR:PORT picks those with that source, before or after translation.
+CONTAINER is an ID or the start of one, or a name as list shows it.
 
-The kernel forgets a connection soon after it ends. To look further back, keep
-the output of --follow, which has one line for each new connection, and one
-wherever the kernel had to drop some.`,
+The kernel forgets a connection soon after it ends. To look further back, set
+flowLog, keep "ip-masq sync --watch" running, and use --since.`,
 		Example: `  # Who was that in the server's log?
-  ip-masq flows 192.0.2.1:40123
+  ip-masq flows --since 1h 192.0.2.1:40123
 
-  # An audit log
-  ip-masq flows --follow --json >> flows.jsonl`,
+  # What is this pod connecting to?
+  ip-masq flows --follow billing/api-0`,
 		Args:              cobra.MaximumNArgs(1),
-		ValidArgsFunction: cobra.NoFileCompletions,
+		ValidArgsFunction: completeContainer,
 	}
 	follow := cmd.Flags().BoolP("follow", "f", false, "print each new connection, until interrupted")
+	age := cmd.Flags().Duration("since", 0, "also search the flow log, as far back as this `duration`, such as 90m or 48h")
+	cmd.MarkFlagsMutuallyExclusive("follow", "since")
 	asJSON := addJSONFlag(cmd)
-	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
-		var filter sourceFilter
-		if len(args) > 0 {
-			if filter.AddrPort, err = parseEndpoint(args[0]); err != nil {
-				return err
-			}
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		query, err := parseFlowQuery(args)
+		if err != nil {
+			return err
+		}
+		var since time.Time
+		if *age > 0 {
+			since = time.Now().Add(-*age)
+		} else if cmd.Flags().Changed("since") {
+			return usageErrorf("invalid --since %s; use a time above zero, such as 90m or 48h", *age)
 		}
 		if err := needNetAdmin(cmd); err != nil {
 			return err
@@ -59,51 +66,97 @@ wherever the kernel had to drop some.`,
 			return err
 		}
 		if *follow {
-			return followFlows(cmd, n, filter, *asJSON)
+			return followFlows(cmd, n, query, *asJSON)
 		}
-		return listFlows(cmd, n, filter, *asJSON)
+		return listFlows(cmd, n, query, since, *asJSON)
 	}
 	return cmd
 }
 
-// sourceFilter passes all flows if it is zero, and any port if it has none.
-type sourceFilter struct{ netip.AddrPort }
-
-func (s sourceFilter) passes(f flows.Flow) bool {
-	fits := func(end netip.AddrPort) bool {
-		return end.Addr() == s.Addr() && (s.Port() == 0 || end.Port() == s.Port())
+func parseFlowQuery(args []string) (flows.Query, error) {
+	if len(args) == 0 {
+		return flows.Query{}, nil
 	}
-	return !s.IsValid() || fits(f.TranslatedSource) || fits(f.Source)
+	source, err := parseEndpoint(args[0])
+	// A mistyped address must not pass for a container that has no connections.
+	dotted := strings.Contains(args[0], ".") && strings.Trim(args[0], "0123456789./") == ""
+	if err == nil || args[0] == "" || dotted || strings.Contains(args[0], ":") {
+		return flows.Query{Source: source}, err
+	}
+	return flows.Query{Container: args[0]}, nil
 }
 
-func listFlows(cmd *cobra.Command, n *inventory.Snapshot, filter sourceFilter, asJSON bool) error {
-	found := []flows.Flow{}
-	err := flows.Each(n, func(f flows.Flow) {
-		if filter.passes(f) {
-			found = append(found, f)
-		}
-	})
+func unknownContainer(n *inventory.Snapshot, query flows.Query) error {
+	if _, fit := inventory.Closest(n.Records, query.Container); query.Container == "" || fit != inventory.NoFit {
+		return nil
+	}
+	return usageErrorf("invalid address %q, and no container has that ID or name; see ip-masq list, or use --since for one that has gone", query.Container)
+}
+
+func listFlows(cmd *cobra.Command, n *inventory.Snapshot, query flows.Query, since time.Time, asJSON bool) error {
+	if err := unknownContainer(n, query); err != nil && since.IsZero() {
+		return err
+	}
+	result, err := flows.Search(n, query, since)
 	if err != nil {
 		return err
 	}
-	slices.SortFunc(found, func(a, b flows.Flow) int {
-		return cmp.Or(a.Source.Compare(b.Source), a.Destination.Compare(b.Destination))
-	})
 	if asJSON {
-		return printJSON(cmd.OutOrStdout(), struct {
-			Flows []flows.Flow `json:"flows"`
-		}{found})
+		return printJSON(cmd.OutOrStdout(), result)
 	}
-	if len(found) == 0 && filter.IsValid() {
-		cmd.PrintErrf("No container has a tracked connection from %s.\n", showEndpoint(filter.AddrPort))
+	for _, gap := range result.Gaps {
+		result.Warnings = append(result.Warnings, describeGap(gap))
+	}
+	for _, warning := range result.Warnings {
+		cmd.PrintErrln(colorsFor(cmd.ErrOrStderr()).yellow("warning:"), safe(warning))
+	}
+	if len(result.Flows) == 0 && query.Source.IsValid() {
+		known := "tracked"
+		if !since.IsZero() {
+			known = "tracked or logged"
+		}
+		cmd.PrintErrf("No container has a %s connection from %s.\n", known, showEndpoint(query.Source))
 		return nil
 	}
-	t := newTable("CONTAINER", "NAME", "NETWORK", "PROTOCOL", "SOURCE", "SEEN-AS", "DESTINATION", "DNAT-TO", "VERDICT")
-	for _, f := range found {
-		t.add(names.ShortID(f.ContainerID), f.Qualified(), f.Network, f.Protocol,
-			showEndpoint(f.Source), showEndpoint(f.TranslatedSource), showEndpoint(f.Destination), dnatTarget(f), string(f.Verdict))
+	return printFlows(cmd.OutOrStdout(), result.Flows, !since.IsZero())
+}
+
+func printFlows(w io.Writer, found []flows.Found, withLog bool) error {
+	header := []string{"CONTAINER", "NAME", "NETWORK", "PROTOCOL", "SOURCE", "SEEN-AS", "DESTINATION", "DNAT-TO", "VERDICT"}
+	if withLog {
+		header = append(header, "OPENED", "STATE")
 	}
-	return t.print(cmd.OutOrStdout())
+	t := newTable(header...)
+	for _, f := range found {
+		var opened string
+		if !f.Time.IsZero() {
+			opened = f.Time.UTC().Format(eventTime)
+		}
+		state := "tracked"
+		if f.Ended {
+			state = "ended"
+		}
+		if f.Uncertain {
+			state += ",owner-uncertain"
+		}
+		row := []string{
+			names.ShortID(f.ContainerID), f.Qualified(), f.Network, f.Protocol, showEndpoint(f.Source), showEndpoint(f.TranslatedSource),
+			showEndpoint(f.Destination), dnatTarget(f.Flow), string(f.Verdict), opened, state,
+		}
+		t.add(row[:len(header)]...)
+	}
+	return t.print(w)
+}
+
+func describeGap(e flows.Event) string {
+	text := "connections may be missing"
+	if e.Lines > 0 {
+		text = "the log lacks at least " + counted(e.Lines, "connection", "connections")
+	}
+	if !e.Since.IsZero() {
+		text += " from " + e.Since.UTC().Format(eventTime)
+	}
+	return fmt.Sprintf("%s up to %s: %s", text, e.Time.UTC().Format(eventTime), e.Reason)
 }
 
 func dnatTarget(f flows.Flow) string {
@@ -113,41 +166,32 @@ func dnatTarget(f flows.Flow) string {
 	return showEndpoint(f.TranslatedDestination)
 }
 
-// flowEvent is one line of --follow. A "lost" event has no Flow.
-type flowEvent struct {
-	Time  time.Time `json:"time"`
-	Event string    `json:"event"`
-	*flows.Flow
-}
-
-func followFlows(cmd *cobra.Command, n *inventory.Snapshot, filter sourceFilter, asJSON bool) error {
+func followFlows(cmd *cobra.Command, n *inventory.Snapshot, query flows.Query, asJSON bool) error {
+	if err := unknownContainer(n, query); err != nil {
+		return err
+	}
 	ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	// With nobody reading its output, a second signal must still end the process.
 	context.AfterFunc(ctx, stop)
 
 	var writeErr error
-	emit := func(kind string, f *flows.Flow) {
-		if writeErr != nil {
+	loosest := query.Loosest(n)
+	ready := func() { cmd.PrintErrln("Following new connections; press Ctrl-C to stop.") }
+	err := flows.Follow(ctx, n, ready, func(e flows.Event) {
+		if writeErr != nil || e.Flow != nil && query.Fit(e.Flow) < loosest {
 			return
 		}
-		if writeErr = printFlowEvent(cmd.OutOrStdout(), flowEvent{time.Now().UTC(), kind, f}, asJSON); writeErr != nil {
+		if writeErr = printFlowEvent(cmd.OutOrStdout(), e, asJSON); writeErr != nil {
 			stop()
 		}
-	}
-	err := flows.Follow(ctx, n,
-		func() { cmd.PrintErrln("Following new connections; press Ctrl-C to stop.") },
-		func(f flows.Flow) {
-			if filter.passes(f) {
-				emit("flow", &f)
-			}
-		},
-		func() { emit("lost", nil) })
+	})
 	return errors.Join(err, writeErr)
 }
 
-func printFlowEvent(w io.Writer, e flowEvent, asJSON bool) error {
+func printFlowEvent(w io.Writer, e flows.Event, asJSON bool) error {
 	if asJSON {
+		e.Gap = nil // here a lost line is promised to have no other fields
 		return json.NewEncoder(w).Encode(e)
 	}
 	line := "lost events: they came faster than they were read, so some connections are missing here"
@@ -155,7 +199,10 @@ func printFlowEvent(w io.Writer, e flowEvent, asJSON bool) error {
 		line = fmt.Sprintf("%s source=%s seen-as=%s destination=%s dnat-to=%s verdict=%s network=%q container=%q name=%q",
 			f.Protocol, showEndpoint(f.Source), showEndpoint(f.TranslatedSource), showEndpoint(f.Destination),
 			cmp.Or(dnatTarget(*f), "-"), f.Verdict, f.Network, f.ContainerID, f.Qualified())
+		if f.Uncertain {
+			line += " uncertain=true"
+		}
 	}
-	_, err := fmt.Fprintln(w, e.Time.Format("2006-01-02T15:04:05.000Z"), line)
+	_, err := fmt.Fprintln(w, e.Time.Format(eventTime), line)
 	return err
 }

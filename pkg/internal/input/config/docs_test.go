@@ -96,6 +96,7 @@ func TestSchemaAndCodeRefuseAlike(t *testing.T) {
 	for _, text := range []string{
 		"nonMasqueradeCIDR: []", "masqueradeCIDRs: [ten]", "masquerade: 7", "toPorts: 70000", "toPorts: a-b", "snat: [{}]",
 		"snat: [{to: 192.0.2.9, ports: [22]}]", "workloads: [{}]", "masqueradeInterfaces: [a b]", "resyncInterval: 60", "logFile: x",
+		"flowLog: x", "flowLogMiB: 0", "flowLogMiB: 1.5", "flowLogMiB: 256Mi", "flowLogMiB: 1048577",
 	} {
 		g := NewWithT(t)
 		_, _, err := load("{}", text)
@@ -152,6 +153,7 @@ func TestEveryRecipeDoesWhatItSays(t *testing.T) {
 		"No stray packets with a container's address": {out: "masquerade drop invalid"},
 		"An address for one namespace or job":         {out + " K8S_POD_NAMESPACE=billing": "snat 192.0.2.40", "10.50.0.1:80 eth0 NOMAD_NAMESPACE=prod;NOMAD_JOB_ID=backup-1": "keep"},
 		"Let pods ask":                                {"10.7.0.1:80 eth0 IP_MASQ_NON_MASQUERADE_CIDRS=10.7.0.0/16": "keep", out + " IP_MASQ_SNAT_TO=192.0.2.9": "refused"},
+		"Know who it was, days later":                 {out: "masquerade"},
 		"Thousands of ranges":                         {out: "keep", "192.168.0.1:80 eth0": "keep"},
 	}
 	g := NewWithT(t)

@@ -14,7 +14,7 @@ import (
 
 // ParserRevision is part of each stored revision's name. Raise it whenever the
 // same input comes to be read differently, so that stored results are not reused.
-const ParserRevision = 2
+const ParserRevision = 3
 
 const (
 	keyKeep        = "nonMasqueradeCIDRs"
@@ -32,7 +32,7 @@ var (
 		keyKeep, keyMasquerade, "masquerade", "masqLinkLocal", "masqLinkLocalIPv6", "enableIPv6",
 		"randomFully", "toPorts", "snat", "masqueradeInterfaces", "dropInvalid", "workloads",
 		"allowRequests", keyConfigPaths, "backend", "comments", "yieldMark", "sweep",
-		"resyncInterval", "cidrLimit", "dataDir", "logFile", "logLevel",
+		"resyncInterval", "cidrLimit", "dataDir", "logFile", "logLevel", "flowLog", "flowLogMiB",
 	}
 	snatKeys     = []string{"to", "destinations", "protocol", "ports"}
 	workloadKeys = []string{"match", keyKeep, keyMasquerade, "snat", "randomFully"}
@@ -109,6 +109,10 @@ func (r *reader) readSetting(name string, f field) error {
 		return r.readPath(f, &s.LogFile)
 	case "logLevel":
 		return readValue(r, f, &s.LogLevel, parseLogLevel)
+	case "flowLog":
+		return r.readPath(f, &s.FlowLog)
+	case "flowLogMiB":
+		return readValue(r, f, &s.FlowLogMiB, parseMiB)
 	}
 	return nil // cidrLimit, which only ip-masq-agent needs
 }

@@ -14,7 +14,8 @@ const (
 	maxRequestRanges = 1_000
 	maxFiles         = 1_000
 	// Each of toPorts' ranges costs a rule for every protocol and snat entry.
-	maxToPorts = 64
+	maxToPorts    = 64
+	maxFlowLogMiB = 1 << 20
 )
 
 // The limits that keep hostile input cheap. They leave room for any policy

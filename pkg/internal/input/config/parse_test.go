@@ -95,7 +95,7 @@ func TestEveryKey(t *testing.T) {
 	g.Expect(got.Files[0].Keys).To(ContainElement(KeyCount{Key: "workloads.snat.to", Known: true, Count: 1, Line: 16}))
 	got.Files[0].Keys = nil
 	g.Expect(*got).To(Equal(Settings{
-		Backend: "iptables-legacy", Comments: "off", ResyncInterval: 5 * time.Minute,
+		Backend: "iptables-legacy", Comments: "off", ResyncInterval: 5 * time.Minute, FlowLogMiB: 256,
 		LogFile: "/var/log/masq.log", LogLevel: slog.LevelDebug, ConfigPaths: []string{"/etc/x"},
 		Files: []FileSummary{{Name: "a"}},
 		Base: policy.Policy{
@@ -120,7 +120,7 @@ func TestEveryKey(t *testing.T) {
 func TestDefaults(t *testing.T) {
 	g := NewWithT(t)
 	g.Expect(*mustLoad(t, "{}")).To(Equal(Settings{
-		Backend: "auto", Comments: "auto", Sweep: true, ResyncInterval: time.Minute, ConfigPaths: []string{"/etc/cni/ip-masq.d"},
+		Backend: "auto", Comments: "auto", Sweep: true, ResyncInterval: time.Minute, FlowLogMiB: 256, ConfigPaths: []string{"/etc/cni/ip-masq.d"},
 		Base: policy.Policy{Masquerade: true, EnableIPv6: true, YieldMark: 0x6000},
 	}))
 

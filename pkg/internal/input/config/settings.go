@@ -18,7 +18,8 @@ const (
 	// DefaultConfigPath holds the policy files unless configPaths says otherwise.
 	DefaultConfigPath = "/etc/cni/ip-masq.d"
 
-	auto = "auto"
+	auto              = "auto"
+	defaultFlowLogMiB = 256
 )
 
 // Settings is one network's configuration: the defaults, then the conflist
@@ -30,6 +31,8 @@ type Settings struct {
 	ResyncInterval    time.Duration
 	LogFile           string
 	LogLevel          slog.Level
+	FlowLog           string
+	FlowLogMiB        int
 	ConfigPaths       []string
 	// Files lists the policy files in force.
 	Files []FileSummary
@@ -50,6 +53,8 @@ func Merge(entry, files *Source, wrapped bool) (*Settings, []Warning) {
 		ResyncInterval: last(entry.ResyncInterval, files.ResyncInterval).Or(time.Minute),
 		LogFile:        last(entry.LogFile, files.LogFile).Value,
 		LogLevel:       last(entry.LogLevel, files.LogLevel).Or(slog.LevelInfo),
+		FlowLog:        last(entry.FlowLog, files.FlowLog).Value,
+		FlowLogMiB:     last(entry.FlowLogMiB, files.FlowLogMiB).Or(defaultFlowLogMiB),
 		ConfigPaths:    entry.ConfigPaths.Or([]string{DefaultConfigPath}),
 		Files:          files.Files,
 		Base:           basePolicy(entry, files, wrapped),

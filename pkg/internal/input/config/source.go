@@ -39,6 +39,8 @@ type Source struct {
 	DataDir           Option[string]
 	LogFile           Option[string]
 	LogLevel          Option[slog.Level]
+	FlowLog           Option[string]
+	FlowLogMiB        Option[int]
 	ConfigPaths       Option[[]string]
 
 	// NamesExemptions is set by the key nonMasqueradeCIDRs, even with no items.

@@ -167,6 +167,14 @@ func parsePath(text string) (string, error) {
 	return filepath.Clean(text), nil
 }
 
+func parseMiB(text string) (int, error) {
+	size, err := strconv.Atoi(wholeNumber(text))
+	if err != nil || size < 1 || size > maxFlowLogMiB {
+		return 0, errors.New("use a whole number of MiB from 1 to " + strconv.Itoa(maxFlowLogMiB) + ", with no unit")
+	}
+	return size, nil
+}
+
 func parseLogLevel(text string) (slog.Level, error) {
 	switch strings.ToLower(text) {
 	case "debug":

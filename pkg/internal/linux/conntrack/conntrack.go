@@ -2,7 +2,6 @@
 package conntrack
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -125,30 +124,4 @@ func deletionOf(listed nfnetlink.Message) (nfnetlink.Message, bool) {
 		}
 	}
 	return nfnetlink.Message{Type: msgDelete, Family: listed.Family, Attrs: request}, true
-}
-
-// Follow passes each new flow to visit until ctx ends. It calls ready once it
-// listens, and lost each time that the kernel had to drop events.
-func Follow(ctx context.Context, ready func(), visit func(Flow), lost func()) error {
-	const queueBytes, pollMS = 16 << 20, 100
-	var conn nfnetlink.Conn
-	defer conn.Close()
-	// A request loads the module, where a subscription alone would hear nothing.
-	if err := dump(&conn, nil); err != nil {
-		return err
-	}
-	conn.Close()
-	if err := conn.Subscribe(groupNew, queueBytes); err != nil {
-		return fmt.Errorf("subscribing to conntrack events: %w", err)
-	}
-	ready()
-	for ctx.Err() == nil {
-		err := conn.Events(pollMS, func(m nfnetlink.Message) { visit(decode(m.Attrs)) })
-		if errors.Is(err, unix.ENOBUFS) {
-			lost()
-		} else if err != nil {
-			return fmt.Errorf("reading conntrack events: %w", err)
-		}
-	}
-	return nil
 }

@@ -176,11 +176,12 @@ func source(c *codec, s *config.Source) {
 	origin(c, &s.MasqueradeOrigin)
 	option(c, &s.ToPorts, ports)
 	option(c, &s.YieldMark, number)
-	for _, o := range []*config.Option[string]{&s.Backend, &s.Comments, &s.DataDir, &s.LogFile} {
+	for _, o := range []*config.Option[string]{&s.Backend, &s.Comments, &s.DataDir, &s.LogFile, &s.FlowLog} {
 		option(c, o, text)
 	}
 	option(c, &s.ResyncInterval, number)
 	option(c, &s.LogLevel, number)
+	option(c, &s.FlowLogMiB, number)
 	option(c, &s.ConfigPaths, func(c *codec, paths *[]string) { list(c, paths, text) })
 	flag(c, &s.NamesExemptions)
 	text(c, &s.AgentFile)

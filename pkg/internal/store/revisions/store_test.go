@@ -175,7 +175,7 @@ func TestTheCodecStoresEveryField(t *testing.T) {
 		"workloads": {"match": {"A": "b"}, "masqueradeCIDRs": "::/0", "snat": {"to": "fd00::9"}, "randomFully": true},
 		"allowRequests": {"nonMasqueradeCIDRs": "10.0.0.1", "masqueradeCIDRs": "10.0.0.2", "snatTo": "10.0.0.3"},
 		"yieldMark": "0xffffffff", "sweep": false, "resyncInterval": "9h", "dataDir": "/d", "logFile": "/l", "logLevel": "debug",
-		"configPaths": "/c"}`))
+		"configPaths": "/c", "flowLog": "/f", "flowLogMiB": 9}`))
 	g.Expect(err).NotTo(HaveOccurred())
 	entry.Files = []config.FileSummary{{Name: "a", Empty: true}}
 	for field, value := range reflect.ValueOf(*entry).Fields() {

@@ -1,16 +1,10 @@
 // Package flows joins conntrack's entries with the records, to say which
-// container is behind each connection.
+// container is behind each connection, and keeps that in the flow log.
 package flows
 
 import (
-	"context"
-	"errors"
-	"log/slog"
 	"net/netip"
-	"os"
-	"slices"
 	"strconv"
-	"strings"
 	"time"
 
 	"ip-masq/pkg/internal/base/names"
@@ -35,6 +29,8 @@ type Flow struct {
 	TranslatedDestination netip.AddrPort `json:"translatedDestination"`
 	// Verdict is what happened, by whoever's rule. So it is never Yield.
 	Verdict policy.Verdict `json:"verdict"`
+	// Uncertain is set if it was read so late that the address's previous owner may have opened it.
+	Uncertain bool `json:"uncertain,omitempty"`
 }
 
 // Each passes every tracked connection of a container to visit.
@@ -50,32 +46,19 @@ func Each(n *inventory.Snapshot, visit func(Flow)) error {
 	})
 }
 
-// Follow passes each new connection of a container to visit, until ctx ends.
-// It calls ready once it listens, and lost whenever the kernel dropped events.
-func Follow(ctx context.Context, n *inventory.Snapshot, ready func(), visit func(Flow), lost func()) error {
-	if events, _ := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_events"); strings.TrimSpace(string(events)) == "0" {
-		return errors.New("the kernel sends no conntrack events; run: sysctl -w net.netfilter.nf_conntrack_events=1")
-	}
-	owners := recentOwners{node: n, emptied: time.Now(), byAddress: map[netip.Addr]*owner{}}
-	return conntrack.Follow(ctx, ready, func(entry conntrack.Flow) {
-		if o := owners.find(entry.Original.Source.Addr(), time.Now()); o != nil {
-			visit(o.flow(entry))
-		}
-	}, lost)
-}
-
 // owner is what a flow needs of a record.
 type owner struct {
 	names    names.Attachment
 	key      names.Key
 	identity config.Identity
 	snat     []policy.SNAT
-	read     time.Time
+	// added is when it got the address, and read when its record was last seen.
+	added, read time.Time
 }
 
 func newOwner(n *inventory.Snapshot, r *records.Record) *owner {
 	p, _ := n.PolicyOf(r) // if it is lost, snat merely shows as masquerade
-	return &owner{names: r.Attachment, key: r.Key(), identity: inventory.IdentityOf(r), snat: p.SNAT}
+	return &owner{names: r.Attachment, key: r.Key(), identity: inventory.IdentityOf(r), snat: p.SNAT, added: r.Added}
 }
 
 func (o *owner) flow(entry conntrack.Flow) Flow {
@@ -118,39 +101,4 @@ func protocolName(p policy.Protocol) string {
 		return "icmpv6"
 	}
 	return strconv.Itoa(int(p))
-}
-
-// recentOwners finds owners while containers come and go. It asks the address
-// index for every event, because an address may change hands at any moment.
-type recentOwners struct {
-	node      *inventory.Snapshot
-	byAddress map[netip.Addr]*owner
-	emptied   time.Time
-}
-
-func (c *recentOwners) find(addr netip.Addr, now time.Time) *owner {
-	// A container's last events may be read just after its DEL, so an owner is
-	// trusted for a moment when its address has no claimant.
-	const trusted, kept = time.Second, time.Hour
-	key := c.node.Store().Claimant(addr)
-	if o := c.byAddress[addr]; o != nil && (key == o.key || key == "") && now.Sub(o.read) < trusted {
-		return o
-	}
-	if key == "" {
-		return nil
-	}
-	r, _ := c.node.Store().Load(key) // doctor reports a damaged record
-	if r == nil || r.BootID != c.node.State.BootID || !slices.Contains(r.Owned(), addr) {
-		return nil
-	}
-	// IPv6 addresses are seldom reused, and the node caches every policy it loads.
-	if now.Sub(c.emptied) > kept {
-		clear(c.byAddress)
-		if fresh, err := inventory.Read(c.node.Store().Dir, slog.New(slog.DiscardHandler)); err == nil {
-			c.node, c.emptied = fresh, now
-		}
-	}
-	o := newOwner(c.node, r)
-	o.read, c.byAddress[addr] = now, o
-	return o
 }

@@ -1,4 +1,5 @@
-// Package watch repeats a sync whenever there is a reason to.
+// Package watch repeats a sync whenever there is a reason to, and keeps the
+// flow log beside it.
 //
 // It polls. A few stat calls ten times a second cost next to nothing, and
 // unlike inotify they follow link swaps and folders that do not exist yet.
@@ -14,12 +15,14 @@ import (
 	"runtime/debug"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
 
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/tools/flows"
 )
 
 const (
@@ -36,6 +39,7 @@ type Watcher struct {
 	FlushFlows bool
 	Log        *slog.Logger
 
+	recorder flows.Recorder
 	beat     atomic.Int64
 	paths    []string
 	interval time.Duration
@@ -59,7 +63,10 @@ func (w *Watcher) Run(ctx context.Context) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		w.loop(ctx)
+		var both sync.WaitGroup
+		both.Go(func() { w.loop(ctx) })
+		both.Go(func() { w.recorder.Run(ctx, w.DataDir, w.Log) })
+		both.Wait()
 	}()
 	<-ctx.Done()
 	select {
@@ -96,6 +103,7 @@ func (w *Watcher) loop(ctx context.Context) {
 func (w *Watcher) sync() error {
 	// A new Node each time, so that old revisions do not pile up in memory.
 	report, err := node.Open(w.DataDir, slog.New(slog.DiscardHandler)).Sync(w.FlushFlows)
+	w.recorder.Reconfigure()
 	w.tell(report, err)
 
 	var intervals []time.Duration

@@ -1,0 +1,236 @@
+package integration_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/netip"
+	"strings"
+	"syscall"
+	"time"
+
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+
+	"ip-masq/integration/lab"
+)
+
+// The node's /run is its own.
+const flowLogDir, flowLog = "/run/log", "/run/log/flows.jsonl"
+
+type loggedEvent struct {
+	Time, Since                                        time.Time
+	Event, Reason, ContainerID, Name, TranslatedSource string
+	Lines                                              int
+	Ended, Uncertain                                   bool
+}
+
+type flowHistory struct {
+	Flows, Gaps []loggedEvent
+	Warnings    []string
+}
+
+// toolJSON runs a command with --json, and decodes what it prints.
+func toolJSON[T any](node *lab.Node, args ...string) (report T) {
+	GinkgoHelper()
+	out := must(node.Run(append([]string{node.Binary, args[0], "--json"}, args[1:]...)...))
+	Expect(json.Unmarshal([]byte(out), &report)).To(Succeed())
+	return report
+}
+
+func flowsSince(node *lab.Node, args ...string) flowHistory {
+	GinkgoHelper()
+	return toolJSON[flowHistory](node, append([]string{"flows", "--since", "1h"}, args...)...)
+}
+
+// tally returns the number of flow lines, and the number that lost lines own up to.
+func tally(text string) (logged, lost int) {
+	GinkgoHelper()
+	for line := range strings.Lines(text[:strings.LastIndex(text, "\n")+1]) {
+		var e loggedEvent
+		Expect(json.Unmarshal([]byte(line), &e)).To(Succeed(), line)
+		if lost += e.Lines; e.Event == "flow" {
+			logged++
+		}
+	}
+	return logged, lost
+}
+
+func keepFlowLog(node *lab.Node) *lab.Process {
+	GinkgoHelper()
+	watcher := must(node.Start(lab.Command{Args: []string{node.Binary, "sync", "--watch"}}))
+	Eventually(watcher.Output).Should(ContainSubstring("keeping the flow log"))
+	return watcher
+}
+
+// openFlows opens one UDP flow to each of the ports from first on.
+func openFlows(c *lab.Container, first, count int) {
+	GinkgoHelper()
+	Expect(c.Do(func() error {
+		socket, err := net.ListenUDP("udp4", nil)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = socket.Close() }()
+		for port := first; port < first+count && err == nil; port++ {
+			_, err = socket.WriteToUDPAddrPort(nil, netip.AddrPortFrom(netip.MustParseAddr(elsewhereV4), uint16(port)))
+		}
+		return err
+	})).To(Succeed())
+}
+
+var _ = onEachBackend("The flow log", func(backend lab.Backend) {
+	It("names a container after it is deleted and its address reused", func() {
+		node, network := newNode(backend), pods(backend, exempting)
+		Expect(node.WriteFile(policyFile, "flowLog: "+flowLog)).To(Succeed())
+		keepFlowLog(node)
+		const hostile = "a\"}\n{\x1b[2J"
+		seenAs := map[string]string{}
+		for _, id := range []string{"first", "second"} {
+			c := must(node.NewContainer(id)).Pin(podV4, podV6).Arg("K8S_POD_NAME", hostile+id)
+			Expect(c.Add(network)).To(Succeed())
+			Expect(c.SeenBy(exemptV4)).To(Equal(podV4))
+			Expect(node.SeenBy(elsewhereV4)).To(Equal(lab.NodeV4))
+			for _, flow := range []lab.Flow{{To: elsewhereV4}, {To: elsewhereV6, Protocol: lab.UDP}} {
+				source := openFlow(c, flow)
+				seenAs[source] = id
+				Eventually(node.ReadFile).WithArguments(flowLog).Should(ContainSubstring(source))
+			}
+			if id == "first" {
+				Expect(c.Del(network)).To(Succeed())
+			}
+		}
+
+		for source, id := range seenAs {
+			Expect(flowsSince(node, source).Flows).To(ConsistOf(And(
+				HaveField("ContainerID", id), HaveField("Name", hostile+id), HaveField("Ended", id == "first"),
+				HaveField("Time", BeTemporally("~", time.Now(), 10*time.Minute)))))
+			Expect(node.Tool("flows", "--since", "1h", source).Stdout).To(And(ContainSubstring(`\x1b[2J`+id), Not(ContainSubstring("\x1b"))))
+		}
+		Expect(flowsSince(node, "first")).To(And(HaveField("Flows", HaveLen(2)), HaveField("Gaps", BeEmpty())))
+		Expect(flowsOn(node, "second")).To(HaveLen(3))
+		Expect(flowsOn(node, "--since", "1ns", "first")).To(BeEmpty())
+		logged, _ := tally(must(node.ReadFile(flowLog)))
+		Expect(logged).To(Equal(len(seenAs)), "only containers' translated connections are logged")
+	})
+})
+
+var _ = Describe("The flow log", Label(lab.Nftables.Name), func() {
+	var node *lab.Node
+	var web *lab.Container
+	network := pods(lab.Nftables, exempting)
+	BeforeEach(func() {
+		node = newNode(lab.Nftables)
+		Expect(node.WriteFile(policyFile, "flowLog: "+flowLog)).To(Succeed())
+		web = must(node.RunContainer("web", network))
+	})
+	accountedFor := func(text string) int {
+		logged, lost := tally(text)
+		return logged + lost
+	}
+	readLog := func() string { return must(node.ReadFile(flowLog)) }
+	expectRepair := func() {
+		GinkgoHelper()
+		Expect(node.Flush(lab.Nftables)).To(Succeed())
+		Eventually(node.Rules).Should(ContainSubstring(podV4))
+		Expect(web.SeenBy(elsewhereV4)).To(Equal(lab.NodeV4))
+	}
+
+	It("counts the lines that a full disk costs, and repairs meanwhile", func() {
+		Expect(node.Sh("mkdir " + flowLogDir + "; mount -t tmpfs -o size=1m small " + flowLogDir + "; fallocate -l 1016k " + flowLogDir + "/filler")).To(Succeed())
+		watcher := keepFlowLog(node)
+		openFlows(web, 1, 500)
+		Eventually(watcher.Output).Should(ContainSubstring("no space left"))
+		expectRepair()
+		Expect(node.Sh("rm " + flowLogDir + "/filler")).To(Succeed())
+		Eventually(readLog).Should(WithTransform(accountedFor, Equal(501)))
+		Expect(node.Tool("flows", "--since", "1h", "web").Stderr).To(MatchRegexp(`lacks at least \d+ connections.*no space left`))
+	})
+
+	It("counts the lines that a slow reader costs, and repairs meanwhile", slow, func() {
+		Expect(node.Sh("mkdir " + flowLogDir + "; mkfifo " + flowLog)).To(Succeed())
+		reader := must(node.Start(lab.Command{Args: []string{"sh", "-c", "exec 0<>" + flowLog + "; echo open >&2; exec cat"}}))
+		Eventually(reader.Output).Should(Equal("open\n"))
+		Expect(reader.Signal(syscall.SIGSTOP)).To(Succeed())
+		watcher := keepFlowLog(node)
+		const moreThanTheQueueHolds = 17_000
+		openFlows(web, 1, moreThanTheQueueHolds)
+		Eventually(watcher.Output, "1m").Should(ContainSubstring("more slowly"))
+		expectRepair()
+		Expect(reader.Signal(syscall.SIGCONT)).To(Succeed())
+		Eventually(func() int { return accountedFor(strings.TrimSuffix(reader.Output(), "open\n")) }, "1m", "300ms").Should(Equal(moreThanTheQueueHolds + 1))
+	})
+
+	It("rotates within flowLogMiB, and searches the older files", func() {
+		Expect(node.WriteFile(policyFile, "flowLogMiB: 1\nflowLog: "+flowLog)).To(Succeed())
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		keepFlowLog(node)
+		logged := func(source string) []loggedEvent {
+			return flowsSince(node, source).Flows
+		}
+		var sources []string
+		for round := range 3 {
+			sources = append(sources, must(web.Probe(lab.Flow{To: elsewhereV4})).Source.String())
+			openFlows(web, 10_000+round*1500, 1500)
+		}
+		last := must(web.Probe(lab.Flow{To: elsewhereV6})).Source.String()
+		Eventually(logged).WithArguments(last).Should(ConsistOf(HaveField("Time", Not(BeZero()))))
+		Expect(web.Del(network)).To(Succeed())
+		Expect(len(must(node.Run("sh", "-c", "cat "+flowLog+"*")))).To(BeNumerically("~", 7<<17, 1<<17))
+		ofTCP := func(source string) []reportedFlow { return flowsOn(node, "--since", "1h", source) }
+		Expect(ofTCP(sources[2])).To(ContainElement(HaveField("Protocol", "tcp")))
+		Expect(ofTCP(sources[0])).NotTo(ContainElement(HaveField("Protocol", "tcp")))
+		Expect(flowsSince(node, sources[0]).Warnings).To(ConsistOf(ContainSubstring("has nothing from before")))
+	})
+
+	It("tells of the time in which nothing kept it", func() {
+		watcher := keepFlowLog(node)
+		source := openFlow(web, lab.Flow{To: elsewhereV4})
+		Expect(watcher.Signal(syscall.SIGTERM)).To(Succeed())
+		Expect(watcher.Wait().Err()).To(Succeed())
+		Expect(readLog()).To(ContainSubstring(source))
+		stopped := time.Now()
+		Expect(flowsSince(node).Warnings).To(ContainElement(ContainSubstring("nothing is writing")))
+
+		keepFlowLog(node)
+		Eventually(flowsSince).WithArguments(node).Should(HaveField("Gaps", ConsistOf(And(
+			HaveField("Since", And(Not(BeZero()), BeTemporally("<", stopped))), HaveField("Time", BeTemporally(">", stopped))))))
+		Expect(flowsSince(node).Warnings).NotTo(ContainElement(ContainSubstring("nothing is writing")))
+	})
+
+	It("does not swear to an owner when it read late and the address had changed hands", func() {
+		gone := must(node.RunContainer("gone", network))
+		watcher := keepFlowLog(node)
+		// Stopped in its first sync, the watcher would keep the node's lock.
+		Eventually(node.Tool).WithArguments("metrics").Should(HaveField("Stdout", MatchRegexp(`timestamp_seconds [1-9]`)))
+		holder := holdLock(node, nodeLock)
+		Expect(watcher.Signal(syscall.SIGSTOP)).To(Succeed())
+		holder.Kill()
+		source := openFlow(web, lab.Flow{To: elsewhereV4})
+		openFlow(gone, lab.Flow{To: elsewhereV4})
+		Expect(gone.Del(network)).To(Succeed())
+		Expect(web.Del(network)).To(Succeed())
+		Expect(must(node.NewContainer("heir")).Pin(podV4, podV6).Add(network)).To(Succeed())
+		time.Sleep(time.Second)
+		Expect(watcher.Signal(syscall.SIGCONT)).To(Succeed())
+		Eventually(flowsSince).WithArguments(node, source).Should(And(
+			HaveField("Flows", ConsistOf(HaveField("Uncertain", true))),
+			HaveField("Gaps", ConsistOf(HaveField("Reason", ContainSubstring("read late"))))))
+	})
+
+	It("follows its settings while it runs, for each network", func() {
+		Expect(node.WriteFile(policyFile, "{}")).To(Succeed())
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		Expect(node.Tool("flows", "--since", "1h").Err()).To(MatchError(ContainSubstring("set flowLog")))
+		db := must(node.RunContainer("db", otherPods(lab.Nftables, fmt.Sprintf(`{"configPaths": [], "flowLog": "%s/other"}`, flowLogDir))))
+		keepFlowLog(node)
+		Expect(flowsSince(node).Warnings).To(ConsistOf("network pods has no flowLog"))
+
+		Expect(node.WriteFile(policyFile, "flowLog: "+flowLog)).To(Succeed())
+		Eventually(node.Glob).WithArguments(flowLog).Should(HaveLen(1))
+		for path, c := range map[string]*lab.Container{flowLog: web, flowLogDir + "/other": db} {
+			source := openFlow(c, lab.Flow{To: elsewhereV4})
+			Eventually(node.ReadFile).WithArguments(path).Should(And(ContainSubstring(source), WithTransform(accountedFor, Equal(1))))
+		}
+	})
+})
