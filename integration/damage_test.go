@@ -73,7 +73,7 @@ var _ = Describe("N14: damage that leaves our rules in the kernel", func() {
 		web := must(node.RunContainer("web", network))
 		Expect(node.Sh(`nft 'add table ip filter { flags dormant; }'; iptables -P FORWARD DROP`)).To(Succeed())
 		byADD(node, network)
-		node.Tool("sync")
+		Expect(node.Tool("sync").Err()).To(MatchError(And(ContainSubstring("nft add table ip filter"), Not(ContainSubstring("Repaired")))))
 		expectExempting(web)
 		Expect(web.Check(network)).To(MatchError(ContainSubstring("nft add table ip filter")))
 

@@ -64,6 +64,10 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 		e.deleteUnused()
 		script = append(script, e.For(table(t).String())...)
 	}
+	if len(script) == 0 && c.Thorough {
+		// A repair was asked for, and must not pass for done.
+		return next, v.leftDormant(next)
+	}
 	if len(script) == 0 {
 		return next, nil
 	}

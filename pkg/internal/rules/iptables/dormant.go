@@ -1,6 +1,7 @@
 package iptables
 
 import (
+	"errors"
 	"fmt"
 
 	"ip-masq/pkg/internal/linux/nft"
@@ -36,4 +37,14 @@ func (v *view) wakeNAT() error {
 		return nil
 	}
 	return InNFTables(v.tool.Family, nat.String()).Wake(v.conn)
+}
+
+// leftDormant returns an error if a hook is in a table that wakeNAT leaves asleep.
+func (v *view) leftDormant(s backend.Stamp) error {
+	for _, h := range s.Hooks().All() {
+		if t := hooks[h].table; t != nat && v.dormant[t] {
+			return errors.New(v.dormantFault(t))
+		}
+	}
+	return nil
 }
