@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"strings"
+	"time"
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
@@ -146,5 +147,61 @@ var _ = inEachMode("N3: an attachment that comes again under a second network na
 		Expect(web.Kill()).To(Succeed())
 		Expect(node.Tool("gc").Err()).To(Succeed())
 		Expect(node.Leftovers()).To(BeEmpty())
+	})
+})
+
+var _ = onEachBackend("N5: a flow that began between a flush and its repair", func(backend lab.Backend) {
+	var node *lab.Node
+	var web *lab.Container
+	network := pods(backend, `{}`)
+	BeforeEach(func() {
+		node = newNode(backend)
+		Expect(node.WriteFile(policyFile, exemptingFile)).To(Succeed())
+		web = must(node.RunContainer("web", network))
+	})
+	keepalive := func(to string) func() string {
+		conn := must(web.Dial(lab.Flow{Protocol: lab.UDP, To: to}))
+		DeferCleanup(conn.Close)
+		must(conn.Ask())
+		return func() string { return must(conn.Ask()).Source.Addr().String() }
+	}
+	// A stateful firewall goes on tracking while our rules are away.
+	flush := func() {
+		Expect(node.Flush(backend)).To(Succeed())
+		inBothFamilies(node, "$iptables -A FORWARD -m conntrack --ctstate ESTABLISHED -j ACCEPT", nil)
+	}
+	sync := func() { Expect(node.Tool("sync").Err()).To(Succeed()) }
+
+	DescribeTable("is translated after a repair by", func(repair func()) {
+		flush()
+		v4, v6, exempt := keepalive(elsewhereV4), keepalive(elsewhereV6), keepalive(exemptV4)
+		Expect([]string{v4(), v6()}).To(Equal([]string{podV4, podV6}))
+		repair()
+		Expect(node.Run("conntrack", "--dump", "--orig-dst", exemptV4)).To(ContainSubstring("udp"))
+		Expect([]string{v4(), v6(), exempt()}).To(Equal([]string{lab.NodeV4, lab.NodeV6, podV4}))
+	},
+		Entry("sync", sync),
+		Entry("an ADD", func() { must(node.RunContainer("db", network)) }),
+		Entry("sync, after an edit that left no old flow", func() {
+			Expect(node.WriteFile(policyFile, exemptingFile+"  - 10.1.0.0/16\n")).To(Succeed())
+			sync()
+		}),
+	)
+
+	It("is told from one that is older than its container's policy", func() {
+		older := keepalive(exemptV4)
+		Expect(node.WriteFile(policyFile, "{}")).To(Succeed())
+		sync()
+		flush()
+		// The far end of an untranslated flow has no way back.
+		Expect(node.Sh("iptables -A FORWARD -s " + elsewhereV4 + " -j DROP; iptables -t raw -A PREROUTING -s " + elsewhereV4 + " -d " + podV4 + " -j DROP")).To(Succeed())
+		unanswered := lab.Flow{Protocol: lab.UDP, To: elsewhereV4, From: podV4 + ":40000", Timeout: 100 * time.Millisecond}
+		Expect(web.Probe(unanswered)).Error().To(HaveOccurred())
+		Expect(node.Sh("iptables -D FORWARD -s " + elsewhereV4 + " -j DROP")).To(Succeed())
+
+		sync()
+		unanswered.Timeout = 0
+		Expect(web.SeenAs(unanswered)).To(Equal(lab.NodeV4))
+		Expect(older()).To(Equal(podV4))
 	})
 })

@@ -12,6 +12,7 @@ import (
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/gap"
 	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/input/config"
@@ -115,7 +116,8 @@ func (a *addition) run(s *session.Session) (err error) {
 		return s.Follow(first, r)
 	}
 	reason := "the container's record names it"
-	switch running := a.old != nil && s.Liveness.IsLive(a.old); {
+	running := a.old != nil && s.Liveness.IsLive(a.old)
+	switch {
 	case running && a.request.Adopt:
 		return nil
 	case running:
@@ -146,6 +148,7 @@ func (a *addition) run(s *session.Session) (err error) {
 	if s.State.NetNS == 0 {
 		s.State.NetNS = r.NetNS
 	}
+	gap.NoteAdded(s.State, r, running || a.request.Adopt)
 	a.warnAboutPolicy(s.State)
 	a.log.Info("added", "addresses", r.Addrs(), "backend", r.Backend, "backendReason", reason, "comments", !r.Untagged(), "revision", r.Revision)
 	a.lookAfterOthers(s)

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/gap"
 	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/rules/backend"
@@ -98,5 +99,6 @@ func del(s *session.Session, key names.Key, r *records.Record) (found bool, err 
 	if err := s.Rules.Reconcile(toChange, ruleset.Goal{Remove: []names.Key{key}}); err != nil {
 		return false, err
 	}
+	defer gap.Close(s)
 	return found || r != nil, s.Host.Records.Remove(removal)
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"ip-masq/pkg/internal/core/gap"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/core/wrapped"
@@ -20,6 +21,7 @@ func (a *addition) lookAfterOthers(s *session.Session) {
 	if err := s.Rules.CheckStamps(r.RuleSets()); err != nil {
 		a.log.Warn("cannot check other containers' rules", "error", err)
 	}
+	gap.Close(s)
 	network := s.State.Network(r.Network)
 	// A clock that was set back must not put the sweep off.
 	age := time.Since(network.Swept)
@@ -71,6 +73,7 @@ func (n *Node) GC(request sweep.Request, entry []byte, isWrapped bool) error {
 		s.Host.Logs.Own.Warn("leaving other plugins' rules alone", "error", err)
 	}
 	report, err := sweep.Run(s, request)
+	gap.Close(s)
 	for _, warning := range report.Warnings {
 		s.Host.Logs.Own.Warn(warning.Error(), "network", request.Network)
 	}
@@ -88,6 +91,7 @@ func (n *Node) Sweep(request sweep.Request, dryRun bool) (sweep.Report, error) {
 		return sweep.Report{}, err
 	}
 	defer s.End()
+	defer gap.Close(s)
 	request.Everywhere = true
 	return sweep.Run(s, request)
 }

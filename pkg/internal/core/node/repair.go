@@ -5,7 +5,7 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/base/words"
-	"ip-masq/pkg/internal/core/ruleset"
+	"ip-masq/pkg/internal/core/gap"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/core/wrapped"
 )
@@ -20,10 +20,11 @@ func (n *Node) Repair(a names.Attachment) error {
 		}
 		faults, err := s.Rules.Faults(r)
 		if len(faults) > 0 {
-			if err = s.Rules.Reconcile(s.Rules.Needed(r), ruleset.Goal{Live: true, Thorough: true}); err == nil {
+			if err = s.Rules.Repair(s.Rules.Needed(r), faults); err == nil {
 				n.host.Logs.About(a, r.Log()).Info("repaired", "drift", words.Summary(faults))
 			}
 		}
+		gap.Close(s)
 		_, replayErr := wrapped.Replay(s, a.Key())
 		return errors.Join(err, replayErr)
 	})

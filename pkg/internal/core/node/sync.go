@@ -7,8 +7,8 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/base/words"
+	"ip-masq/pkg/internal/core/gap"
 	"ip-masq/pkg/internal/core/outdated"
-	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/core/wrapped"
@@ -112,6 +112,7 @@ func (y *syncing) run(s *session.Session) error {
 	for _, set := range s.Rules.InUse(y.after) {
 		y.report.fault(y.reconcile(s, set))
 	}
+	gap.Review(s, y.before, y.after)
 
 	swept, err := sweep.Run(s, sweep.Request{})
 	y.report.fault(err)
@@ -211,10 +212,8 @@ func (y *syncing) reconcile(s *session.Session, set backend.RuleSet) error {
 	if err != nil || len(drift.All()) == 0 && drift.Intact && len(y.report.Moved) == 0 {
 		return err
 	}
-	repairs := s.State.DriftRepairs
-	err = s.Rules.Reconcile([]backend.RuleSet{set}, ruleset.Goal{Live: true, Thorough: true})
+	err = s.Rules.Repair([]backend.RuleSet{set}, drift.All())
 	if err == nil && len(drift.All()) > 0 {
-		s.State.DriftRepairs = repairs + 1
 		y.report.Repaired = append(y.report.Repaired, Repair{set.String(), words.Summary(drift.All())})
 	}
 	return err

@@ -82,6 +82,17 @@ func (rs *Rules) reconcileOnce(set backend.RuleSet, goal Goal) error {
 	return nil
 }
 
+// Repair is Reconcile for every live record, after Drift has found faults or a
+// sync has moved records.
+func (rs *Rules) Repair(sets []backend.RuleSet, faults []string) error {
+	repairs := rs.State.DriftRepairs
+	err := rs.Reconcile(sets, Goal{Live: true, Thorough: true})
+	if err == nil && len(faults) > 0 {
+		rs.State.DriftRepairs, rs.Repaired = repairs+1, true
+	}
+	return err
+}
+
 // addRecords adds the records that the change does not mention yet. Where two
 // claim one address, the change's or else the newer has it.
 func (rs *Rules) addRecords(change *backend.Change, set backend.RuleSet, oldestFirst []*records.Record) (lost error) {
@@ -124,6 +135,7 @@ func (rs *Rules) noteLoss(before backend.View, stamp backend.Stamp, live []*reco
 		return
 	}
 	rs.State.DriftRepairs++
+	rs.Repaired = true
 	// Each network's log is told, whichever call made the repair.
 	repaired := map[logging.Destination]int{}
 	for _, r := range live {

@@ -23,8 +23,10 @@ type Rules struct {
 	Liveness  *records.Liveness
 	Logs      logging.Logs
 
-	// WereLost is set once a rule set was found flushed or replaced.
+	// WereLost is set once a rule set was not as its stamp says, or had none.
 	WereLost bool
+	// Repaired is set once rules that had been there were put back.
+	Repaired bool
 	sets     plan.Sets
 }
 

@@ -23,7 +23,7 @@ const (
 	ip4Source, ip4Destination, ip6Source, ip6Destination  = 1, 2, 3, 4
 	protoNumber, protoSourcePort, protoDestinationPort    = 1, 2, 3
 
-	statusDestinationNAT = 1 << 5
+	statusSeenReply, statusDestinationNAT = 1 << 1, 1 << 5
 )
 
 // ErrUnsupported means that the kernel has no nf_conntrack_netlink.
@@ -40,6 +40,8 @@ type Flow struct {
 	Protocol        policy.Protocol
 	Original, Reply Tuple
 	DNATed          bool
+	// Answered is set once a packet has come back.
+	Answered bool
 }
 
 // Involves reports whether addr is the real client or the real server.
@@ -54,6 +56,7 @@ func decode(attrs nfnetlink.Attrs) Flow {
 		Original: decodeTuple(original),
 		Reply:    decodeTuple(attrs.Get(attrReply)),
 		DNATed:   status&statusDestinationNAT != 0,
+		Answered: status&statusSeenReply != 0,
 	}
 }
 

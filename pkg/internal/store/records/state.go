@@ -26,6 +26,8 @@ type State struct {
 	backend.Probes
 	Stamps   []backend.Stamp `json:"stamps,omitempty"`
 	Networks []*Network      `json:"networks,omitempty"`
+	// OlderFlows holds the addresses that may have flows from before their policy.
+	OlderFlows []netip.Addr `json:"olderFlows,omitempty"`
 
 	SweepRemovals uint64    `json:"sweepRemovals,omitempty"`
 	DriftRepairs  uint64    `json:"driftRepairs,omitempty"`
