@@ -205,3 +205,28 @@ var _ = onEachBackend("N5: a flow that began between a flush and its repair", fu
 		Expect(older()).To(Equal(podV4))
 	})
 })
+
+var _ = Describe("N4: another program's nat table that iptables cannot read", needsRealIptables, func() {
+	DescribeTable("is a warning, and fails nothing", func(script string) {
+		node, network := newNode(lab.Nftables), pods(lab.Nftables, exempting)
+		web, gone := must(node.RunContainer("web", network)), must(node.RunContainer("gone", network))
+		Expect(node.Sh(script)).To(Succeed())
+		Expect(gone.Kill()).To(Succeed())
+
+		for _, command := range []string{"doctor", "gc", "sync"} {
+			result := node.Tool(command)
+			Expect(result.Err()).To(Succeed(), command)
+			Expect(result.Stdout+result.Stderr).To(MatchRegexp(`warning.*iptables-nft IPv4`), command)
+		}
+		Expect(node.Plugin(lab.GC(network, web))).To(And(HaveField("Code", 0), HaveField("Stderr", ContainSubstring("iptables-nft IPv4"))))
+		Expect(node.Run("nft", "list", "table", "inet", "cni_ip_masq")).NotTo(ContainSubstring(gone.V4()))
+		expectExempting(web)
+		expectExempting(sweepingADD(node, network))
+	},
+		Entry("for a native rule with a set", `nft 'add table ip nat; add chain ip nat POSTROUTING { type nat hook postrouting priority 100; }
+			add rule ip nat POSTROUTING ip saddr { 172.16.0.1, 172.16.0.9 } masquerade'`),
+		Entry("after nft has reloaded portmap's rules", `chain=`+portmapChain("old", "job")+`
+			nft "add table ip nat; add chain ip nat $chain; add chain ip nat PREROUTING { type nat hook prerouting priority -100; }
+			add rule ip nat PREROUTING fib daddr type local tcp dport { 80, 81 } jump $chain; add rule ip nat $chain tcp dport 80 dnat to 172.16.0.1:80"`),
+	)
+})

@@ -89,6 +89,9 @@ func Run(s *session.Session, request Request) (Report, error) {
 		err = g.remove(report.Claims)
 	}
 	report.Findings, report.Warnings, report.NoCensus = g.findings(report.Claims), g.warnings, g.evidence.Census.Fault
+	if request.Adding.Key == "" && !request.OnlyOurs {
+		report.Warnings = append(report.Warnings, g.others.Unparsed()...)
+	}
 	for _, f := range report.Findings {
 		if f.Removed && !s.ReadOnly {
 			s.State.SweepRemovals++

@@ -23,6 +23,8 @@ const (
 type Others interface {
 	// Read returns what it could, and an error for each rule set that it could not.
 	Read() (Traces, []error)
+	// Unparsed names the tables that Read had no need of, and could not have read.
+	Unparsed() []error
 	// Remove deletes just the rules that were read for these claims, and each
 	// chain that no claim needs afterwards. It flushes none.
 	Remove([]Claim) error

@@ -4,6 +4,7 @@ package netfilter
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 	"sync"
@@ -91,6 +92,20 @@ func (k *kernel) mayHavePluginChains(set backend.RuleSet) (bool, error) {
 	}
 	chains, err := iptables.InNFTables(set.Family, "nat").Chains(&k.conn)
 	return slices.ContainsFunc(chains, foreign.IsChain), err
+}
+
+func (o others) Unparsed() (errs []error) {
+	for _, f := range plan.Families() {
+		set := backend.RuleSetOf(backend.IPTablesNFT, f)
+		loaded, _ := o.kernel.hasNAT(set)
+		if needed, _ := o.kernel.mayHavePluginChains(set); !loaded || needed {
+			continue
+		}
+		if _, err := o.kernel.tools.Save(set); err != nil && !errors.Is(err, backend.ErrNoProgram) {
+			errs = append(errs, fmt.Errorf("the nat table of %s has no chain of bridge's or portmap's, and cannot be read: %w", set, err))
+		}
+	}
+	return errs
 }
 
 // hasNAT reports, with no child process, whether an iptables variant has its nat table.
