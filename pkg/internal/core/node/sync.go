@@ -24,6 +24,8 @@ type SyncReport struct {
 	Moved    []names.Attachment `json:"moved"`
 	Repaired []Repair           `json:"repaired"`
 	Swept    []sweep.Finding    `json:"swept"`
+	// Affected lists the open connections whose like now get another source.
+	Affected []outdated.Group `json:"affected"`
 	// FlushedFlows counts the conntrack entries that were deleted.
 	FlushedFlows int      `json:"flushedFlows"`
 	Warnings     []string `json:"warnings"`
@@ -60,18 +62,46 @@ type syncing struct {
 	before, after []*records.Record
 }
 
+func (n *Node) newSync() *syncing {
+	return &syncing{today: revisions.Today{Store: n.host.Revisions}, report: SyncReport{
+		Moved: []names.Attachment{}, Repaired: []Repair{}, Swept: []sweep.Finding{}, Affected: []outdated.Group{}, Warnings: []string{}, Faults: []string{},
+	}}
+}
+
 // Sync moves running containers to the current policy files, repairs drift and
 // sweeps. With flushFlows it then ends the flows whose source is no longer right.
 func (n *Node) Sync(flushFlows bool) (SyncReport, error) {
-	y := syncing{
-		today:  revisions.Today{Store: n.host.Revisions},
-		report: SyncReport{Moved: []names.Attachment{}, Repaired: []Repair{}, Swept: []sweep.Finding{}, Warnings: []string{}, Faults: []string{}},
-	}
+	y := n.newSync()
 	err := n.host.Locked("sync", y.run)
 	if err == nil && flushFlows {
-		y.report.FlushedFlows, err = outdated.Between(n.host.Revisions, y.before, y.after).Flush()
+		y.report.Affected, y.report.FlushedFlows, err = outdated.Between(n.host.Revisions, y.before, y.after).Flush()
+	} else if err == nil && len(y.report.Moved) > 0 {
+		y.listAffected()
 	}
 	return y.report, err
+}
+
+// PreviewSync reports what Sync would do, and changes nothing.
+func (n *Node) PreviewSync() (SyncReport, error) {
+	y := n.newSync()
+	s, err := n.host.BeginReading()
+	if err != nil {
+		return y.report, err
+	}
+	err = y.run(s)
+	s.End()
+	if err == nil {
+		y.listAffected()
+	}
+	return y.report, err
+}
+
+func (y *syncing) listAffected() {
+	var err error
+	y.report.Affected, err = outdated.Between(y.today.Store, y.before, y.after).List()
+	if err != nil {
+		y.report.warn("cannot tell which open connections are affected: " + err.Error())
+	}
 }
 
 // LooksFlushed reports, with no child process, whether the kernel has lost our
@@ -112,7 +142,9 @@ func (y *syncing) run(s *session.Session) error {
 	for _, set := range s.Rules.InUse(y.after) {
 		y.report.fault(y.reconcile(s, set))
 	}
-	gap.Review(s, y.before, y.after)
+	if !s.ReadOnly {
+		gap.Review(s, y.before, y.after)
+	}
 
 	swept, err := sweep.Run(s, sweep.Request{})
 	y.report.fault(err)
@@ -142,7 +174,7 @@ func (y *syncing) markGood(s *session.Session, network string) {
 	if err != nil {
 		return // the next ADD writes a torn one again
 	}
-	if rev := y.current(s, network, latest); rev != nil {
+	if rev := y.current(s, network, latest); rev != nil && !s.ReadOnly {
 		y.report.fault(s.Host.Revisions.MarkGood(network, rev))
 		y.report.Settings = append(y.report.Settings, rev.Settings)
 	}
@@ -151,7 +183,7 @@ func (y *syncing) markGood(s *session.Session, network string) {
 // current stores what old's conflist entry gives with today's files. It is nil if that cannot be had.
 func (y *syncing) current(s *session.Session, network string, old *revisions.Revision) *revisions.Revision {
 	rev, first, err := y.today.For(network, old)
-	if err == nil {
+	if err == nil && !s.ReadOnly {
 		err = s.Host.Revisions.Put(rev)
 	}
 	switch {
@@ -190,7 +222,7 @@ func (y *syncing) move(s *session.Session, r *records.Record) (*records.Record, 
 	if err == nil {
 		err = s.Rules.CheckFeatures(&moved, rev.Settings, &p)
 	}
-	if err == nil {
+	if err == nil && !s.ReadOnly {
 		err = s.Host.Records.Update(&moved)
 	}
 	if err != nil {
@@ -201,7 +233,9 @@ func (y *syncing) move(s *session.Session, r *records.Record) (*records.Record, 
 	}
 	if s.Rules.Differ(r, &moved) {
 		y.report.Moved = append(y.report.Moved, r.Attachment)
-		s.Host.Logs.About(r.Attachment, moved.Log()).Info("moved to the current policy", "revision", rev.ID)
+		if !s.ReadOnly {
+			s.Host.Logs.About(r.Attachment, moved.Log()).Info("moved to the current policy", "revision", rev.ID)
+		}
 	}
 	return &moved, nil
 }
@@ -212,7 +246,9 @@ func (y *syncing) reconcile(s *session.Session, set backend.RuleSet) error {
 	if err != nil || len(drift.All()) == 0 && drift.Intact && len(y.report.Moved) == 0 {
 		return err
 	}
-	err = s.Rules.Repair([]backend.RuleSet{set}, drift.All())
+	if !s.ReadOnly {
+		err = s.Rules.Repair([]backend.RuleSet{set}, drift.All())
+	}
 	if err == nil && len(drift.All()) > 0 {
 		y.report.Repaired = append(y.report.Repaired, Repair{set.String(), words.Summary(drift.All())})
 	}

@@ -18,8 +18,9 @@ import (
 type Flows map[netip.Addr]*owner
 
 type owner struct {
-	container policy.Container
-	old, now  policy.Policy
+	record *records.Record
+	// old is nil for a container that has had no rules of ours.
+	old, now *policy.Policy
 }
 
 // Between compares two versions of the same records, which may be equal.
@@ -30,9 +31,9 @@ func Between(store *revisions.Store, before, after []*records.Record) Flows {
 		if err != nil {
 			continue
 		}
-		o := &owner{container: r.Subject(), old: now, now: now}
+		o := &owner{record: r, old: &now, now: &now}
 		if old, err := store.PolicyOf(before[i]); err == nil {
-			o.old = old
+			o.old = &old
 		}
 		for _, addr := range r.Owned() {
 			owners[addr] = o
@@ -41,28 +42,55 @@ func Between(store *revisions.Store, before, after []*records.Record) Flows {
 	return owners
 }
 
-// Has reports whether a flow contradicts its container's policy.
-func (owners Flows) Has(f conntrack.Flow) bool {
-	o := owners[f.Original.Source.Addr()]
-	if o == nil {
-		return false
+// Adopting adds a running container that is about to get its first policy.
+func (owners Flows) Adopting(r *records.Record, p *policy.Policy) {
+	for _, addr := range r.Owned() {
+		owners[addr] = &owner{record: r, now: p}
 	}
+}
+
+// Has reports whether a flow contradicts its container's policy.
+func (owners Flows) Has(f conntrack.Flow) (outdated bool) {
+	if o := owners[f.Original.Source.Addr()]; o != nil {
+		_, outdated = o.judge(f)
+	}
+	return outdated
+}
+
+// judge returns what the policy makes of a flow now, and whether the flow contradicts that.
+func (o *owner) judge(f conntrack.Flow) (now policy.Decision, outdated bool) {
 	flow := policy.Flow{
 		Source: f.Original.Source.Addr(), Destination: f.Reply.Source.Addr(), Port: f.Reply.Source.Port(),
 		Protocol: f.Protocol, DNATed: f.DNATed,
 	}
-	if len(o.old.Interfaces)+len(o.now.Interfaces) > 0 {
+	if len(o.now.Interfaces) > 0 || o.old != nil && len(o.old.Interfaces) > 0 {
 		flow.OutInterface = links.Toward(flow.Destination)
 	}
+	now = o.now.Decide(o.record.Subject(), flow)
+	if o.old != nil {
+		outdated = differs(f, o.old.Decide(o.record.Subject(), flow), now)
+	} else {
+		// One that was DNATed and translated may carry a yieldMark.
+		outdated = !fits(f, now) && (!f.DNATed || f.Reply.Destination.Addr() == flow.Source)
+	}
 	// A flow to the node itself never passes POSTROUTING.
-	return differs(f, o.old.Decide(o.container, flow), o.now.Decide(o.container, flow)) && !links.IsLocal(flow.Destination)
+	return now, outdated && !links.IsLocal(flow.Destination)
 }
 
-// Flush deletes them from conntrack, and returns their number.
-func (owners Flows) Flush() (int, error) {
+// List returns them, and changes nothing.
+func (owners Flows) List() ([]Group, error) {
+	found := grouping{owners, map[Change]*Group{}}
+	err := conntrack.Each(func(f conntrack.Flow) { found.take(f) })
+	return found.sorted(), err
+}
+
+// Flush deletes from conntrack what List would return. It returns that, and the number deleted.
+func (owners Flows) Flush() ([]Group, int, error) {
 	var conn nfnetlink.Conn
 	defer conn.Close()
-	return conntrack.Delete(&conn, owners.Has)
+	found := grouping{owners, map[Change]*Group{}}
+	deleted, err := conntrack.Delete(&conn, found.take)
+	return found.sorted(), deleted, err
 }
 
 func differs(f conntrack.Flow, old, now policy.Decision) bool {

@@ -21,6 +21,7 @@ import (
 // Replay brings back portmap's and firewall's rules after a firewall reload. It
 // makes each call of a live container again whose rules are gone, and returns
 // those that it made. checked names the attachment of a CHECK, or none.
+// In a read-only session it only returns those that it would make.
 func Replay(s *session.Session, checked names.Key) (replayed []records.Call, err error) {
 	calls := slices.DeleteFunc(s.Host.Records.Calls(s.State.BootID), func(c records.Call) bool {
 		r, _ := s.Host.Records.Load(c.Key())
@@ -31,6 +32,9 @@ func Replay(s *session.Session, checked names.Key) (replayed []records.Call, err
 		return nil, nil
 	}
 	lost, err := findLost(s, calls, checked)
+	if s.ReadOnly {
+		return lost, err
+	}
 	errs := []error{err}
 	for _, c := range lost {
 		// On a full node this takes a while, and those who wait should see it move.

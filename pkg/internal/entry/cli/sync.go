@@ -11,23 +11,29 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/tools/metrics"
 	"ip-masq/pkg/internal/tools/watch"
 )
 
 func init() { register(newSyncCommand) }
 
+const dryRunNote = "That was a dry run: nothing was changed."
+
 func newSyncCommand() *cobra.Command {
-	var keepWatching, flushFlows bool
+	var keepWatching, flushFlows, dryRun bool
 	var metricsAddr string
 	cmd := &cobra.Command{
 		Use:   "sync",
 		Short: "Apply the current policy files to running containers, and repair drift",
 		Long: `Move running containers to the current policy files, put back rules that are
 missing or changed, and sweep. Each rule set changes atomically, and open
-connections keep the source that they have.`,
-		Example: `  ip-masq sync
+connections keep the source that they have. Those whose like now get another
+source are listed; --flush-conntrack restarts exactly those.`,
+		Example: `  ip-masq sync --dry-run
+  ip-masq sync
   ip-masq sync --flush-conntrack
   ip-masq sync --watch --metrics-addr 127.0.0.1:9641`,
 		Args: cobra.NoArgs,
@@ -36,6 +42,8 @@ connections keep the source that they have.`,
 	cmd.Flags().BoolVar(&keepWatching, "watch", false, "keep running; sync on an edit, on an nftables flush, and every resyncInterval")
 	cmd.Flags().BoolVar(&flushFlows, "flush-conntrack", false, "make flows whose verdict changed start afresh")
 	cmd.Flags().StringVar(&metricsAddr, "metrics-addr", "", "with --watch, serve /metrics and /healthz on this `host:port`")
+	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "only say what would change, and which open connections that concerns")
+	cmd.MarkFlagsMutuallyExclusive("dry-run", "watch")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if metricsAddr != "" && !keepWatching {
 			return usageErrorf("--metrics-addr needs --watch")
@@ -47,7 +55,7 @@ connections keep the source that they have.`,
 			return err
 		}
 		if !keepWatching {
-			return syncOnce(cmd, flushFlows, *asJSON)
+			return syncOnce(cmd, flushFlows, dryRun, *asJSON)
 		}
 		log := stderrLogger(cmd, slog.LevelInfo)
 		if *asJSON {
@@ -58,16 +66,26 @@ connections keep the source that they have.`,
 	return cmd
 }
 
-func syncOnce(cmd *cobra.Command, flushFlows, asJSON bool) error {
+type syncReport struct {
+	DryRun bool `json:"dryRun"`
+	node.SyncReport
+}
+
+func syncOnce(cmd *cobra.Command, flushFlows, dryRun, asJSON bool) (err error) {
 	// The report says all that the log would.
-	report, err := node.Open(dataDir(cmd), slog.New(slog.DiscardHandler)).Sync(flushFlows)
+	n, report := node.Open(dataDir(cmd), slog.New(slog.DiscardHandler)), syncReport{DryRun: dryRun}
+	if dryRun {
+		report.SyncReport, err = n.PreviewSync()
+	} else {
+		report.SyncReport, err = n.Sync(flushFlows)
+	}
 	if err != nil {
 		return err
 	}
 	if asJSON {
 		err = printJSON(cmd.OutOrStdout(), report)
 	} else {
-		printSync(cmd.OutOrStdout(), cmd.ErrOrStderr(), report)
+		report.print(cmd.OutOrStdout(), cmd.ErrOrStderr())
 	}
 	if err == nil && len(report.Faults) > 0 {
 		return errFaultFound
@@ -75,16 +93,27 @@ func syncOnce(cmd *cobra.Command, flushFlows, asJSON bool) error {
 	return err
 }
 
-func printSync(stdout, stderr io.Writer, report node.SyncReport) {
+func (report syncReport) print(stdout, stderr io.Writer) {
+	moved, repaired, removed := "Moved", "Repaired", "Removed"
+	if report.DryRun {
+		moved, repaired, removed = "Would move", "Would repair", "Would remove"
+		defer fmt.Fprintln(stdout, dryRunNote)
+	}
 	if len(report.Moved) > 0 {
-		fmt.Fprintf(stdout, "Moved %s to the current policy.\n", counted(len(report.Moved), "attachment", "attachments"))
+		fmt.Fprintf(stdout, "%s %s to the current policy.\n", moved, counted(len(report.Moved), "attachment", "attachments"))
+	}
+	if report.DryRun {
+		for _, a := range report.Moved {
+			fmt.Fprintln(stdout, " ", safe(fmt.Sprintf("%s, %s on network %s", names.ShortID(a.ContainerID), a.IfName, a.Network)))
+		}
 	}
 	for _, repair := range report.Repaired {
-		fmt.Fprintf(stdout, "Repaired %s: %s\n", repair.Place, safe(repair.Drift))
+		fmt.Fprintf(stdout, "%s %s: %s\n", repaired, repair.Place, safe(repair.Drift))
 	}
 	for _, f := range report.Swept {
-		fmt.Fprintf(stdout, "Removed %s's %s of %s: %s\n", f.Plugin, safe(f.Object), safe(f.ContainerID), safe(f.Reason))
+		fmt.Fprintf(stdout, "%s %s's %s of %s: %s\n", removed, f.Plugin, safe(f.Object), safe(f.ContainerID), safe(f.Reason))
 	}
+	printAffected(stdout, stderr, report.Affected, report.DryRun)
 	if report.FlushedFlows > 0 {
 		fmt.Fprintf(stdout, "Flushed %s.\n", counted(report.FlushedFlows, "flow", "flows"))
 	}
@@ -93,6 +122,26 @@ func printSync(stdout, stderr io.Writer, report node.SyncReport) {
 	}
 	for _, fault := range report.Faults {
 		fmt.Fprintln(stderr, colorsFor(stderr).red("error:"), safe(fault))
+	}
+}
+
+// printAffected prints all in a dry run, and otherwise the first few as a warning.
+func printAffected(stdout, stderr io.Writer, groups []outdated.Group, dryRun bool) {
+	if len(groups) == 0 {
+		return
+	}
+	w, shown := stdout, len(groups)
+	if !dryRun {
+		const few = 20
+		w, shown = stderr, min(shown, few)
+		fmt.Fprint(w, colorsFor(w).yellow("warning:"), " ")
+	}
+	fmt.Fprintln(w, outdated.Heading(groups))
+	for _, group := range groups[:shown] {
+		fmt.Fprintln(w, " ", safe(group.String()))
+	}
+	if shown < len(groups) {
+		fmt.Fprintf(w, "  and %d more such lines; --dry-run and --json show all\n", len(groups)-shown)
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"strconv"
 
 	"golang.org/x/sys/unix"
 
@@ -47,6 +48,24 @@ type Flow struct {
 // Involves reports whether addr is the real client or the real server.
 func (f Flow) Involves(addr netip.Addr) bool {
 	return f.Original.Source.Addr() == addr || f.Reply.Source.Addr() == addr
+}
+
+// ProtocolName returns a name, or a number.
+func (f Flow) ProtocolName() string {
+	const icmp, icmpv6 = 1, 58
+	switch f.Protocol {
+	case policy.TCP:
+		return "tcp"
+	case policy.UDP:
+		return "udp"
+	case policy.SCTP:
+		return "sctp"
+	case icmp:
+		return "icmp"
+	case icmpv6:
+		return "icmpv6"
+	}
+	return strconv.Itoa(int(f.Protocol))
 }
 
 func decode(attrs nfnetlink.Attrs) Flow {

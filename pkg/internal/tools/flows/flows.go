@@ -4,7 +4,6 @@ package flows
 
 import (
 	"net/netip"
-	"strconv"
 	"time"
 
 	"ip-masq/pkg/internal/base/names"
@@ -63,7 +62,7 @@ func newOwner(n *inventory.Snapshot, r *records.Record) *owner {
 
 func (o *owner) flow(entry conntrack.Flow) Flow {
 	return Flow{
-		Attachment: o.names, Identity: o.identity, Protocol: protocolName(entry.Protocol),
+		Attachment: o.names, Identity: o.identity, Protocol: entry.ProtocolName(),
 		Source: entry.Original.Source, Destination: entry.Original.Destination,
 		TranslatedSource: entry.Reply.Destination, TranslatedDestination: entry.Reply.Source,
 		Verdict: o.verdict(entry),
@@ -84,21 +83,4 @@ func (o *owner) verdict(entry conntrack.Flow) policy.Verdict {
 		return policy.FixedSource
 	}
 	return policy.Masquerade
-}
-
-func protocolName(p policy.Protocol) string {
-	const icmp, icmpv6 = 1, 58
-	switch p {
-	case policy.TCP:
-		return "tcp"
-	case policy.UDP:
-		return "udp"
-	case policy.SCTP:
-		return "sctp"
-	case icmp:
-		return "icmp"
-	case icmpv6:
-		return "icmpv6"
-	}
-	return strconv.Itoa(int(p))
 }

@@ -21,6 +21,7 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/tools/flows"
 )
@@ -130,6 +131,9 @@ func (w *Watcher) tell(report node.SyncReport, err error) {
 	}
 	for _, f := range report.Swept {
 		w.Log.Info("swept", "network", f.Network, "containerID", f.ContainerID, "plugin", f.Plugin, "object", f.Object, "proof", f.Reason)
+	}
+	if len(report.Affected) > 0 {
+		w.Log.Warn(outdated.Summary(report.Affected))
 	}
 	if report.FlushedFlows > 0 {
 		w.Log.Info("flushed", "flows", report.FlushedFlows)

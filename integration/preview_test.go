@@ -1,0 +1,111 @@
+package integration_test
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+
+	"ip-masq/integration/lab"
+)
+
+type affectedGroup struct {
+	ContainerID, Name, Destination, SeenAs, Verdict, NewSeenAs string
+	Connections                                                []struct{ Source string }
+}
+
+type changeReport struct {
+	DryRun       bool
+	Moved        []struct{ ContainerID string }
+	Affected     []affectedGroup
+	FlushedFlows int
+}
+
+func (r changeReport) sources() (sources []string) {
+	for _, group := range r.Affected {
+		for _, c := range group.Connections {
+			sources = append(sources, c.Source)
+		}
+	}
+	return sources
+}
+
+// trackedUDP returns each tracked UDP flow's own source, by conntrack's tool.
+func trackedUDP(node *lab.Node) (sources []string) {
+	GinkgoHelper()
+	dump := must(node.Run("sh", "-ec", "conntrack -L -p udp -f ipv4; conntrack -L -p udp -f ipv6"))
+	for _, m := range regexp.MustCompile(`(?m)^udp .*?src=([\d.]+|(\S+)) \S+ sport=(\d+)`).FindAllStringSubmatch(dump, -1) {
+		if m[2] != "" {
+			m[1] = "[" + m[1] + "]"
+		}
+		sources = append(sources, m[1]+":"+m[3])
+	}
+	return sources
+}
+
+var _ = onEachBackend("sync --dry-run", func(backend lab.Backend) {
+	It("changes nothing, and lists exactly what --flush-conntrack then restarts", func() {
+		node := newNode(backend)
+		const logFile, service = "logFile: /run/ip-masq.log\n", "10.96.0.1"
+		Expect(node.WriteFile(policyFile, logFile+"nonMasqueradeCIDRs: [10.240.0.0/16, 10.1.0.0/16, 'fd00:240::/32']")).To(Succeed())
+		web, db := runNamedPod(node, pods(backend, "{}"), "c1", "shop", "web"), must(node.RunContainer("db", pods(backend, "{}")))
+		Expect(must(node.RunContainer("dead", pods(backend, "{}"))).Kill()).To(Succeed())
+		Expect(node.Sh("iptables -t nat -A PREROUTING -d " + service + " -j DNAT --to " + exemptV4)).To(Succeed())
+		type open struct {
+			*lab.Conn
+			seenAs string
+		}
+		seenAs := func(conn *lab.Conn) string { return must(conn.Ask()).Source.Addr().String() }
+		var flows []open
+		for _, c := range []*lab.Container{web, db} {
+			for _, to := range []string{exemptV4, exemptV4, exemptV6, elsewhereV4, elsewhereV6, service, "10.1.0.9", "10.2.0.9", "10.3.0.9"} {
+				conn := must(c.Dial(lab.Flow{Protocol: lab.UDP, To: to}))
+				DeferCleanup(conn.Close)
+				flows = append(flows, open{conn, seenAs(conn)})
+			}
+		}
+		Expect(node.WriteFile(policyFile, logFile+"nonMasqueradeCIDRs: [203.0.113.0/24, 10.1.0.0/16]\n"+
+			"workloads: [{match: {K8S_POD_NAME: web}, snat: [{to: "+lab.SpareV4+", destinations: [10.2.0.0/16]}]}]")).To(Succeed())
+
+		everything := func() string { return rulesAndRecords(node) + must(node.ReadFile("/run/ip-masq.log")) }
+		before, tracked := everything(), trackedUDP(node)
+		preview := toolJSON[changeReport](node, "sync", "--dry-run")
+		Expect(node.Tool("sync", "--dry-run", "--flush-conntrack").Stdout).To(And(
+			ContainSubstring("Would move 2 attachments"), MatchRegexp("Would remove .* of dead"),
+			ContainSubstring("shop/web (c1) to %s: 3 seen as %s; new ones are masqueraded\n", exemptV4, podV4),
+			ContainSubstring("shop/web (c1) to 10.2.0.9: 1 seen as %s; new ones are seen as %s\n", lab.NodeV4, lab.SpareV4)))
+		Expect(everything()).To(Equal(before))
+		Expect(trackedUDP(node)).To(ConsistOf(tracked))
+
+		flush := toolJSON[changeReport](node, "sync", "--flush-conntrack")
+		Expect(flush).To(Equal(changeReport{Moved: preview.Moved, Affected: preview.Affected, FlushedFlows: 11}))
+		left := trackedUDP(node)
+		Expect(slices.DeleteFunc(tracked, func(source string) bool { return slices.Contains(left, source) })).To(ConsistOf(preview.sources()))
+		var changed []string
+		for _, flow := range flows {
+			if seenAs(flow.Conn) != flow.seenAs {
+				changed = append(changed, flow.LocalAddr().String())
+			}
+		}
+		Expect(changed).To(ConsistOf(preview.sources()))
+	})
+
+	It("tells of drift without repairing it, and a real sync warns of what it listed", func() {
+		node := newNode(backend)
+		Expect(node.WriteFile(policyFile, exemptingFile)).To(Succeed())
+		web := must(node.RunContainer("web", pods(backend, "{}")))
+		openFlow(web, lab.Flow{To: elsewhereV4})
+		Expect(node.WriteFile(policyFile, swappedFile)).To(Succeed())
+		Expect(node.Flush(backend)).To(Succeed())
+		line := fmt.Sprintf("  web to %s: 1 seen as %s; new ones are seen as %s\n", elsewhereV4, lab.NodeV4, podV4)
+		before := rulesAndRecords(node)
+		Expect(node.Tool("sync", "--dry-run").Stdout).To(And(ContainSubstring("Would repair"), ContainSubstring(line)))
+		Expect(rulesAndRecords(node)).To(Equal(before))
+
+		Expect(node.Tool("sync")).To(And(HaveField("Code", 0), HaveField("Stderr", And(HavePrefix("warning:"), HaveSuffix(line)))))
+		Expect(node.Tool("sync").Stderr).To(BeEmpty())
+		Expect(node.Tool("sync", "--dry-run").Stdout).To(ContainSubstring(line))
+	})
+})

@@ -1,0 +1,121 @@
+package outdated
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/base/words"
+	"ip-masq/pkg/internal/core/inventory"
+	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/policy"
+)
+
+// Group is one container's outdated connections to one far end.
+type Group struct {
+	Change
+	config.Identity
+	Connections []Connection `json:"connections"`
+}
+
+// Change is what a group's connections have in common.
+type Change struct {
+	names.Attachment
+	// Destination is the one after DNAT, and it sees them as from SeenAs.
+	Destination netip.Addr `json:"destination"`
+	SeenAs      netip.Addr `json:"seenAs"`
+	// Verdict is a new connection's. NewSeenAs is zero unless the policy fixes the source.
+	Verdict   policy.Verdict `json:"verdict"`
+	NewSeenAs netip.Addr     `json:"newSeenAs,omitzero"`
+}
+
+// Connection has its Source and Destination as the container sent them.
+type Connection struct {
+	Protocol         string         `json:"protocol"`
+	Source           netip.AddrPort `json:"source"`
+	Destination      netip.AddrPort `json:"destination"`
+	TranslatedSource netip.AddrPort `json:"translatedSource"`
+}
+
+func (g Group) String() string {
+	who := names.ShortID(g.ContainerID)
+	if name := g.Qualified(); name != "" {
+		who = name + " (" + who + ")"
+	}
+	var fate string
+	switch {
+	case g.NewSeenAs == g.SeenAs || g.Verdict == policy.Masquerade && g.SeenAs != g.Connections[0].Source.Addr():
+		fate = "masqueraded with another address or port"
+	case g.NewSeenAs.IsValid():
+		fate = "seen as " + g.NewSeenAs.String()
+	case g.Verdict == policy.Masquerade:
+		fate = "masqueraded"
+	default:
+		fate = "left to the node's other rules"
+	}
+	return fmt.Sprintf("%s to %s: %d seen as %s; new ones are %s", who, g.Destination, len(g.Connections), g.SeenAs, fate)
+}
+
+// Heading introduces a list of groups.
+func Heading(groups []Group) string {
+	count := 0
+	for _, g := range groups {
+		count += len(g.Connections)
+	}
+	return fmt.Sprintf("Open connections whose like get another source under the new policy: %d", count)
+}
+
+// Summary tells of the groups in one line, for a log.
+func Summary(groups []Group) string {
+	lines := make([]string, len(groups))
+	for i, g := range groups {
+		lines[i] = "[" + g.String() + "]"
+	}
+	return Heading(groups) + ". " + words.Summary(lines)
+}
+
+type grouping struct {
+	owners Flows
+	groups map[Change]*Group
+}
+
+// take keeps a flow if it is outdated, and reports whether it is.
+func (g *grouping) take(f conntrack.Flow) bool {
+	own := f.Original.Source.Addr()
+	o := g.owners[own]
+	if o == nil {
+		return false
+	}
+	now, outdated := o.judge(f)
+	if !outdated {
+		return false
+	}
+	change := Change{o.record.Attachment, f.Reply.Source.Addr(), f.Reply.Destination.Addr(), now.Verdict, now.To}
+	if now.Verdict == policy.Keep {
+		change.NewSeenAs = own
+	}
+	group := g.groups[change]
+	if group == nil {
+		group = &Group{Change: change, Identity: inventory.IdentityOf(o.record)}
+		g.groups[change] = group
+	}
+	group.Connections = append(group.Connections, Connection{f.ProtocolName(), f.Original.Source, f.Original.Destination, f.Reply.Destination})
+	return true
+}
+
+func (g *grouping) sorted() []Group {
+	groups := make([]Group, 0, len(g.groups))
+	for _, group := range g.groups {
+		slices.SortFunc(group.Connections, func(a, b Connection) int {
+			return cmp.Or(a.Source.Compare(b.Source), a.Destination.Compare(b.Destination), cmp.Compare(a.Protocol, b.Protocol))
+		})
+		groups = append(groups, *group)
+	}
+	slices.SortFunc(groups, func(a, b Group) int {
+		return cmp.Or(cmp.Compare(a.ContainerID, b.ContainerID), a.Destination.Compare(b.Destination), a.Connections[0].Source.Compare(b.Connections[0].Source))
+	})
+	return groups
+}
