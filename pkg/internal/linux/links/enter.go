@@ -1,0 +1,33 @@
+package links
+
+import (
+	"errors"
+	"io/fs"
+	"path/filepath"
+
+	"github.com/containernetworking/plugins/pkg/ns"
+	"github.com/vishvananda/netlink"
+)
+
+// Open finds a namespace among those that runtimes mount and that processes
+// are in: the kernel has no call that opens one by the node's number for it.
+func (n Namespace) Open() (ns.NetNS, error) {
+	failure := errors.New("no mount or process in sight leads to it; run this on the node itself")
+	for _, pattern := range []string{"/run/netns/*", "/var/run/netns/*", "/run/docker/netns/*", "/proc/[0-9]*/ns/net"} {
+		paths, _ := filepath.Glob(pattern)
+		for _, path := range paths {
+			candidate, err := ns.GetNS(path)
+			if errors.Is(err, fs.ErrPermission) {
+				failure = err
+			}
+			if err != nil {
+				continue
+			}
+			if id, err := netlink.GetNetNsIdByFd(int(candidate.Fd())); err == nil && id >= 0 && Namespace(id) == n {
+				return candidate, nil
+			}
+			_ = candidate.Close()
+		}
+	}
+	return nil, failure
+}

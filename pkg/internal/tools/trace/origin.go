@@ -1,0 +1,101 @@
+package trace
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/containernetworking/plugins/pkg/ns"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/rules/tracer"
+	"ip-masq/pkg/internal/store/records"
+)
+
+// origin is a container's namespace, and its link to the node.
+type origin struct {
+	tracer.Origin
+	bridge string
+}
+
+// openOrigin refuses a packet that would not come to the node's netfilter,
+// because nothing could then stop it.
+func openOrigin(r *records.Record, from, to netip.Addr) (o origin, err error) {
+	census := links.Kernel{}.Census()
+	if census.Fault != nil {
+		return o, census.Fault
+	}
+	far, err := namespaceOf(r, from, census)
+	if err != nil {
+		return o, err
+	}
+	if o.Namespace, err = far.Open(); err != nil {
+		return o, fmt.Errorf("cannot open the container's network namespace: %w", err)
+	}
+	if err := o.findLink(census, far, from, to); err != nil {
+		return o, errors.Join(err, o.Namespace.Close())
+	}
+	return o, nil
+}
+
+func namespaceOf(r *records.Record, addr netip.Addr, census links.Census) (links.Namespace, error) {
+	veth, hasVeth := census.Veths[int(r.HostLink.Index)]
+	for _, holder := range census.Holders[addr] {
+		if holder == veth.Far || !hasVeth {
+			return holder, nil
+		}
+	}
+	return 0, fmt.Errorf("no namespace behind a veth holds %s, so there is none to send from: it may be a VM's, or on macvlan", addr)
+}
+
+func (o *origin) findLink(census links.Census, far links.Namespace, from, to netip.Addr) error {
+	var link netlink.Link
+	entered := false
+	err := o.Namespace.Do(func(ns.NetNS) (err error) {
+		entered = true
+		link, err = linkToward(from, to)
+		return err
+	})
+	if !entered {
+		return fmt.Errorf("cannot enter the container's network namespace, which takes CAP_SYS_ADMIN: %w", err)
+	}
+	if err != nil {
+		return err
+	}
+	o.Link = link.Attrs().Index
+	nodeEnd, err := netlink.LinkByIndex(link.Attrs().ParentIndex)
+	if err != nil || link.Type() != "veth" || nodeEnd.Attrs().ParentIndex != o.Link || census.Veths[nodeEnd.Attrs().Index].Far != far {
+		return fmt.Errorf("the container reaches %s by %s, which is no veth to this node; nothing was sent", to, link.Attrs().Name)
+	}
+	return o.findBridge(nodeEnd, from)
+}
+
+func linkToward(from, to netip.Addr) (netlink.Link, error) {
+	routes, err := netlink.RouteGetWithOptions(to.AsSlice(), &netlink.RouteGetOptions{SrcAddr: from.AsSlice()})
+	if err != nil {
+		return nil, fmt.Errorf("the container has no route to %s: %w", to, err)
+	}
+	if routes[0].Type != unix.RTN_UNICAST {
+		return nil, fmt.Errorf("%s is the container itself or a group; give another host's address", to)
+	}
+	return netlink.LinkByIndex(routes[0].LinkIndex)
+}
+
+func (o *origin) findBridge(nodeEnd netlink.Link, from netip.Addr) error {
+	if nodeEnd.Attrs().MasterIndex == 0 {
+		return nil
+	}
+	master, err := netlink.LinkByIndex(nodeEnd.Attrs().MasterIndex)
+	switch {
+	case err != nil:
+		return fmt.Errorf("looking up what %s is a port of: %w", nodeEnd.Attrs().Name, err)
+	case master.Type() == "bridge":
+		o.bridge = master.Attrs().Name
+		o.UnfilteredBridge = !links.FiltersBridged(o.bridge, from)
+	case master.Type() != "vrf":
+		return fmt.Errorf("the container's link is a port of %s (%s), which forwards past netfilter; nothing was sent", master.Attrs().Name, master.Type())
+	}
+	return nil
+}
