@@ -68,6 +68,17 @@ var _ = Describe("Cleanup of the dead:", func() {
 		expectExempting(web)
 	}, bridgeOnIptables, likeNomad)
 
+	on("C1: also when a sweep takes its dead record between bridge's ADD and ours", func(s *site) {
+		old := s.start("web", 443)
+		Expect(old.Kill()).To(Succeed())
+		s.wipeLeases()
+		web := must(s.NewContainer("web")).Pin(old.V4(), old.V6())
+		Expect(web.Add(s.stock.Without("portmap"))).To(Succeed())
+		s.run("gc")
+		Expect(s.Plugin(web.Call("ADD", s.network)).Err()).To(Succeed())
+		s.expectFreePort(443)
+	}, allNftables, ptpOnIptables)
+
 	on("C2: gc frees the port of a container that left its lease, where the plugin never ran", func(s *site) {
 		dead := s.startStock("dead", 443)
 		Expect(dead.Kill()).To(Succeed())
