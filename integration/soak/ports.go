@@ -125,8 +125,10 @@ func (wk *worker) verifyOwnPort(p hostPort, ipv6 bool) error {
 	return wk.verifyPort(p, wk.ownerOf(p), ipv6)
 }
 
+// publish calls portmap for a container with no port too, as a runtime does: that
+// is how the wrapper learns that a returning ID has given its port up.
 func (wk *worker) publish(s *slot) error {
-	if s.port == noPort || s.published {
+	if s.published {
 		return nil
 	}
 	wk.note("portmap ADD %s", s.id)
