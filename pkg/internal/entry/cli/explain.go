@@ -23,7 +23,7 @@ func init() { register(newExplainCommand) }
 
 type explainOptions struct {
 	protocol, mark, outInterface, conflist string
-	dnat                                   bool
+	dnat, nomad                            bool
 	args                                   []string
 }
 
@@ -37,14 +37,16 @@ line that decide it. Nothing is sent.
 
 CONTAINER is an ID or the start of one, a name as list shows it, or an address.
 DEST is an address; for a Service or a host port, give the one after DNAT.
-With --conflist no container is needed: CONTAINER is the address it would have.
+With --conflist or --nomad no container is needed: CONTAINER is the address
+that it would have.
 
 The exit status is 1 if the kernel's rules differ from the container's record.`,
 		Example: `  ip-masq explain web 192.0.2.7:443
   ip-masq explain billing/api-0 '[2001:db8::7]:53' --protocol udp
 
   # Try a configuration before it is in use
-  ip-masq explain --conflist pods.conflist --arg K8S_POD_NAMESPACE=billing 10.244.1.5 10.240.0.9`,
+  ip-masq explain --conflist pods.conflist --arg K8S_POD_NAMESPACE=billing 10.244.1.5 10.240.0.9
+  ip-masq explain --nomad --arg NOMAD_NAMESPACE=billing 172.26.64.5 10.240.0.9`,
 		Args:              cobra.ExactArgs(2),
 		ValidArgsFunction: completeContainer,
 	}
@@ -54,7 +56,9 @@ The exit status is 1 if the kernel's rules differ from the container's record.`,
 	flags.BoolVar(&o.dnat, "dnat", false, "the connection was DNATed to DEST")
 	flags.StringVar(&o.outInterface, "out-interface", "", "`name` of the interface that it leaves by, instead of the route's")
 	flags.StringVar(&o.conflist, "conflist", "", "go by this `file` and the policy files that it names, not by a running container")
-	flags.StringArrayVar(&o.args, "arg", nil, "with --conflist, one `KEY=VALUE` of the container's CNI_ARGS")
+	flags.BoolVar(&o.nomad, "nomad", false, "go by the policy files as the wrapper for Nomad's bridge mode reads them")
+	cmd.MarkFlagsMutuallyExclusive("conflist", "nomad")
+	flags.StringArrayVar(&o.args, "arg", nil, "with --conflist or --nomad, one `KEY=VALUE` of the container's CNI_ARGS")
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("protocol", cobra.FixedCompletions([]string{"tcp", "udp", "sctp", "icmp"}, cobra.ShellCompDirectiveNoFileComp)))
 	asJSON := addJSONFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -84,10 +88,10 @@ func (o *explainOptions) answer(cmd *cobra.Command, container, destination strin
 	switch {
 	case err != nil:
 		return nil, err
-	case o.conflist != "":
+	case o.conflist != "" || o.nomad:
 		return o.whatIf(container, flow)
 	case len(o.args) > 0:
-		return nil, usageErrorf("--arg needs --conflist: a running container has its own CNI_ARGS")
+		return nil, usageErrorf("--arg needs --conflist or --nomad: a running container has its own CNI_ARGS")
 	}
 	node, err := inventory.Read(dataDir(cmd), stderrLogger(cmd, slog.LevelWarn))
 	if err != nil {
@@ -118,7 +122,7 @@ func (o *explainOptions) whatIf(container string, flow policy.Flow) (*explain.An
 		own, err = netip.PrefixFrom(addr, addr.BitLen()), nil
 	}
 	if err != nil || own.Addr().Is4() != flow.Destination.Is4() {
-		return nil, usageErrorf("invalid CONTAINER %q; with --conflist, give an address in the family of %s", container, flow.Destination)
+		return nil, usageErrorf("invalid CONTAINER %q; with --conflist or --nomad, give an address in the family of %s", container, flow.Destination)
 	}
 	for _, arg := range o.args {
 		if !strings.Contains(arg, "=") {
@@ -129,15 +133,22 @@ func (o *explainOptions) whatIf(container string, flow policy.Flow) (*explain.An
 	if err != nil {
 		return nil, err
 	}
-	file, err := config.ReadFile(o.conflist)
-	if err != nil {
-		return nil, err
-	}
-	network, err := conflist.Load(file)
+	network, err := o.network()
 	if err != nil {
 		return nil, err
 	}
 	return explain.WhatIf(network, own, c, flow)
+}
+
+func (o *explainOptions) network() (*conflist.Loaded, error) {
+	if o.nomad {
+		return conflist.LoadNomadBridge()
+	}
+	file, err := config.ReadFile(o.conflist)
+	if err != nil {
+		return nil, err
+	}
+	return conflist.Load(file)
 }
 
 // parseEndpoint reads ADDR or ADDR:PORT. The port is 0 if none is given.

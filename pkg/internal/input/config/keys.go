@@ -80,8 +80,9 @@ func (r *reader) readSetting(name string, f field) error {
 	case "snat":
 		return r.readSNAT(f, policy.NetworkLayer, &s.SNAT)
 	case "masqueradeInterfaces":
-		return r.eachWord(f, func(_ field, word string) error {
+		return r.eachWord(f, func(item field, word string) error {
 			name, err := parseInterface(word)
+			r.noteWritten(f.key, r.At(item.node))
 			s.Interfaces = append(s.Interfaces, name)
 			return err
 		})
@@ -120,7 +121,11 @@ func (r *reader) readSetting(name string, f field) error {
 // readSwitch reads a setting that is true if any source says so.
 func (r *reader) readSwitch(f field, option *Option[bool]) error {
 	var said Option[bool]
+	written := len(r.source.Written)
 	err := readValue(r, f, &said, parseBool)
+	if option.Value {
+		r.source.Written = r.source.Written[:written] // the first true has decided
+	}
 	*option = either(*option, said)
 	return err
 }
@@ -176,6 +181,7 @@ func (r *reader) readPrefixes(f field, prefixes *[]netip.Prefix) error {
 	err := r.readRanges(f, &ranges)
 	for _, item := range ranges {
 		*prefixes = append(*prefixes, item.Prefix)
+		r.noteWritten(f.key, item.Origin)
 	}
 	return err
 }
@@ -199,6 +205,7 @@ func (r *reader) readToPorts(f field) error {
 		return invalid(r.At(f.node), fmt.Sprintf("toPorts has more than %d separate ranges", maxToPorts), "use fewer, wider ranges")
 	case !f.null():
 		r.source.ToPorts = some(ranges)
+		r.noteWritten(f.key, r.At(f.keyNode))
 	}
 	return nil
 }

@@ -275,6 +275,13 @@ func commaSeparated(list string) iter.Seq[string] {
 	}
 }
 
+// noteWritten skips the conflist, which has no lines, and what is inside an snat entry.
+func (r *reader) noteWritten(key string, at policy.Origin) {
+	if key = withoutIndexes(key); !r.inConflist && !strings.Contains(key, "snat.") {
+		r.source.Written = append(r.source.Written, Written{key, at})
+	}
+}
+
 // readValue sets option from a single value, and leaves it alone for a null.
 func readValue[T any](r *reader, f field, option *Option[T], parse func(string) (T, error)) error {
 	if f.null() {
@@ -290,5 +297,6 @@ func readValue[T any](r *reader, f field, option *Option[T], parse func(string) 
 		return badValue(r.At(f.node), f.key, f.text(), err.Error())
 	}
 	*option = some(value)
+	r.noteWritten(f.key, r.At(f.node))
 	return nil
 }

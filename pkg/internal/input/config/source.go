@@ -43,6 +43,9 @@ type Source struct {
 	FlowLogMiB        Option[int]
 	ConfigPaths       Option[[]string]
 
+	// Written places, in the order of reading, the files' values that have no Origin of their own.
+	Written []Written
+
 	// NamesExemptions is set by the key nonMasqueradeCIDRs, even with no items.
 	NamesExemptions bool
 	// AgentFile is the first file with a key that ip-masq-agent has too.
@@ -56,6 +59,12 @@ type FileSummary struct {
 	Name  string
 	Empty bool
 	Keys  []KeyCount
+}
+
+// Written is where a key, such as workloads.randomFully, got one value.
+type Written struct {
+	Key    string
+	Origin policy.Origin
 }
 
 // Option is a value that a source may leave unsaid.

@@ -183,6 +183,10 @@ func source(c *codec, s *config.Source) {
 	option(c, &s.LogLevel, number)
 	option(c, &s.FlowLogMiB, number)
 	option(c, &s.ConfigPaths, func(c *codec, paths *[]string) { list(c, paths, text) })
+	list(c, &s.Written, func(c *codec, w *config.Written) {
+		text(c, &w.Key)
+		origin(c, &w.Origin)
+	})
 	flag(c, &s.NamesExemptions)
 	text(c, &s.AgentFile)
 	number(c, &s.Bytes)

@@ -77,3 +77,23 @@ func TestS1ACacheOfAnotherLayoutLosesNothing(t *testing.T) {
 	s.Expect(own.Settings).To(Equal(running.Settings))
 	s.Expect(kept(s.add("pods", ""))).To(Equal([]string{"10.2.0.0/16"}))
 }
+
+func TestAReleasedPolicyOwnsUpToTheLinesThatItLacks(t *testing.T) {
+	s, all := releasedSite(t)
+	text, err := os.ReadFile(fixture + "/site.yaml")
+	s.Expect(err).NotTo(HaveOccurred())
+	fresh, err := parse(all[0].Entry, false, textsOf([]config.File{{Name: "/srv/policy/site.yaml", Data: text}}))
+	s.Expect(err).NotTo(HaveOccurred())
+	released, err := s.Get(all[0].Revision)
+	s.Expect(err).NotTo(HaveOccurred())
+	s.Expect(fresh.Values()).NotTo(ContainElement(HaveField("From", config.FromUnknownFile)))
+	s.Expect(released.Values()).To(And(ContainElement(HaveField("From", config.FromUnknownFile)), HaveLen(len(fresh.Values()))))
+	for i, got := range released.Values() {
+		want := fresh.Values()[i]
+		if got.From == config.FromUnknownFile {
+			s.Expect(want.From).To(Equal(config.FromFile))
+			want = config.Value{Key: want.Key, Text: want.Text, From: config.FromUnknownFile}
+		}
+		s.Expect(got).To(Equal(want))
+	}
+}

@@ -43,6 +43,9 @@ func (r *Revision) SameInput(other *Revision) bool {
 	return r.Wrapped == other.Wrapped && bytes.Equal(r.Entry, other.Entry) && bytes.Equal(r.filesDigest, other.filesDigest)
 }
 
+// Values lists the merged settings, each with the place where it was written.
+func (r *Revision) Values() []config.Value { return config.Values(&r.entry, &r.files, r.Wrapped) }
+
 // texts is a network's policy files.
 type texts struct {
 	Files []storedFile `json:"files"`

@@ -177,6 +177,7 @@ func TestTheCodecStoresEveryField(t *testing.T) {
 		"yieldMark": "0xffffffff", "sweep": false, "resyncInterval": "9h", "dataDir": "/d", "logFile": "/l", "logLevel": "debug",
 		"configPaths": "/c", "flowLog": "/f", "flowLogMiB": 9}`))
 	g.Expect(err).NotTo(HaveOccurred())
+	entry.Written = []config.Written{{Key: "sweep"}}
 	entry.Files = []config.FileSummary{{Name: "a", Empty: true}}
 	for field, value := range reflect.ValueOf(*entry).Fields() {
 		g.Expect(value.IsZero()).To(BeFalse(), "this test must set "+field.Name)

@@ -1,0 +1,187 @@
+package config
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"strconv"
+	"strings"
+
+	"ip-masq/pkg/policy"
+)
+
+// Value is one setting, or one item of a list, as a policy file would have it.
+type Value struct {
+	Key  string `json:"key"`
+	Text string `json:"value"`
+	From From   `json:"from"`
+	// Origin is set for FromFile.
+	policy.Origin
+}
+
+// From is the kind of place that a value has.
+type From string
+
+// A policy that was stored without Source.Written has values FromUnknownFile.
+const (
+	FromDefault     From = "default"
+	FromConflist    From = ConflistOrigin
+	FromFile        From = "file"
+	FromUnknownFile From = "unknown file"
+)
+
+// Values lists what Merge makes of an entry and its files. A key that is unset
+// and has no default is left out.
+func Values(entry, files *Source, wrapped bool) []Value {
+	s, _ := Merge(entry, files, wrapped)
+	l := valueList{written: map[string][]policy.Origin{}}
+	for _, w := range files.Written {
+		l.written[w.Key] = append(l.written[w.Key], w.Origin)
+	}
+	if files.Masquerade.Set {
+		l.written["masquerade"] = []policy.Origin{files.MasqueradeOrigin}
+	}
+	p, show := s.Base, strconv.FormatBool
+	l.lists("", p.Network)
+	l.single("masquerade", show(p.Masquerade), entry.Masquerade.Set, files.Masquerade.Set)
+	l.single("masqLinkLocal", show(p.MasqLinkLocal), entry.MasqLinkLocal.Set, files.MasqLinkLocal.Set && !entry.MasqLinkLocal.Value)
+	l.single("masqLinkLocalIPv6", show(p.MasqLinkLocalIPv6), entry.MasqLinkLocalIPv6.Set, files.MasqLinkLocalIPv6.Set && !entry.MasqLinkLocalIPv6.Value)
+	l.single("enableIPv6", show(p.EnableIPv6), entry.EnableIPv6.Set, files.EnableIPv6.Set)
+	l.single("randomFully", showRandom(p.RandomFully), entry.RandomFully.Set, files.RandomFully.Set)
+	l.single("toPorts", showPorts(p.ToPorts), entry.ToPorts.Set, files.ToPorts.Set)
+	l.snat("", p.SNAT)
+	l.joined("masqueradeInterfaces", entry.Interfaces, files.Interfaces)
+	l.single("dropInvalid", show(p.DropInvalid), entry.DropInvalid.Set, files.DropInvalid.Set)
+	for i, w := range s.Workloads {
+		l.workload(fmt.Sprintf("workloads[%d].", i), w, i < len(entry.Workloads))
+	}
+	l.joined("allowRequests."+keyKeep, showPrefixes(entry.AllowRequests.Keep), showPrefixes(files.AllowRequests.Keep))
+	l.joined("allowRequests."+keyMasquerade, showPrefixes(entry.AllowRequests.Masquerade), showPrefixes(files.AllowRequests.Masquerade))
+	l.joined("allowRequests."+keySNATTo, showPrefixes(entry.AllowRequests.SNATTo), showPrefixes(files.AllowRequests.SNATTo))
+	l.single(keyConfigPaths, showList(s.ConfigPaths), entry.ConfigPaths.Set, false)
+	l.single("backend", s.Backend, entry.Backend.Set, files.Backend.Set)
+	l.single("comments", s.Comments, entry.Comments.Set, files.Comments.Set)
+	l.single("yieldMark", fmt.Sprintf("%#x", p.YieldMark), entry.YieldMark.Set, files.YieldMark.Set)
+	l.single("sweep", show(s.Sweep), entry.Sweep.Set, files.Sweep.Set)
+	l.single("resyncInterval", s.ResyncInterval.String(), entry.ResyncInterval.Set, files.ResyncInterval.Set)
+	l.single("dataDir", entry.DataDir.Or(DefaultDataDir), entry.DataDir.Set, false)
+	l.single("logFile", s.LogFile, entry.LogFile.Set, files.LogFile.Set)
+	l.single("logLevel", strings.ToLower(s.LogLevel.String()), entry.LogLevel.Set, files.LogLevel.Set)
+	l.single("flowLog", s.FlowLog, entry.FlowLog.Set, files.FlowLog.Set)
+	l.single("flowLogMiB", strconv.Itoa(s.FlowLogMiB), entry.FlowLogMiB.Set, files.FlowLogMiB.Set)
+	return l.values
+}
+
+type valueList struct {
+	values []Value
+	// written holds the places, by key, that are not used yet.
+	written map[string][]policy.Origin
+}
+
+func (l *valueList) add(key, text string, at policy.Origin) {
+	v := Value{Key: key, Text: text}
+	switch at.File {
+	case ConflistOrigin:
+		v.From = FromConflist
+	case "":
+		v.From = FromUnknownFile
+	default:
+		v.From, v.Origin = FromFile, at
+	}
+	l.values = append(l.values, v)
+}
+
+// next returns the place of a key's next value in the conflist or the files.
+func (l *valueList) next(key string, inEntry bool) (at policy.Origin) {
+	if inEntry {
+		return policy.Origin{File: ConflistOrigin}
+	}
+	if places := l.written[key]; len(places) > 0 {
+		at, l.written[key] = places[0], places[1:]
+	}
+	return at
+}
+
+// single is for a key of which the last value counts.
+func (l *valueList) single(key, text string, inEntry, inFiles bool) {
+	if inEntry || inFiles {
+		l.written[key] = l.written[key][max(len(l.written[key])-1, 0):]
+		l.add(key, cmp.Or(text, "[]"), l.next(key, !inFiles))
+	} else if text != "" {
+		l.values = append(l.values, Value{Key: key, Text: text, From: FromDefault})
+	}
+}
+
+func (l *valueList) joined(key string, inEntry, inFiles []string) {
+	for i, item := range join(inEntry, inFiles) {
+		l.add(key, item, l.next(key, i < len(inEntry)))
+	}
+}
+
+func (l *valueList) lists(parent string, lists policy.Lists) {
+	for _, r := range lists.Keep {
+		l.add(parent+keyKeep, r.Prefix.String(), r.Origin)
+	}
+	for _, r := range lists.Masquerade {
+		l.add(parent+keyMasquerade, r.Prefix.String(), r.Origin)
+	}
+}
+
+func (l *valueList) snat(parent string, entries []policy.SNAT) {
+	protocols := map[policy.Protocol]string{policy.TCP: "tcp", policy.UDP: "udp", policy.SCTP: "sctp"}
+	for _, e := range entries {
+		text := "{to: " + e.To.String()
+		if len(e.Destinations) > 0 {
+			text += ", destinations: " + showList(showPrefixes(e.Destinations))
+		}
+		if e.Protocol != 0 {
+			text += ", protocol: " + protocols[e.Protocol]
+		}
+		if len(e.Ports) > 0 {
+			text += ", ports: " + showPorts(e.Ports)
+		}
+		l.add(parent+"snat", text+"}", e.Origin)
+	}
+}
+
+func (l *valueList) workload(parent string, w Workload, inEntry bool) {
+	var conditions []string
+	for _, c := range w.Match {
+		conditions = append(conditions, c.Key+": "+strconv.Quote(c.Glob))
+	}
+	l.add(parent+"match", "{"+strings.Join(conditions, ", ")+"}", w.Origin)
+	l.lists(parent, w.Lists)
+	l.snat(parent, w.SNAT)
+	if w.RandomFully.Set {
+		l.add(parent+"randomFully", strconv.FormatBool(w.RandomFully.Value), l.next("workloads.randomFully", inEntry))
+	}
+}
+
+func showList(items []string) string { return "[" + strings.Join(items, ", ") + "]" }
+
+func showPrefixes(prefixes []netip.Prefix) (items []string) {
+	for _, prefix := range prefixes {
+		items = append(items, prefix.String())
+	}
+	return items
+}
+
+func showPorts(ranges []policy.PortRange) string {
+	if len(ranges) == 0 {
+		return ""
+	}
+	items := make([]string, len(ranges))
+	for i, r := range ranges {
+		if items[i] = strconv.Itoa(int(r.First)); r.Last != r.First {
+			items[i] += "-" + strconv.Itoa(int(r.Last))
+		}
+	}
+	return showList(items)
+}
+
+func showRandom(r policy.Random) string {
+	if r == policy.RandomIfSupported {
+		return "on where supported"
+	}
+	return strconv.FormatBool(r == policy.RandomOn)
+}
