@@ -4,6 +4,7 @@ import (
 	"io"
 	"log/slog"
 	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/policy"
 )
 
@@ -38,25 +40,38 @@ type listedAttachment struct {
 
 func newListCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "list",
+		Use:     "list [CONTAINER]",
 		Aliases: []string{"ls"},
 		Short:   "List the containers' interfaces that ip-masq looks after",
-		Long: `List each container interface that has a record, oldest first.
+		Long: `List each container interface that has a record, oldest first. CONTAINER is an ID
+or the start of one, a name or an address; all that it fits are listed.
 
 POLICY starts with the version of the network's configuration that the rules
 follow. After an edit, containers differ in it until "ip-masq sync". It adds
 +workload if an entry of workloads matches, and +request if the container has
 asked for something. A dead container stays listed until it is swept.`,
 		Example: `  ip-masq list
+  ip-masq list --network pods billing/api-0
   ip-masq list --json | jq -r '.attachments[] | select(.namespace == "billing") | .addresses[]'`,
-		Args: cobra.NoArgs,
+		Args:              cobra.MaximumNArgs(1),
+		ValidArgsFunction: completeContainer,
 	}
+	network := cmd.Flags().String("network", "", "only the network of this `name`")
 	asJSON := addJSONFlag(cmd)
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		rows, err := listAttachments(dataDir(cmd), stderrLogger(cmd, slog.LevelWarn))
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		log := stderrLogger(cmd, slog.LevelWarn)
+		node, err := inventory.ReadAnywhere(dataDir(cmd), log)
 		if err != nil {
 			return err
 		}
+		chosen := node.Records
+		if cmd.Flags().Changed("network") {
+			chosen = slices.DeleteFunc(slices.Clone(chosen), func(r *records.Record) bool { return r.Network != *network })
+		}
+		if len(args) > 0 {
+			chosen, _ = inventory.Closest(chosen, args[0])
+		}
+		rows := listAttachments(node, chosen, log)
 		if *asJSON {
 			return printJSON(cmd.OutOrStdout(), struct {
 				Attachments []listedAttachment `json:"attachments"`
@@ -67,13 +82,9 @@ asked for something. A dead container stays listed until it is swept.`,
 	return cmd
 }
 
-func listAttachments(dir string, log *slog.Logger) ([]listedAttachment, error) {
-	node, err := inventory.ReadAnywhere(dir, log)
-	if err != nil {
-		return nil, err
-	}
-	rows := make([]listedAttachment, len(node.Records))
-	for i, r := range node.Records {
+func listAttachments(node *inventory.Snapshot, chosen []*records.Record, log *slog.Logger) []listedAttachment {
+	rows := make([]listedAttachment, len(chosen))
+	for i, r := range chosen {
 		row := listedAttachment{
 			Attachment: r.Attachment, Identity: inventory.IdentityOf(r), Addresses: r.Owned(),
 			Backend: r.Backend, Wrapped: r.Wrapped, Added: r.Added,
@@ -87,7 +98,7 @@ func listAttachments(dir string, log *slog.Logger) ([]listedAttachment, error) {
 		}
 		rows[i] = row
 	}
-	return rows, nil
+	return rows
 }
 
 func printAttachments(w io.Writer, rows []listedAttachment) error {
