@@ -1,6 +1,7 @@
 package integration_test
 
 import (
+	"encoding/json"
 	"fmt"
 	"regexp"
 	"slices"
@@ -21,6 +22,7 @@ type changeReport struct {
 	Moved        []struct{ ContainerID string }
 	Affected     []affectedGroup
 	FlushedFlows int
+	Changes      []struct{ Text, Diff string }
 }
 
 func (r changeReport) sources() (sources []string) {
@@ -107,5 +109,50 @@ var _ = onEachBackend("sync --dry-run", func(backend lab.Backend) {
 		Expect(node.Tool("sync")).To(And(HaveField("Code", 0), HaveField("Stderr", And(HavePrefix("warning:"), HaveSuffix(line)))))
 		Expect(node.Tool("sync").Stderr).To(BeEmpty())
 		Expect(node.Tool("sync", "--dry-run").Stdout).To(ContainSubstring(line))
+	})
+})
+
+var _ = onEachBackend("install --dry-run", func(backend lab.Backend) {
+	It("D4: names the destinations that the network's own masquerader spares and the policy does not", func() {
+		const spared, service = "100.96.0.9", "10.96.0.1"
+		stock := networkBeforeInstall(`{}`)
+		site := newInstallSite(backend, "10-pods.conflist", stock.JSON())
+		Expect(site.Sh(`nft 'add table ip theirs
+			add set ip theirs pools { type ipv4_addr; flags interval; elements = { 100.96.0.0/11, 10.244.0.0/16 }; }
+			add chain ip theirs in { type nat hook prerouting priority -100; }
+			add rule ip theirs in ip daddr ` + service + ` dnat to ` + spared + `
+			add chain ip theirs out { type nat hook postrouting priority 100; }
+			add rule ip theirs out ip saddr @pools ip daddr != @pools masquerade'`)).To(Succeed())
+		Expect(site.WriteFile(lab.PolicyDir+"/team.yaml", "workloads: [{match: {K8S_POD_NAME: db}, nonMasqueradeCIDRs: [100.96.0.0/11]}]")).To(Succeed())
+		web, db := runNamedPod(site.Node, stock, "c1", "shop", "web"), runNamedPod(site.Node, stock, "c2", "shop", "db")
+		for _, to := range []string{spared, service, exemptV4, elsewhereV4} {
+			openFlow(web, lab.Flow{To: to})
+		}
+		openFlow(db, lab.Flow{To: spared})
+		report := func(command string, flags ...string) (r changeReport) {
+			GinkgoHelper()
+			Expect(json.Unmarshal([]byte(site.mustRun(command, append(flags, "--json")...)), &r)).To(Succeed())
+			return r
+		}
+
+		before := site.state()
+		preview := report("install", "--dry-run")
+		Expect(preview.DryRun).To(BeTrue())
+		Expect(preview.Changes).To(ContainElement(HaveField("Diff", ContainSubstring(`"ip-masq"`))))
+		Expect(preview.Affected).To(HaveExactElements(
+			And(HaveField("Destination", exemptV4), HaveField("SeenAs", lab.NodeV4), HaveField("NewSeenAs", podV4)),
+			And(HaveField("Destination", spared), HaveField("Name", "web"), HaveField("Verdict", "masquerade"), HaveField("Connections", HaveLen(2)))))
+		line := "shop/web (c1) to " + spared + ": 2 seen as " + podV4 + "; new ones are masqueraded\n"
+		Expect(site.run("install", "--dry-run").Stdout).To(ContainSubstring(line))
+		Expect(site.state()).To(Equal(before))
+
+		Expect(site.run("install")).To(And(HaveField("Code", 0), HaveField("Stderr", And(ContainSubstring("warning: Open"), ContainSubstring(line)))))
+		expectSources(web, map[string]string{spared: lab.NodeV4, service: lab.NodeV4, exemptV4: podV4, elsewhereV4: lab.NodeV4})
+		Expect(db.SeenBy(spared)).To(Equal(db.V4()))
+
+		Expect(report("install").Changes).To(BeEmpty())
+		Expect(report("uninstall", "--force").Changes).To(ContainElement(HaveField("Diff", ContainSubstring(`"ip-masq"`))))
+		Expect(site.WriteFile(site.conflist, "{")).To(Succeed())
+		Expect(site.run("install", "--json")).To(And(HaveField("Code", 1), HaveField("Stdout", MatchRegexp(`"error": ".*10-pods.conflist`))))
 	})
 })

@@ -1,11 +1,8 @@
 package cli
 
 import (
-	"fmt"
-	"io"
 	"log/slog"
 	"path/filepath"
-	"strings"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -21,7 +18,8 @@ func newInstallCommand() *cobra.Command {
 		Short: "Add the plugin to a network on this node",
 		Long: `Copies this program to the runtime's plugin folder, appends an ip-masq entry
 to the conflist, and gives running containers the policy without a restart.
-The rest of the conflist stays as it is. It is safe to repeat.
+The rest of the conflist stays as it is. It is safe to repeat. It warns of open
+connections whose like get another source; --dry-run shows them beforehand.
 
 With --all it joins every network that it can, and says why it skips the others.
 With --upgrade it replaces every installed copy, and edits no conflist.
@@ -107,10 +105,11 @@ func absolutePath(flag, path string) (string, error) {
 // installFlags are those of both install and uninstall.
 type installFlags struct {
 	nomad, dryRun, force bool
+	asJSON               *bool
 }
 
 func addInstallFlags(cmd *cobra.Command) *installFlags {
-	var f installFlags
+	f := installFlags{asJSON: addJSONFlag(cmd)}
 	addPlaceFlags(cmd)
 	cmd.Flags().BoolVar(&f.nomad, "nomad", false, "the wrapper for Nomad's bridge mode (in /opt/cni/ip-masq, or --bin-dir)")
 	cmd.Flags().BoolVar(&f.dryRun, "dry-run", false, "show the changes, and make none")
@@ -130,46 +129,7 @@ func (f *installFlags) run(cmd *cobra.Command, changesRules bool, action func(in
 			return err
 		}
 	}
-	report := &installReport{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr()}
+	report := newInstallReport(cmd, f.dryRun, *f.asJSON)
 	in.DryRun, in.Force, in.Report = f.dryRun, f.force, report
-	if err := action(in); err != nil {
-		return err
-	}
-	switch {
-	case report.changes == 0:
-		report.Note("Nothing to change.")
-	case f.dryRun:
-		report.Note("That was a dry run: nothing was changed.")
-	}
-	return nil
-}
-
-// installReport ignores write errors: a closed terminal must not stop an install halfway.
-type installReport struct {
-	stdout, stderr io.Writer
-	changes        int
-}
-
-func (r *installReport) Change(text, diff string) {
-	r.changes++
-	r.Note(text)
-	paint := colorsFor(r.stdout)
-	for line := range strings.Lines(diff) {
-		shown := safeLines(strings.TrimRight(line, "\r\n"))
-		switch line[0] {
-		case '+':
-			shown = paint.green(shown)
-		case '-':
-			shown = paint.red(shown)
-		}
-		_, _ = fmt.Fprintln(r.stdout, shown)
-	}
-}
-
-func (r *installReport) Note(text string) {
-	_, _ = fmt.Fprintln(r.stdout, safeLines(text))
-}
-
-func (r *installReport) Warn(text string) {
-	_, _ = fmt.Fprintln(r.stderr, colorsFor(r.stderr).yellow("warning:"), safe(text))
+	return report.end(action(in))
 }

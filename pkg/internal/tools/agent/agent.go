@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/tools/install"
 )
@@ -162,6 +163,8 @@ type logReporter struct {
 
 func (r logReporter) Change(text, _ string) { r.log.Info(text) }
 func (r logReporter) Note(text string)      { r.log.Info(text) }
+
+func (r logReporter) Affected(groups []outdated.Group) { r.Warn(outdated.Summary(groups)) }
 
 func (r logReporter) Warn(text string) {
 	const remembered = 1000

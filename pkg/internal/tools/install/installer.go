@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 
 	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/store/revisions"
@@ -48,6 +49,8 @@ type Reporter interface {
 	Change(text, diff string)
 	Note(text string)
 	Warn(text string)
+	// Affected comes before running containers get the policy, and in a dry run instead.
+	Affected(groups []outdated.Group)
 }
 
 func (in Installer) change(text, diff string, apply func() error) error {

@@ -29,8 +29,24 @@ func (in Installer) adoptRunning(j join) error {
 	if running.MayResetFlows() {
 		in.Report.Warn("The kernel tracks no connection here, so it cannot tell open ones from new. Any that the policy masquerades will be reset.")
 	}
+	if err := in.reportAffected(j.network, running, unadopted.Containers); err != nil {
+		in.Report.Warn("Cannot tell which open connections are affected: " + err.Error())
+	}
 	err = in.change("Adopting "+countContainers(len(unadopted.Containers)), "", func() error { return running.Adopt(unadopted.Containers) })
 	return errors.Join(err, unknown)
+}
+
+// reportAffected shows, for one, the ranges that the network's own masquerader spares and the policy does not.
+func (in Installer) reportAffected(n network, running adopt.Network, containers []adopt.Container) error {
+	rev, err := n.resolve()
+	if err != nil {
+		return err
+	}
+	groups, err := running.Affected(containers, rev.Settings)
+	if len(groups) > 0 {
+		in.Report.Affected(groups)
+	}
+	return err
 }
 
 // reportNameless fails a real run, and warns in a dry one.
