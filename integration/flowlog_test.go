@@ -224,7 +224,7 @@ var _ = Describe("The flow log", Label(lab.Nftables.Name), func() {
 		Expect(node.Tool("flows", "--since", "1h").Err()).To(MatchError(ContainSubstring("set flowLog")))
 		db := must(node.RunContainer("db", otherPods(lab.Nftables, fmt.Sprintf(`{"configPaths": [], "flowLog": "%s/other"}`, flowLogDir))))
 		keepFlowLog(node)
-		Expect(flowsSince(node).Warnings).To(ConsistOf("network pods has no flowLog"))
+		Expect(flowsSince(node).Warnings).To(ConsistOf("network pods has no flowLog", flowLogDir+"/other has no lines yet"))
 
 		Expect(node.WriteFile(policyFile, "flowLog: "+flowLog)).To(Succeed())
 		Eventually(node.Glob).WithArguments(flowLog).Should(HaveLen(1))

@@ -153,7 +153,9 @@ func (s *search) readLog(path string, since time.Time) error {
 	if err := log.Lines(time.Time{}, func(line []byte) bool { return json.Unmarshal(line, &oldest) != nil }); err != nil {
 		return err
 	}
-	if oldest.Time.After(since) {
+	if oldest.Time.IsZero() {
+		s.warn("%s has no lines yet", path)
+	} else if oldest.Time.After(since) {
 		s.warn("%s has nothing from before %s", path, oldest.Time.Format(time.RFC3339))
 	}
 	damaged, mayFit := 0, s.query.sieve()
