@@ -234,3 +234,14 @@ var _ = Describe("The flow log", Label(lab.Nftables.Name), func() {
 		}
 	})
 })
+
+var _ = It("The flow log is kept by the agent, from a node's first container on", Label(lab.Nftables.Name), func() {
+	site := newInstallSite(lab.Nftables, "10-pods.conflist", networkBeforeInstall(`{}`).JSON())
+	Expect(site.WriteFile(site.Dir+"/configmap/config", "flowLog: "+flowLog)).To(Succeed())
+	agent := must(site.Start(lab.Command{Args: []string{
+		site.Binary, "agent", "--policy-from", site.Dir + "/configmap", "--conflist", site.conflist, "--bin-dir", site.binDir,
+	}}))
+	Eventually(agent.Output).Should(ContainSubstring("keeping the flow log"))
+	source := openFlow(must(site.RunContainer("web", site.network())), lab.Flow{To: elsewhereV4})
+	Eventually(site.ReadFile).WithArguments(flowLog).Should(ContainSubstring(source))
+})
