@@ -161,6 +161,17 @@ var _ = Describe("The flow log", Label(lab.Nftables.Name), func() {
 		Eventually(func() int { return accountedFor(strings.TrimSuffix(reader.Output(), "open\n")) }, "1m", "300ms").Should(Equal(moreThanTheQueueHolds + 1))
 	})
 
+	It("tells of events that the kernel had to drop", slow, func() {
+		watcher := keepFlowLog(node)
+		Expect(watcher.Signal(syscall.SIGSTOP)).To(Succeed())
+		began := time.Now()
+		const moreThanTheKernelQueues = 60_000
+		openFlows(web, 1, moreThanTheKernelQueues)
+		Expect(watcher.Signal(syscall.SIGCONT)).To(Succeed())
+		Eventually(flowsSince, "1m", "300ms").WithArguments(node, lab.SpareV4).Should(HaveField("Gaps", ContainElement(And(
+			HaveField("Reason", ContainSubstring("faster than they were read")), HaveField("Since", BeTemporally("<", began.Add(time.Second)))))))
+	})
+
 	It("rotates within flowLogMiB, and searches the older files", func() {
 		Expect(node.WriteFile(policyFile, "flowLogMiB: 1\nflowLog: "+flowLog)).To(Succeed())
 		Expect(node.Tool("sync").Err()).To(Succeed())
