@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"regexp"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -109,7 +111,11 @@ func (w *world) verifyPort(p hostPort, owner *slot, ipv6 bool) error {
 	case !due || !undisturbed:
 		return nil
 	}
-	return fmt.Errorf("%s of %s is dead: %w", port, owner, err)
+	// These tell a lost packet from a lost rule.
+	_, again := w.ask(p, ipv6, time.Second)
+	rules, _ := w.node.Rules()
+	naming := regexp.MustCompile(fmt.Sprintf(`.*(\b%d\b|-j CNI-HOSTPORT-DNAT).*`, p)).FindAllString(rules, -1)
+	return fmt.Errorf("%s of %s is dead: %w\na second try works: %t; its rules:\n%s", port, owner, err, again == nil, strings.Join(naming, "\n"))
 }
 
 func (wk *worker) ownerOf(p hostPort) *slot {
