@@ -23,8 +23,9 @@ func newDoctorCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Look for what is wrong on this node, and say how to mend it",
-		Long: `Check the back ends, forwarding, conntrack, the policy files, drift, dead
-containers' rules, and other rules that masquerade. It changes nothing.
+		Long: `Compare the running containers with the records, and their connections with the
+policy. Then check the installation, forwarding, conntrack, the policy files,
+dead containers' rules and other programs' rules. It changes nothing.
 The exit status is 1 if there is a fault; warnings leave it 0.`,
 		Example: `  ip-masq doctor
   ip-masq doctor --json | jq -r '.findings[] | select(.level == "fault") | .remedy'`,

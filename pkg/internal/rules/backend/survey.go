@@ -3,16 +3,22 @@ package backend
 import (
 	"net/netip"
 
+	"ip-masq/pkg/internal/linux/nft"
 	"ip-masq/pkg/internal/rules/plan"
 )
 
-// Survey is what the back ends can do, and who else does source NAT.
+// Survey is what the back ends can do, and what other programs' rules say.
 type Survey struct {
 	// NFTablesFault is empty if nftables can be used.
 	NFTablesFault string
 	// IPTables is the node's own iptables and ip6tables, as far as it has them.
 	IPTables []OwnIPTables
-	Rivals   []Rival
+	// Chains holds the base chains that can stop, untrack or translate a forwarded packet.
+	Chains []BaseChain
+	// KubeProxy is set if its rules are here.
+	KubeProxy bool
+	// DNATTargets holds where DNAT rules lead, but for portmap's.
+	DNATTargets []netip.Addr
 	// Unread holds an error for each table of others' that could not be read.
 	Unread []error
 }
@@ -23,26 +29,95 @@ type OwnIPTables struct {
 	NoNAT bool
 }
 
-// Rival is another program's rule that settles a flow's source NAT in its table.
-type Rival struct {
-	Where string
-	// RuleSet is zero for a native nftables table.
+// Stage is what a base chain is for.
+type Stage uint8
+
+// The stages.
+const (
+	BeforeConntrack Stage = iota
+	Forwarding
+	SourceNAT
+)
+
+// SourceNATPriority is the priority of iptables' POSTROUTING chain.
+const SourceNATPriority = 100
+
+// BaseChain is a hooked chain of another program's, and all that it leads to.
+type BaseChain struct {
+	Name  string
+	Stage Stage
+	// Table is as iptables' -t or nft names it. Where is for messages.
+	Table, Where string
+	// RuleSet and Command, which is iptables' name, are zero for a native table.
 	RuleSet RuleSet
+	Command string
 	// Family is 0 for both.
 	Family   plan.Family
 	Priority int32
-	// AheadOfUs is set if it comes before our first jump in the same table.
-	AheadOfUs bool
-	// Trail holds the names and comments on the way to it, which give its author away.
-	Trail string
+	// Drops is set if that is its policy.
+	Drops bool
+	// Rules holds the rules by chain, without ours.
+	Rules map[string][]OtherRule
+}
 
-	Source, Destination netip.Prefix
-	// NotSource holds the sources that it spares.
-	NotSource      []netip.Prefix
-	Accepts, IPsec bool
+// OtherRule is another program's rule, as a test of a container's new connection.
+type OtherRule struct {
+	Sources, Destinations []PrefixTest
+	In, Out               []NameTest
+	Marks                 []MarkTest
+	// Family is 0 for both.
+	Family plan.Family
+	// IPsec is set if it is for packets that will be encrypted.
+	IPsec bool
+	// Never is set if it is for other packets: later ones, or the node's own.
+	Never bool
+	// Opaque is set if it has a match that is not described here.
+	Opaque bool
+
+	Effect Effect
+	// Next is the chain that it jumps or goes to.
+	Next    string
+	Comment string
+	// AheadOfUs is set if it comes before our first jump in the same chain.
+	AheadOfUs bool
+	// Number is its place in an iptables chain, from 1, or its handle.
+	Number uint64
 	// Remove is the shell command that deletes it.
 	Remove string
 }
 
-// SourceNATPriority is the priority of iptables' POSTROUTING chain.
-const SourceNATPriority = 100
+// Effect is what a rule does.
+type Effect = nft.Effect
+
+// The effects that matter to a container's way out.
+const (
+	Accepts     = nft.Accepts
+	Drops       = nft.Drops
+	Rejects     = nft.Rejects
+	Returns     = nft.Returns
+	Jumps       = nft.Jumps
+	GoesTo      = nft.GoesTo
+	Masquerades = nft.Masquerades
+	SNATs       = nft.SNATs
+	NetMaps     = nft.NetMaps
+	Untracks    = nft.Untracks
+	Delegates   = nft.Delegates
+)
+
+// PrefixTest is a match on an address.
+type PrefixTest struct {
+	Prefix  netip.Prefix
+	Negated bool
+}
+
+// NameTest is a match on an interface's name, or with Wild on its start.
+type NameTest struct {
+	Name          string
+	Wild, Negated bool
+}
+
+// MarkTest is a match on some bits of the mark.
+type MarkTest struct {
+	Value, Mask uint32
+	Negated     bool
+}

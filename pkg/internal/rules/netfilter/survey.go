@@ -23,26 +23,42 @@ func (k *kernel) Survey() (s backend.Survey, err error) {
 		}
 	}
 
-	var saved []backend.RuleSet
-	var rivals []backend.Rival
 	for _, set := range backend.RuleSets() {
-		if set.Backend == backend.NFTables {
-			continue
-		}
-		if loaded, _ := k.hasNAT(set); !loaded {
-			continue
-		}
-		dump, err := k.tools.Save(set)
-		if err == nil {
-			tool, _ := k.tools.For(set)
-			saved, rivals = append(saved, set), append(rivals, rivalsInIPTables(tool.Program, dump.NAT)...)
-		} else if set.Backend == backend.IPTablesLegacy || !errors.Is(err, backend.ErrNoProgram) {
-			s.Unread = append(s.Unread, fmt.Errorf("the nat table of %s cannot be read: %w", set, err))
+		if set.Backend != backend.NFTables {
+			k.surveyIPTables(&s, set)
 		}
 	}
-	native, nativeErr := rivalsInNFTables(&k.conn, saved)
-	s.Rivals = slices.Concat(native, rivals)
+	nativeErr := surveyNFTables(&s, &k.conn)
 	return s, errors.Join(err, nativeErr)
+}
+
+func (k *kernel) surveyIPTables(s *backend.Survey, set backend.RuleSet) {
+	if !k.isInUse(set) {
+		return
+	}
+	tool, err := k.tools.For(set)
+	var tables map[string]xtables.Listed
+	if err == nil {
+		tables, err = tool.List()
+	}
+	switch {
+	case err == nil:
+		surveyListing(s, tool.Program, tables)
+	case set.Backend == backend.IPTablesLegacy:
+		// What iptables-nft cannot list is read from nf_tables instead.
+		s.Unread = append(s.Unread, fmt.Errorf("the tables of %s cannot be read: %w", set, err))
+	}
+}
+
+// isInUse spares a child process where a variant has no table.
+func (k *kernel) isInUse(set backend.RuleSet) bool {
+	if set.Backend == backend.IPTablesLegacy {
+		return xtables.LegacyInUse(set.Family)
+	}
+	return slices.ContainsFunc([]string{"raw", "mangle", "filter", "nat"}, func(name string) bool {
+		exists, _ := iptables.InNFTables(set.Family, name).Exists(&k.conn)
+		return exists
+	})
 }
 
 // probeElsewhere probes in a scratch namespace, so as to leave no table behind.

@@ -4,10 +4,13 @@ package doctor
 import (
 	"fmt"
 	"log/slog"
+	"path/filepath"
+	"slices"
 
 	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/store/logging"
 )
 
@@ -32,25 +35,37 @@ type Finding struct {
 
 type exam struct {
 	*Survey
-	findings []Finding
+	uplinks   map[plan.Family][]string
+	members   []member
+	outsiders []sender
+	findings  []Finding
 }
 
 // Examine runs every check. Its error says what could not be looked at.
 func Examine(dataDir string, log *slog.Logger) ([]Finding, error) {
-	survey, err := takeSurvey(session.NewHost(dataDir, logging.ForCommand(log)))
+	survey, err := takeSurvey(session.NewHost(filepath.Clean(dataDir), logging.ForCommand(log)))
 	if err != nil {
 		return nil, err
 	}
-	e := exam{Survey: survey}
+	e := exam{Survey: survey, uplinks: findUplinks()}
+	e.members, e.outsiders = e.findMembers(), e.findOutsiders()
+	e.checkInstallation()
+	e.checkCoverage()
+	e.checkFlows()
 	e.checkBackends()
 	e.checkSavedRules()
 	e.checkForwarding()
+	e.checkFilters()
+	e.checkBridgeFilter()
 	e.checkConntrack()
+	e.checkTracking()
 	e.checkPolicies()
 	e.checkDrift()
 	e.checkStale()
 	e.checkLeases()
+	e.checkSNAT()
 	e.checkRivals()
+	e.checkAccepts()
 	return e.findings, survey.Unread
 }
 
@@ -60,9 +75,13 @@ func (e *exam) add(level Level, check, message, remedy string) {
 
 // otherwise adds an OK finding if the check has none.
 func (e *exam) otherwise(check, message string) {
-	if n := len(e.findings); n == 0 || e.findings[n-1].Check != check {
+	if !e.hasSaid(check) {
 		e.add(OK, check, message, "")
 	}
+}
+
+func (e *exam) hasSaid(check string) bool {
+	return slices.ContainsFunc(e.findings, func(f Finding) bool { return f.Check == check })
 }
 
 // command returns a call of our own tool on this node.

@@ -3,7 +3,6 @@ package doctor
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 	"os"
 	"slices"
 	"strconv"
@@ -11,7 +10,6 @@ import (
 
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/store/records"
 )
 
 func (e *exam) checkBackends() {
@@ -58,25 +56,11 @@ func describeLacks(own backend.OwnIPTables) string {
 }
 
 func sysctl(name string) (int, error) {
-	text, err := os.ReadFile("/proc/sys/" + strings.ReplaceAll(name, ".", "/"))
+	text, err := os.ReadFile("/proc/sys/" + strings.NewReplacer(".", "/", "/", ".").Replace(name))
 	if err != nil {
 		return 0, err
 	}
 	return strconv.Atoi(strings.TrimSpace(string(text)))
-}
-
-func (e *exam) checkForwarding() {
-	const check = "forwarding"
-	for _, family := range []struct {
-		name, setting string
-		has           func(netip.Addr) bool
-	}{{"IPv4", "net.ipv4.ip_forward", netip.Addr.Is4}, {"IPv6", "net.ipv6.conf.all.forwarding", netip.Addr.Is6}} {
-		needed := slices.ContainsFunc(e.Live, func(r *records.Record) bool { return slices.ContainsFunc(r.Owned(), family.has) })
-		if on, err := sysctl(family.setting); needed && err == nil && on == 0 {
-			e.add(Warning, check, family.name+" forwarding is off, so containers cannot reach beyond the node", "sysctl -w "+family.setting+"=1")
-		}
-	}
-	e.otherwise(check, "on wherever a container needs it")
 }
 
 func (e *exam) checkConntrack() {

@@ -6,171 +6,222 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
 
-	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
-	"ip-masq/pkg/internal/store/records"
+	"ip-masq/pkg/internal/tools/explain"
 	"ip-masq/pkg/policy"
 )
+
+const rivalsCheck = "masqueraders"
 
 // outcome is how another masquerader fares against our exemptions, worst last.
 type outcome int
 
 const (
-	missesContainers outcome = iota
-	loses
+	loses outcome = iota
+	// spares means that it comes first, but takes nothing that is exempt.
+	spares
 	dependsOnLoadOrder
 	winsUntilSync
 	wins
 )
 
-func (o other) against(r *records.Record, addr netip.Addr) outcome {
+// rival is the rules of one author in one table.
+type rival struct {
+	author, where string
+	understood    bool
+	outcome       outcome
+	// worst is a container that has that outcome.
+	worst    member
+	removals []string
+	// needed is set if some container would lose its source address with the rules.
+	needed bool
+}
+
+func (e *exam) checkRivals() {
+	for _, err := range e.Kernel.Unread {
+		e.add(Warning, rivalsCheck, err.Error(), e.command("gc --dry-run"))
+	}
+	for _, base := range e.chainsAt(backend.SourceNAT) {
+		for _, r := range e.rivalsIn(base) {
+			e.reportRival(r)
+		}
+	}
+	e.otherwise(rivalsCheck, "no other rule masquerades our containers' connections, but for those that we yield")
+}
+
+func (e *exam) chainsAt(stage backend.Stage) []backend.BaseChain {
+	return slices.DeleteFunc(slices.Clone(e.Kernel.Chains), func(b backend.BaseChain) bool { return b.Stage != stage })
+}
+
+func translations(s sender, base backend.BaseChain) []hit {
+	hits, _ := s.walk(base)
+	return slices.DeleteFunc(hits, func(h hit) bool {
+		translating := []backend.Effect{backend.Masquerades, backend.SNATs, backend.NetMaps, backend.Delegates}
+		return !slices.Contains(translating, h.rule().Effect) || h.author(base) == portmapName
+	})
+}
+
+func (e *exam) rivalsIn(base backend.BaseChain) (rivals []*rival) {
+	othersNeed := map[string]bool{}
+	for _, s := range e.outsiders {
+		for _, h := range translations(s, base) {
+			othersNeed[h.rule().Remove] = true
+		}
+	}
+	for _, m := range e.members {
+		for _, h := range translations(m.sender, base) {
+			author, understood := h.author(base), h.match != notUnderstood
+			i := slices.IndexFunc(rivals, func(r *rival) bool { return r.author == author && r.understood == understood })
+			if i < 0 {
+				i, rivals = len(rivals), append(rivals, &rival{author: author, where: base.Where, understood: understood, worst: m})
+			}
+			r, result := rivals[i], m.against(base, h)
+			if result > r.outcome {
+				r.outcome, r.worst = result, m
+			}
+			yields := !m.policy.Masquerade || m.addr.Is6() && !m.policy.EnableIPv6
+			r.needed = r.needed || yields || othersNeed[h.rule().Remove] || h.rule().Effect != backend.Masquerades
+			r.removals = appendNew(r.removals, h.rule().Remove)
+		}
+	}
+	return rivals
+}
+
+func (m member) against(base backend.BaseChain, h hit) outcome {
+	result := m.orderOf(base, h)
+	if result != loses && !m.mayLoseTo(h) {
+		return spares
+	}
+	return result
+}
+
+func (m member) orderOf(base backend.BaseChain, h hit) outcome {
 	const ourNFTPriority = backend.SourceNATPriority - 20
-	family := plan.FamilyOf(addr)
+	family := plan.FamilyOf(m.addr)
+	sameTable := base.RuleSet == backend.RuleSetOf(m.record.Backend, family)
 	switch {
-	case !o.covers(addr):
-		return missesContainers
-	case r.Backend == backend.NFTables && o.Priority > ourNFTPriority:
+	case m.record.Backend == backend.NFTables && base.Priority > ourNFTPriority:
 		return loses
-	case r.Backend == backend.NFTables:
+	case m.record.Backend == backend.NFTables:
 		return wins
-	case o.RuleSet == backend.RuleSetOf(r.Backend, family) && o.AheadOfUs:
+	case sameTable && h.path[0].AheadOfUs:
 		return winsUntilSync
-	case o.RuleSet == backend.RuleSetOf(r.Backend, family):
+	case sameTable:
 		return loses
-	case o.Priority < backend.SourceNATPriority, r.Missing(family).NETMAP:
+	case base.Priority < backend.SourceNATPriority, m.record.Missing(family).NETMAP:
 		return wins
-	case o.Priority == backend.SourceNATPriority:
+	case base.Priority == backend.SourceNATPriority:
 		return dependsOnLoadOrder
 	}
 	return loses
 }
 
-// rival is the rules of one author in one table.
-type rival struct {
-	author, where string
-	outcome       outcome
-	removals      []string
+// mayLoseTo reports whether a hit takes any destination that the policy exempts, or has an snat for.
+func (m member) mayLoseTo(h hit) bool {
+	var taken netipx.IPSetBuilder
+	for _, r := range slices.Concat(m.policy.Request.Keep, m.policy.Workload.Keep, m.policy.Network.Keep) {
+		taken.AddPrefix(r.Prefix)
+	}
+	for _, prefix := range m.policy.BuiltIn(m.record.Subject()) {
+		if !prefix.Addr().IsLinkLocalUnicast() {
+			taken.AddPrefix(prefix)
+		}
+	}
+	for _, entry := range m.policy.SNAT {
+		for _, prefix := range m.destinationsOf(entry) {
+			taken.AddPrefix(prefix)
+		}
+	}
+	out := h.narrow(&taken, m.addr)
+	set, _ := taken.IPSet() // every prefix is valid
+	const mostLookups = 32
+	ranges := set.Ranges()
+	return len(ranges) > mostLookups || slices.ContainsFunc(ranges, func(r netipx.IPRange) bool {
+		return out == nil || passes(out, explain.OutInterface(m.addr, r.From())) || passes(out, explain.OutInterface(m.addr, r.To()))
+	})
 }
 
-func (e *exam) checkRivals() {
-	var others []other
-	for _, o := range e.Kernel.Rivals {
-		others = append(others, other(o))
+func (m member) destinationsOf(entry policy.SNAT) []netip.Prefix {
+	switch {
+	case entry.To.Is4() != m.addr.Is4():
+		return nil
+	case len(entry.Destinations) == 0:
+		return []netip.Prefix{netip.PrefixFrom(m.addr, 0).Masked()}
 	}
-	for _, err := range e.Kernel.Unread {
-		e.add(Warning, "masqueraders", err.Error(), "")
+	return entry.Destinations
+}
+
+// narrow leaves those destinations that reach the rule, and returns its tests of the way out.
+func (h hit) narrow(destinations *netipx.IPSetBuilder, from netip.Addr) (out []backend.NameTest) {
+	keepOnly := func(prefix netip.Prefix) {
+		var only netipx.IPSetBuilder
+		only.AddPrefix(prefix)
+		set, _ := only.IPSet()
+		destinations.Intersect(set)
 	}
-	var rivals []*rival
-	for _, o := range others {
-		author := o.author()
-		if o.Accepts || author == portmapName {
-			continue
-		}
-		i := slices.IndexFunc(rivals, func(r *rival) bool { return r.author == author && r.where == o.Where })
-		if i < 0 {
-			i, rivals = len(rivals), append(rivals, &rival{author: author, where: o.Where})
-		}
-		worst := missesContainers
-		for _, r := range e.Live {
-			for _, addr := range r.Owned() {
-				worst = max(worst, o.against(r, addr))
+	keepOnly(netip.PrefixFrom(from, 0).Masked())
+	for _, prefix := range h.spared {
+		destinations.RemovePrefix(prefix)
+	}
+	for _, rule := range h.path {
+		out = append(out, rule.Out...)
+		for _, t := range rule.Destinations {
+			if t.Negated {
+				destinations.RemovePrefix(t.Prefix)
+			} else {
+				keepOnly(t.Prefix)
 			}
 		}
-		if worst > missesContainers && !slices.Contains(rivals[i].removals, o.Remove) {
-			rivals[i].removals = append(rivals[i].removals, o.Remove)
-		}
-		rivals[i].outcome = max(rivals[i].outcome, worst)
 	}
-	for _, r := range rivals {
-		e.reportRival(r)
-	}
-	e.otherwise("masqueraders", "no other rule masquerades")
-	e.checkAccepts(others)
+	return out
 }
 
 func (e *exam) reportRival(r *rival) {
-	const check = "masqueraders"
-	subject, remove := fmt.Sprintf("%s (%s) ", r.author, r.where), strings.Join(r.removals, "\n")
-	advice := ". If nothing else relies on it, remove it"
-	switch r.author {
-	case "bridge's ipMasq":
-		advice = `. Set "ipMasq": false for new containers, and for the running ones`
-	case "ip-masq-agent":
-		advice = ". Delete its DaemonSet, and then"
-	case "flannel":
-		advice = `. Run flanneld without --ip-masq, set "ipMasq": false in its delegate, and then`
-	}
-	switch r.outcome {
-	case missesContainers:
-		e.add(OK, check, subject+"covers none of our containers", "")
-	case loses:
-		e.add(Warning, check, subject+"also masquerades: our exemptions win, and it takes the flows that no setting names"+advice, remove)
-	case dependsOnLoadOrder:
-		e.add(Fault, check, subject+"is in another NAT table, and beats our exemptions whenever that was loaded after ours; backend nftables always wins"+advice, remove)
-	case winsUntilSync:
-		e.add(Fault, check, subject+"was put ahead of our jump, and beats our exemptions", e.command("sync"))
-	case wins:
-		e.add(Fault, check, subject+"beats our exemptions"+advice, remove)
+	subject := fmt.Sprintf("%s (%s) ", r.author, r.where)
+	advice, remedy := e.adviceOn(r)
+	switch {
+	case !r.understood && r.outcome <= spares:
+		e.add(OK, rivalsCheck, "not judged: "+subject+"may translate by a match that doctor cannot read. It cannot take what is exempt; ip-masq trace shows what it does take", "")
+	case !r.understood:
+		e.add(Warning, rivalsCheck, subject+"may come before our exemptions, and has a match that doctor cannot read; trace an exempt destination", e.traceFrom(r.worst.addr))
+	case r.outcome == spares:
+		e.add(OK, rivalsCheck, subject+"may come before our rules, but spares what they exempt", "")
+	case r.outcome == loses && r.needed:
+		e.add(OK, rivalsCheck, subject+"also translates: our exemptions win, and other connections rely on it", "")
+	case r.outcome == loses:
+		e.add(Warning, rivalsCheck, subject+"also masquerades: our exemptions win, and it takes the flows that no setting names"+advice, remedy)
+	case r.outcome == dependsOnLoadOrder:
+		e.add(Fault, rivalsCheck, subject+"is in another NAT table, and beats our exemptions whenever that was loaded after ours; backend nftables always wins"+advice, remedy)
+	case r.outcome == winsUntilSync:
+		e.add(Fault, rivalsCheck, subject+"was put ahead of our jump, and beats our exemptions", e.command("sync"))
+	default:
+		e.add(Fault, rivalsCheck, subject+"beats our exemptions"+advice, remedy)
 	}
 }
 
-// checkAccepts finds the IPsec pattern: an ACCEPT meant to spare a tunnel's
-// traffic from NAT, which ends only its own table.
-func (e *exam) checkAccepts(others []other) {
-	const check = "accept"
-	var said []string
-	for _, o := range others {
-		if !o.Accepts || strings.Contains(o.Trail, " CNI-") {
-			continue
-		}
-		destinations := []netip.Prefix{o.Destination}
-		if !o.Destination.IsValid() && o.IPsec {
-			destinations = ipsecDestinations()
-		}
-		for _, destination := range destinations {
-			network := e.overridden(o, destination)
-			if id := network + destination.String(); network != "" && !slices.Contains(said, id) {
-				said = append(said, id)
-				e.add(Warning, check, fmt.Sprintf("an ACCEPT (%s) spares %s from NAT, but network %s masquerades it all the same; exempt it here too",
-					o.Where, destination, network),
-					e.writePolicy(network, "exempt-"+names.Hash([]byte(destination.String()), 6)+".yaml", fmt.Sprintf("nonMasqueradeCIDRs: [%q]", destination)))
-			}
-		}
+// adviceOn deletes only the rules that translate: a jump's chain may have other work.
+func (e *exam) adviceOn(r *rival) (advice, remedy string) {
+	remove := strings.Join(r.removals, "\n")
+	switch record := r.worst.record; {
+	case r.author == bridgeName && record.Wrapped && r.outcome == loses:
+		return ". It is of allocations that are older than the wrapper, and goes when they stop", "# nomad alloc stop " + words.Quote(oneLine(record.ContainerID))
+	case r.author == bridgeName && r.outcome == loses:
+		// Its rules are those containers' way out after an uninstall.
+		return `. Set "ipMasq": false for new containers; the running ones lose it when they stop`, e.editConflistOf(record.Network)
+	case r.needed:
+		return ". Other connections rely on it, so make it spare the exempt ranges", e.traceFrom(r.worst.addr)
+	case r.author == bridgeName && record.Wrapped:
+		return ". It is of allocations that are older than the wrapper; replace them, or remove it", remove
+	case r.author == bridgeName:
+		return `. Set "ipMasq": false for new containers, and for the running ones`, remove
+	case r.author == agentName:
+		return ". Delete its DaemonSet, and then", remove
+	case r.author == flannelName:
+		return `. Run flanneld without --ip-masq, set "ipMasq": false in its delegate, and then`, remove
 	}
-}
-
-// overridden returns a network whose plain masquerade undoes an ACCEPT, or "".
-func (e *exam) overridden(o other, destination netip.Prefix) string {
-	for _, r := range e.Live {
-		p, err := e.PolicyOf(r)
-		for _, addr := range r.Owned() {
-			if err != nil || !destination.IsValid() || destination.Addr().Is4() != addr.Is4() || !o.covers(addr) {
-				continue
-			}
-			d := p.Decide(r.Subject(), policy.Flow{Source: addr, Destination: netipx.PrefixLastIP(destination), Protocol: policy.TCP})
-			stopped := d.Late && o.RuleSet == backend.RuleSetOf(r.Backend, plan.FamilyOf(addr))
-			// What a list or an snat entry asks for is meant.
-			if d.Verdict == policy.Masquerade && d.Layer == "" && !stopped {
-				return r.Network
-			}
-		}
-	}
-	return ""
-}
-
-func ipsecDestinations() []netip.Prefix {
-	policies, _ := netlink.XfrmPolicyList(netlink.FAMILY_ALL)
-	var destinations []netip.Prefix
-	for _, p := range policies {
-		if p.Dir == netlink.XFRM_DIR_OUT && p.Dst != nil && len(p.Tmpls) > 0 {
-			if prefix, ok := netipx.FromStdIPNet(p.Dst); ok {
-				destinations = append(destinations, prefix)
-			}
-		}
-	}
-	return destinations
+	return ". If nothing else relies on it, remove it", remove
 }

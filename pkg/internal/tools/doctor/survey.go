@@ -2,11 +2,15 @@ package doctor
 
 import (
 	"errors"
+	"slices"
+	"time"
 
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/core/sweep"
+	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/tools/install"
 )
 
 // Survey is the state of a node at one moment.
@@ -18,6 +22,13 @@ type Survey struct {
 	// Sweep is what a sweep would find.
 	Sweep  sweep.Report
 	Kernel backend.Survey
+	Census links.Census
+	// Taken is when the records were read.
+	Taken time.Time
+
+	Conflists []ConflistSurvey
+	Copies    []install.Copy
+	Netavark  bool
 	// Unread says what of ours could not be looked at.
 	Unread error
 }
@@ -31,6 +42,16 @@ type NetworkSurvey struct {
 	Outdated int
 }
 
+func (n NetworkSurvey) isWrapped() bool { return n.Current != nil && n.Current.Wrapped }
+
+// network returns one that has come through us, or nil.
+func (survey *Survey) network(name string) *NetworkSurvey {
+	if i := slices.IndexFunc(survey.Networks, func(n NetworkSurvey) bool { return n.Name == name }); i >= 0 {
+		return &survey.Networks[i]
+	}
+	return nil
+}
+
 // takeSurvey looks at everything and changes nothing.
 func takeSurvey(host session.Host) (*Survey, error) {
 	s, err := host.BeginReading()
@@ -38,7 +59,7 @@ func takeSurvey(host session.Host) (*Survey, error) {
 		return nil, err
 	}
 	defer s.End()
-	survey := &Survey{Drifts: map[backend.RuleSet][]string{}}
+	survey := &Survey{Taken: time.Now(), Drifts: map[backend.RuleSet][]string{}}
 	if survey.Snapshot, err = inventory.Of(s); err != nil {
 		return nil, err
 	}
@@ -48,7 +69,8 @@ func takeSurvey(host session.Host) (*Survey, error) {
 	var sweepErr, kernelErr error
 	survey.Sweep, sweepErr = sweep.Run(s, sweep.Request{Everywhere: true, Leases: true})
 	survey.Kernel, kernelErr = s.Kernel.Survey()
-	errs := []error{sweepErr, kernelErr, survey.addNetworks(s)}
+	survey.Census = s.Liveness.TakeCensus()
+	errs := []error{sweepErr, kernelErr, survey.addNetworks(s), survey.addInstallation()}
 	for _, set := range s.Rules.InUse(survey.Live) {
 		drift, err := s.Rules.Drift(set, survey.Live)
 		survey.Drifts[set], errs = drift.All(), append(errs, err)

@@ -1,0 +1,128 @@
+package doctor
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+
+	"ip-masq/pkg/internal/base/words"
+	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/rules/backend"
+)
+
+const (
+	coverageCheck = "containers"
+	// nomadName is that of bridge mode's network, and of its bridge.
+	nomadName = "nomad"
+)
+
+// checkCoverage holds the census against the records.
+func (e *exam) checkCoverage() {
+	e.checkAddressless()
+	if e.Census.Fault != nil {
+		e.add(OK, coverageCheck, "not checked for containers without rules: "+e.Census.Fault.Error(), "")
+		return
+	}
+	bare := e.findBare()
+	for _, network := range slices.Sorted(maps.Keys(bare)) {
+		e.reportBare(network, bare[network])
+	}
+	e.otherwise(coverageCheck, "every container behind a veth of our networks has rules")
+}
+
+// served returns the addresses that have a live record, or rules without one.
+func (e *exam) served() map[netip.Addr]bool {
+	served := map[netip.Addr]bool{}
+	for _, c := range e.Sweep.Claims {
+		if c.Plugin == backend.Ours && !c.Dead {
+			served[c.Addr] = true
+		}
+	}
+	for _, r := range e.Live {
+		for _, addr := range r.Addrs() {
+			served[addr] = true
+		}
+	}
+	return served
+}
+
+// findBare returns, by network, the addresses that should have rules and have none.
+func (e *exam) findBare() map[string][]string {
+	suspects := slices.DeleteFunc(slices.Clone(e.outsiders), func(s sender) bool { return e.networkOf(s) == "" })
+	if len(suspects) == 0 {
+		return nil
+	}
+	// A container looks the same between bridge's part of an ADD or DEL and ours.
+	const settling = time.Second
+	time.Sleep(settling)
+	census, bare := links.Kernel{}.Census(), map[string][]string{}
+	for _, s := range suspects {
+		owner, _ := e.Store().Owner(s.addr) // one that cannot be read owns nothing
+		isNew := owner != nil && owner.Added.After(e.Taken)
+		if len(census.Holders[s.addr]) > 0 && !isNew {
+			bare[e.networkOf(s)] = append(bare[e.networkOf(s)], s.addr.String())
+		}
+	}
+	return bare
+}
+
+// networkOf returns the network of an address, if that has or had our entry or the wrapper.
+func (e *exam) networkOf(s sender) string {
+	holds := func(subnet netip.Prefix) bool { return subnet.Contains(s.addr) }
+	for _, c := range e.Conflists {
+		onBridge := c.Bridge != "" && c.Bridge == s.in && len(c.Subnets) == 0
+		if (onBridge || slices.ContainsFunc(c.Subnets, holds)) && e.usesUs(c.Name) {
+			return c.Name
+		}
+	}
+	for _, known := range e.State.Networks {
+		if slices.ContainsFunc(known.Subnets, holds) && e.usesUs(known.Name) {
+			return known.Name
+		}
+	}
+	for _, m := range e.members {
+		if holds(m.subnet) && m.in == s.in {
+			return m.record.Network
+		}
+	}
+	if e.wrapperDir() != "" && s.in == nomadName {
+		return nomadName
+	}
+	return ""
+}
+
+func (e *exam) usesUs(network string) bool {
+	hasEntry := func(c ConflistSurvey) bool { return c.Name == network && c.HasEntry && c.DataDir == e.Store().Dir }
+	return slices.ContainsFunc(e.Conflists, hasEntry) || e.network(network) != nil
+}
+
+func (e *exam) reportBare(network string, addrs []string) {
+	subject := fmt.Sprintf("no rules for %s on network %s", words.Summary(addrs), network)
+	path, known := e.conflistOf(network), e.network(network)
+	switch {
+	case path != "":
+		e.add(Fault, coverageCheck, subject+": the conflist lacked our entry when that started, or its record is gone", e.command("install --conflist "+words.Quote(path)))
+	case e.wrapperDir() != "" && (network == nomadName || known != nil && known.isWrapped()):
+		e.add(Fault, coverageCheck, subject+": Nomad does not use the wrapper. "+e.cniPathAdvice(), e.restartNomad())
+	case known != nil && known.isWrapped():
+		e.add(Fault, coverageCheck, subject+": the wrapper is not in its place, or not in Nomad's cni_path", e.command("install --nomad"))
+	default:
+		e.add(Fault, coverageCheck, subject+", whose conflist is in none of the usual folders; name it, or restart those containers", "# "+e.command("install --conflist FILE"))
+	}
+}
+
+// checkAddressless reports each ADD whose result named no address.
+func (e *exam) checkAddressless() {
+	for _, r := range e.Live {
+		if len(r.Addresses) > 0 {
+			continue
+		}
+		level, message := Warning, fmt.Sprintf("%s owns no address, so no policy applies to it: the plugin before ours reported none", r.Attachment)
+		if veth, found := e.Census.Veths[int(r.HostLink.Index)]; found && !veth.Empty {
+			level, message = Fault, message+", although the container has one"
+		}
+		e.add(level, coverageCheck, message+". Give that plugin an ipam", e.editConflistOf(r.Network))
+	}
+}

@@ -1,0 +1,81 @@
+package doctor
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"ip-masq/pkg/internal/base/words"
+	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/policy"
+)
+
+const (
+	// mirrored starts the name of each file that the DaemonSet copies, and would copy again.
+	mirrored = "configmap-"
+	// editConfigMap prefers ip-masq-agent's, as the DaemonSet does.
+	editConfigMap = `kubectl -n kube-system edit "$(kubectl -n kube-system get configmap ip-masq-agent -o name 2>/dev/null || echo configmap/ip-masq)"`
+)
+
+// writePolicy returns the commands that add a policy file to a network.
+func (e *exam) writePolicy(network, name, content string) string {
+	var paths []string
+	if n := e.network(network); n != nil && n.Current != nil {
+		paths = n.Current.Settings.ConfigPaths
+	}
+	var lastFile policy.Origin
+	for _, path := range paths {
+		if copies, _ := filepath.Glob(filepath.Join(path, mirrored+"*")); copies != nil {
+			return editConfigMap + " # add " + content
+		}
+		if isFolder(path) {
+			return fmt.Sprintf("mkdir -p %s && echo %s > %s && %s", words.Quote(path), words.Quote(content), words.Quote(filepath.Join(path, name)), e.command("sync"))
+		}
+		lastFile.File = path
+	}
+	// The network reads no folder, so a new file would go unseen.
+	return e.edit(lastFile) + " # add " + content
+}
+
+// isFolder goes by the name if nothing is there yet.
+func isFolder(path string) bool {
+	if info, err := os.Stat(path); err == nil {
+		return info.IsDir()
+	}
+	return filepath.Ext(path) == "" || filepath.Ext(path) == ".d"
+}
+
+// edit returns the commands that open a policy file at a line, and apply it.
+// A runtime does not say which conflist it read, and only it can apply one.
+func (e *exam) edit(at policy.Origin) string {
+	if at.File == "" || at.File == config.ConflistOrigin {
+		return `find /etc/cni/net.d -type f -exec grep -q '"ip-masq"' {} ';' -exec ${EDITOR:-vi} {} ';'`
+	}
+	if strings.HasPrefix(filepath.Base(at.File), mirrored) {
+		return editConfigMap
+	}
+	if _, err := os.Lstat(at.File); err != nil && isFolder(at.File) {
+		return "mkdir -p " + words.Quote(at.File) + " && " + e.command("sync")
+	}
+	return fmt.Sprintf("${EDITOR:-vi} +%d %s && %s", max(at.Line, 1), words.Quote(at.File), e.command("sync"))
+}
+
+// conflistOf returns the path of a network's file, or "".
+func (e *exam) conflistOf(network string) string {
+	if i := slices.IndexFunc(e.Conflists, func(c ConflistSurvey) bool { return c.Name == network }); i >= 0 {
+		return e.Conflists[i].Path
+	}
+	return ""
+}
+
+func (e *exam) editConflistOf(network string) string {
+	if path := e.conflistOf(network); path != "" {
+		return "${EDITOR:-vi} " + words.Quote(path)
+	}
+	return e.edit(policy.Origin{})
+}
+
+// oneLine keeps text from ending the shell comment that it is put in.
+func oneLine(text string) string { return strings.NewReplacer("\n", " ", "\r", " ").Replace(text) }

@@ -1,0 +1,112 @@
+package doctor
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"ip-masq/pkg/internal/base/words"
+	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/tools/trace"
+	"ip-masq/pkg/policy"
+)
+
+const (
+	flowsCheck = "flows"
+	// Each of these costs a trace.
+	mostContradictions = 8
+)
+
+// contradiction is a tracked connection whose source is not the one that an exemption or an snat entry gives.
+type contradiction struct {
+	policy.Flow
+	seen, due netip.Addr
+}
+
+// checkFlows holds conntrack against the policy. An entry does not show whether
+// it is older than the policy, or had a yieldMark, so a trace of its like decides.
+func (e *exam) checkFlows() {
+	found, more, err := e.findContradictions()
+	if err != nil {
+		e.add(OK, flowsCheck, "not checked: "+err.Error(), "")
+		return
+	}
+	var older []string
+	for _, c := range found {
+		story, err := trace.Run(e.Snapshot, c.Source.String(), c.Flow)
+		switch {
+		case err != nil:
+			e.add(Fault, flowsCheck, fmt.Sprintf("%s. It may be older than the policy; no trace can tell here: %v", c, err), "# "+e.command("sync --flush-conntrack"))
+		case story.Expected.Verdict == policy.Yield:
+		case story.Outcome == trace.Dropped || story.Agrees:
+			older = append(older, c.String())
+		case story.Rule != nil:
+			e.add(Fault, flowsCheck, fmt.Sprintf("%s, and so would a new one be, by %s", c, story.Rule), e.traceOf(c))
+		default:
+			e.add(Fault, flowsCheck, c.String()+", and a new one would be wrong too", e.traceOf(c))
+		}
+	}
+	if older != nil {
+		e.add(OK, flowsCheck, "these began under other rules, and keep their source until they end or sync --flush-conntrack: "+words.Summary(older), "")
+	}
+	if more {
+		e.add(Warning, flowsCheck, fmt.Sprintf("more connections contradict the policy than the %d that were traced", len(found)), e.command("sync --dry-run"))
+	}
+	e.otherwise(flowsCheck, "no tracked connection contradicts an exemption or an snat entry")
+}
+
+func (c contradiction) String() string {
+	return fmt.Sprintf("a connection from %s to %s is seen as %s, not %s", c.Source, c.Destination, c.seen, c.due)
+}
+
+func (e *exam) traceOf(c contradiction) string {
+	protocol := map[policy.Protocol]string{policy.TCP: "tcp", policy.UDP: "udp", policy.SCTP: "sctp", 0: "icmp"}[c.Protocol]
+	return e.command(fmt.Sprintf("trace --protocol %s %s %s", protocol, c.Source, words.Quote(netip.AddrPortFrom(c.Destination, c.Port).String())))
+}
+
+// findContradictions returns one for each destination and wrong source.
+func (e *exam) findContradictions() (found []contradiction, more bool, err error) {
+	members := map[netip.Addr]member{}
+	for _, m := range e.members {
+		members[m.addr] = m
+	}
+	if len(members) == 0 {
+		return nil, false, nil
+	}
+	err = conntrack.Each(func(f conntrack.Flow) {
+		m, isOurs := members[f.Original.Source.Addr()]
+		// DNATed connections are the ones that carry a yieldMark.
+		if !isOurs || f.DNATed || more {
+			return
+		}
+		c, contradicts := m.judge(f)
+		isAlike := func(other contradiction) bool { return other.Destination == c.Destination && other.due == c.due }
+		if !contradicts || slices.ContainsFunc(found, isAlike) || links.IsLocal(c.Destination) {
+			return
+		}
+		if more = len(found) == mostContradictions; !more {
+			found = append(found, c)
+		}
+	})
+	return found, more, err
+}
+
+func (m member) judge(f conntrack.Flow) (c contradiction, contradicts bool) {
+	c.Flow, c.seen = policy.Flow{Source: m.addr, Destination: f.Original.Destination.Addr()}, f.Reply.Destination.Addr()
+	if slices.Contains([]policy.Protocol{policy.TCP, policy.UDP, policy.SCTP}, f.Protocol) {
+		c.Protocol, c.Port = f.Protocol, f.Original.Destination.Port()
+	}
+	if len(m.policy.Interfaces) > 0 {
+		c.OutInterface = links.Toward(c.Destination)
+	}
+	switch d := m.policy.Decide(m.record.Subject(), c.Flow); d.Verdict {
+	case policy.Keep:
+		c.due = m.addr
+	case policy.FixedSource:
+		c.due = d.To
+	default:
+		return c, false
+	}
+	return c, c.seen != c.due
+}

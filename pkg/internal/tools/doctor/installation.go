@@ -1,0 +1,140 @@
+package doctor
+
+import (
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"ip-masq/pkg/internal/base/words"
+	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/input/conflist"
+	"ip-masq/pkg/internal/store/records"
+	"ip-masq/pkg/internal/tools/install"
+)
+
+const installCheck = "install"
+
+// ConflistSurvey is a network in the runtimes' usual folders.
+type ConflistSurvey struct {
+	conflist.Network
+	// DataDir is its entry's.
+	DataDir string
+	// Joinable is unset where an entry would do nothing, as on macvlan or in a meta-plugin.
+	Joinable bool
+}
+
+// addInstallation reads what is on disk outside the dataDir.
+func (survey *Survey) addInstallation() (err error) {
+	in := install.ForThisNode(nil)
+	for _, file := range in.Layout.Files() {
+		c := ConflistSurvey{Network: file.Network()}
+		if call, err := file.Call(nil); c.HasEntry && err == nil {
+			c.DataDir = filepath.Clean(call.DataDir)
+		}
+		main := file.Main()
+		c.Joinable = main.Exists() && main.Type() != "loopback" && main.NoEffect() == "" && file.DelegatesCache() == ""
+		survey.Conflists = append(survey.Conflists, c)
+	}
+	survey.Netavark = in.Layout.Podman.UsesNetavark()
+	if in.Binary, err = install.OpenBinary("/proc/self/exe"); err != nil {
+		return fmt.Errorf("reading this program, to compare the installed copies: %w", err)
+	}
+	defer in.Binary.Close()
+	survey.Copies = in.Copies()
+	return nil
+}
+
+func (e *exam) checkInstallation() {
+	e.checkEntries()
+	e.checkDataDirs()
+	e.checkCopies()
+	e.checkWrapper()
+	e.checkNetavark()
+	inUse := len(e.Networks) > 0 || slices.ContainsFunc(e.Conflists, func(c ConflistSurvey) bool { return c.HasEntry })
+	if !inUse && !e.hasSaid(installCheck) {
+		e.add(Warning, installCheck, "ip-masq is not in use: no conflist in the usual folders has it, and no container has come through it", e.command("install --dry-run"))
+	}
+	e.otherwise(installCheck, "no network in the usual folders lacks the entry, and no installed copy differs from this program")
+}
+
+func (e *exam) checkEntries() {
+	for _, c := range e.Conflists {
+		known := e.network(c.Name)
+		// A meta-plugin keeps a copy of its delegate's file.
+		hasEntry := slices.ContainsFunc(e.Conflists, func(other ConflistSurvey) bool { return other.Name == c.Name && other.HasEntry })
+		if hasEntry || !c.Joinable || known != nil && known.isWrapped() {
+			continue
+		}
+		lacks := "has no ip-masq entry, so its containers get no policy"
+		if known != nil {
+			lacks = "has lost its ip-masq entry, so new containers get no policy. If a program rewrites that file, change its source or run the DaemonSet"
+		}
+		e.add(Warning, installCheck, fmt.Sprintf("network %s (%s) %s", c.Name, c.Path, lacks), e.command("install --conflist "+words.Quote(c.Path)))
+	}
+}
+
+func (e *exam) checkDataDirs() {
+	var dirs []string
+	for _, c := range e.Conflists {
+		dirs = appendNew(dirs, c.DataDir)
+	}
+	if all, _, _ := (records.Store{Dir: config.DefaultDataDir}).All(); len(all) > 0 {
+		dirs = appendNew(dirs, config.DefaultDataDir)
+	}
+	for _, dir := range dirs {
+		if dir != "" && dir != e.Store().Dir {
+			e.add(Warning, installCheck, fmt.Sprintf("records are kept in %s, and this report is of %s; a node's networks must share one dataDir, since they share their rules", dir, e.Store().Dir),
+				"ip-masq doctor --data-dir "+words.Quote(dir))
+		}
+	}
+}
+
+func (e *exam) checkCopies() {
+	var others []string
+	for _, c := range e.Copies {
+		if !c.Current {
+			others = append(others, filepath.Join(c.Dir, conflist.EntryType))
+		}
+	}
+	if others != nil {
+		e.add(Warning, installCheck, "the runtime calls another version or build than this one: "+words.Summary(others)+". If this is the one to keep", "ip-masq install --upgrade")
+	}
+}
+
+// checkWrapper is for a node with no allocation to judge by.
+func (e *exam) checkWrapper() {
+	if e.wrapperDir() != "" && !slices.ContainsFunc(e.Networks, NetworkSurvey.isWrapped) && len(e.findOn(nomadName)) == 0 {
+		e.add(Warning, installCheck, "the wrapper is installed, but no allocation has come through it yet. "+e.cniPathAdvice(), e.restartNomad())
+	}
+}
+
+// findOn returns the containers without rules behind the links whose names start so.
+func (e *exam) findOn(link string) []sender {
+	return slices.DeleteFunc(slices.Clone(e.outsiders), func(s sender) bool { return !strings.HasPrefix(s.in, link) })
+}
+
+func (e *exam) wrapperDir() string {
+	if i := slices.IndexFunc(e.Copies, func(c install.Copy) bool { return c.Wraps }); i >= 0 {
+		return e.Copies[i].Dir
+	}
+	return ""
+}
+
+func (e *exam) cniPathAdvice() string {
+	return fmt.Sprintf("Put %s first in cni_path, in the client block of Nomad's configuration, and restart the agent", e.wrapperDir())
+}
+
+// restartNomad is all comments: only the operator knows where the configuration is.
+func (e *exam) restartNomad() string {
+	return fmt.Sprintf("# client { cni_path = %q }\n# systemctl restart nomad", e.wrapperDir()+":/opt/cni/bin")
+}
+
+// checkNetavark is silent on a node that only happens to have podman.
+func (e *exam) checkNetavark() {
+	meantForPodman := slices.ContainsFunc(e.Conflists, func(c ConflistSurvey) bool { return strings.Contains(c.Name+c.Bridge, "podman") })
+	if e.Netavark && (len(e.Live) == 0 || meantForPodman || len(e.findOn("podman")) > 0) {
+		e.add(Warning, installCheck, conflist.NetavarkNote+". podman 4 can go back to CNI, which takes making its containers anew; podman 5 cannot",
+			"# in /etc/containers/containers.conf, under [network]:\n# network_backend = \"cni\"")
+	}
+}
