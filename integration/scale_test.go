@@ -78,6 +78,20 @@ var _ = onEachBackend("At scale", func(backend lab.Backend) {
 		Expect(node.Leftovers()).To(BeEmpty())
 	})
 
+	It("S10: validate refuses too many addresses, and such an edit leaves the last good policy", func() {
+		node, network := newNode(backend), pods(backend, `{}`)
+		Expect(node.WriteFile(policyFile, exempting)).To(Succeed())
+		web := must(node.RunContainer("web", network))
+		Expect(node.WriteFile(policyFile, crowdedSNAT(2000))).To(Succeed())
+
+		validated := node.Tool("validate", policyFile)
+		Expect(validated.Code).To(Equal(1))
+		Expect(validated.Stdout + validated.Stderr).To(ContainSubstring("32000 pairs"))
+		Expect(node.Tool("sync").Err()).To(MatchError(ContainSubstring("stays on its last good policy")))
+		expectExempting(web)
+		expectExempting(must(node.RunContainer("next", network)))
+	})
+
 	It("a second container adds no more rules with 500 ranges than with one", func() {
 		growth := func(ranges int) int {
 			var list []string

@@ -71,6 +71,17 @@ var _ = Describe("N11: a kernel without a module that only some policies need", 
 		}
 	})
 
+	It("has doctor offer auto only where that cures", func() {
+		runtime := runtimeWith("nftables", `"configPaths": ["/run/policy"]`)
+		web := runtime.run("web")
+		doctorWith := func(settings string) string {
+			return guest.Sh(`mkdir -p /run/policy; echo "{$1}" >/run/policy/a.json; /opt/cni/bin/ip-masq doctor || true`, settings)
+		}
+		Expect(doctorWith(twoRanges)).To(And(ContainSubstring("nft_numgen"), Not(ContainSubstring("backend: auto"))))
+		Expect(doctorWith(`"backend": "iptables-nft", ` + snat)).To(And(ContainSubstring("xt_nat"), ContainSubstring("backend: auto")))
+		remove(web)
+	})
+
 	It("serves a policy that needs none of them", func() {
 		expectWorks("auto", `"toPorts": "2000-2999", `+sctpPorts, "nftables")
 	})

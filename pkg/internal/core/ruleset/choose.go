@@ -113,8 +113,8 @@ func (rs *Rules) CanAdd(settings *config.Settings) error {
 }
 
 func (rs *Rules) missing(set backend.RuleSet, settings *config.Settings, p *policy.Policy) (backend.Missing, error) {
-	if err := plan.CheckSize(p); err != nil {
-		return backend.Missing{}, cannot("the policy", err, "use fewer snat addresses, or fewer and wider ranges in toPorts")
+	if err := config.CheckSize(p); err != nil {
+		return backend.Missing{}, err
 	}
 	missing, err := rs.Kernel.Table(set).Probe()
 	switch {

@@ -37,6 +37,10 @@ func ParseFiles(files []File) (*Source, error) {
 			return nil, err
 		}
 	}
+	// No entry can undo this: its snat adds to the files', and their toPorts win.
+	if err := checkSize(&Source{}, &r.source); err != nil {
+		return nil, err
+	}
 	return r.finish()
 }
 

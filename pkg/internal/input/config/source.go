@@ -112,6 +112,9 @@ func CheckTogether(entry, files *Source) error {
 	case entry.Ranges+files.Ranges > maxRanges:
 		return tooManyRanges(at)
 	}
+	if err := checkSize(entry, files); err != nil {
+		return err
+	}
 	return checkDisjoint(joinLists(entry.Lists, files.Lists))
 }
 

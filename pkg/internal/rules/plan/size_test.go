@@ -43,9 +43,3 @@ func TestS10InterfacesAddToTheKernelsWalk(t *testing.T) {
 	}
 	NewWithT(t).Expect(withInterfaces(100) - withInterfaces(1)).To(Equal(99))
 }
-
-func TestS10OnlyDistinctAddressesCountTowardTheLimit(t *testing.T) {
-	g := NewWithT(t)
-	g.Expect(CheckSize(crowded(2000, 500, 100))).To(Succeed())
-	g.Expect(CheckSize(crowded(501, 501, 0))).To(MatchError(ContainSubstring("32064 pairs")))
-}

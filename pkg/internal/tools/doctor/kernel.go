@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 
+	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/rules/backend"
 )
@@ -28,10 +29,14 @@ func (e *exam) checkBackends() {
 		return
 	}
 	for _, network := range e.Networks {
-		if network.Unusable != nil {
-			e.add(Fault, check, fmt.Sprintf("network %s cannot add containers: %v", network.Name, network.Unusable),
-				e.writePolicy(network.Name, "zz-backend.yaml", "{backend: auto, comments: auto}"))
+		if network.Unusable == nil {
+			continue
 		}
+		remedy := e.command("policy "+words.Quote(network.Name)) + " # shows where each setting is written"
+		if network.AutoCures {
+			remedy = e.writePolicy(network.Name, "zz-backend.yaml", "{backend: auto, comments: auto}")
+		}
+		e.add(Fault, check, fmt.Sprintf("network %s cannot add containers: %v", network.Name, network.Unusable), remedy)
 	}
 }
 

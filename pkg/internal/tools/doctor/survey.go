@@ -38,6 +38,8 @@ type NetworkSurvey struct {
 	inventory.Network
 	// Unusable is set if a new container would be refused for want of a back end.
 	Unusable error
+	// AutoCures is set if it would not be with backend and comments on auto.
+	AutoCures bool
 	// Outdated counts the containers whose rules a sync would change.
 	Outdated int
 }
@@ -95,6 +97,11 @@ func (survey *Survey) addNetworks(s *session.Session) error {
 		n := NetworkSurvey{Network: network, Outdated: outdated[network.Name]}
 		if n.Current != nil {
 			n.Unusable = s.Rules.CanAdd(n.Current.Settings)
+		}
+		if n.Unusable != nil {
+			onAuto := *n.Current.Settings
+			onAuto.Backend, onAuto.Comments = "auto", "auto"
+			n.AutoCures = s.Rules.CanAdd(&onAuto) == nil
 		}
 		survey.Networks = append(survey.Networks, n)
 	}
