@@ -105,5 +105,8 @@ func SplitNerdctlID(id string) (namespace, digits string, ok bool) {
 	return id[:hyphen], id[hyphen+1:], true
 }
 
-// Chain returns the attachment's own iptables chain, as the mapping file names it.
-func (k Key) Chain() string { return "CNI-IPM-" + string(k) }
+// ChainPrefix starts the name of each attachment's own iptables chain.
+const ChainPrefix = "CNI-IPM-"
+
+// Chain returns the attachment's own iptables chain.
+func (k Key) Chain() string { return ChainPrefix + string(k) }

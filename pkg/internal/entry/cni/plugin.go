@@ -24,9 +24,6 @@ import (
 	"ip-masq/pkg/internal/store/logging"
 )
 
-// Versions returns those of the CNI whose results we can read.
-func Versions() []string { return []string{"0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"} }
-
 // Main answers the runtime's call and returns the exit status.
 func Main() int {
 	if os.Getenv("CNI_COMMAND") == "DEL" {
@@ -34,7 +31,7 @@ func Main() int {
 		_ = os.Setenv("CNI_NETNS_OVERRIDE", "1")
 	}
 	verbs := skel.CNIFuncs{Add: verb(add), Del: verb(del), Check: verb(check), GC: verb(gc), Status: verb(status)}
-	failure := skel.PluginMainFuncsWithError(verbs, version.PluginSupports(Versions()...), "")
+	failure := skel.PluginMainFuncsWithError(verbs, version.PluginSupports(config.CNIVersions()...), "")
 	if failure == nil {
 		return 0
 	}

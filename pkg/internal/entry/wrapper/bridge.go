@@ -14,6 +14,7 @@ import (
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/wrapped"
 	"ip-masq/pkg/internal/entry/cni"
+	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/hostlocal"
 	"ip-masq/pkg/internal/store/logging"
 )
@@ -60,8 +61,8 @@ func wrapBridge(inner plugin, stdin []byte) error {
 		}
 		return inner.pass(stdin)
 	}
-	if err == nil && !slices.Contains(cni.Versions(), i.CNIVersion) {
-		err = fmt.Errorf("cniVersion is %q; set it to one of %s", i.CNIVersion, strings.Join(cni.Versions(), ", "))
+	if err == nil && !slices.Contains(config.CNIVersions(), i.CNIVersion) {
+		err = fmt.Errorf("cniVersion is %q; set it to one of %s", i.CNIVersion, strings.Join(config.CNIVersions(), ", "))
 	}
 	if err != nil {
 		// bridge then masquerades as it always has.

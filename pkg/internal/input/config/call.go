@@ -134,3 +134,6 @@ func EntryPaths(entry []byte) ([]string, error) {
 	}
 	return source.ConfigPaths.Or([]string{DefaultConfigPath}), nil
 }
+
+// CNIVersions returns, oldest first, those whose results we can read.
+func CNIVersions() []string { return []string{"0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"} }

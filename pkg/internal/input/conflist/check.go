@@ -37,7 +37,7 @@ func (l List) Check() error {
 // checkVersion goes by both kinds of runtime: older ones read only cniVersion,
 // and newer ones the highest that they know of it and cniVersions.
 func (l List) checkVersion() error {
-	supported := []string{"0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"}
+	supported := config.CNIVersions()
 	isSupported := func(v gjson.Result) bool { return slices.Contains(supported, v.Str) }
 	version := member(l.root, "cniVersion")
 	tooOld := version.Exists() && version.Str < supported[0]

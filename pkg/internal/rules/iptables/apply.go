@@ -31,7 +31,7 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 	dispatch := v.dispatchKept(c)
 	for i := range c.Put {
 		e := &c.Put[i]
-		edits[nat].want[ContainerChain(e.Key)] = containerRules(e)
+		edits[nat].want[e.Key.Chain()] = containerRules(e)
 		for _, a := range e.Addresses {
 			for h := range plan.Hooks {
 				if a.Program[h] != nil {

@@ -27,14 +27,10 @@ const (
 )
 
 const (
-	containerPrefix = Prefix + "-"
-	sharedPrefix    = Prefix + "S-"
-	epochPrefix     = Prefix + "E-"
-	maxComment      = 255
+	sharedPrefix = Prefix + "S-"
+	epochPrefix  = Prefix + "E-"
+	maxComment   = 255
 )
-
-// ContainerChain returns the name of an attachment's own chain.
-func ContainerChain(key names.Key) string { return containerPrefix + string(key) }
 
 func sharedChain(c *plan.Chain) string { return sharedPrefix + c.Hash }
 
@@ -52,7 +48,7 @@ func tag(e *backend.Entry) string {
 func dispatchRule(e *backend.Entry, a backend.Address, h plan.Hook) xtables.Rule {
 	if h == plan.Early {
 		// The chain's name says who owns the address, even with no comment.
-		return xtables.Rule(fmt.Sprintf("-s %s %s-g %s", single(a.Addr), tag(e), ContainerChain(e.Key)))
+		return xtables.Rule(fmt.Sprintf("-s %s %s-g %s", single(a.Addr), tag(e), e.Key.Chain()))
 	}
 	return programRule(e, a, h)
 }

@@ -29,9 +29,9 @@ func (t Table) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
 	next, inUse := s, s.Chains
 	if e != nil {
 		// -N fails if the attachment is there, and a jump if its policy is not.
-		scripts[nat].Do("-N", ContainerChain(e.Key), "")
+		scripts[nat].Do("-N", e.Key.Chain(), "")
 		for _, rule := range containerRules(e) {
-			scripts[nat].Do("-A", ContainerChain(e.Key), rule)
+			scripts[nat].Do("-A", e.Key.Chain(), rule)
 		}
 		for _, a := range e.Addresses {
 			for h, hook := range hooks {
@@ -41,7 +41,7 @@ func (t Table) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
 			}
 		}
 		program := e.Addresses[0].Program
-		next.Last, next.Chains = e.Addresses[0].Addr, []string{ContainerChain(e.Key), sharedChain(program[plan.Late])}
+		next.Last, next.Chains = e.Addresses[0].Addr, []string{e.Key.Chain(), sharedChain(program[plan.Late])}
 		inUse = slices.Concat(inUse, []string{sharedChain(program[plan.Early]), sharedChain(program[plan.Late])})
 		slices.Sort(inUse)
 		inUse = slices.Compact(inUse)

@@ -46,7 +46,7 @@ func (t Table) Read() (backend.View, error) {
 func (v *view) chains(h plan.Hook) xtables.Chains { return hooks[h].table.in(v.dump) }
 
 func ownerOf(rule xtables.Rule) (names.Key, bool) {
-	name, found := strings.CutPrefix(rule.Target(), containerPrefix)
+	name, found := strings.CutPrefix(rule.Target(), names.ChainPrefix)
 	key, valid := names.ParseKey(name)
 	return key, found && valid
 }
@@ -81,7 +81,7 @@ func (v *view) Intact(s backend.Stamp) bool {
 		}
 	}
 	for name, rules := range v.dump.NAT {
-		if len(rules) == 0 && (strings.HasPrefix(name, sharedPrefix) || strings.HasPrefix(name, containerPrefix)) {
+		if len(rules) == 0 && (strings.HasPrefix(name, sharedPrefix) || strings.HasPrefix(name, names.ChainPrefix)) {
 			return false
 		}
 	}
@@ -98,7 +98,7 @@ func (v *view) InPlace() bool {
 }
 
 func (v *view) Diff(e backend.Entry) ([]string, error) {
-	faults := chainFaults(v.dump.NAT, ContainerChain(e.Key), containerRules(&e))
+	faults := chainFaults(v.dump.NAT, e.Key.Chain(), containerRules(&e))
 	for _, a := range e.Addresses {
 		for h := range plan.Hooks {
 			if a.Program[h] == nil {
