@@ -59,6 +59,32 @@ var _ = Describe("C12: after a firewall reload, the wrapper", func() {
 		expectLetOut(s, web, next)
 	}, likeNomad, allNftables)
 
+	// A container with no port gives its ADD no other reason to look.
+	on("brings them back on the next ADD, although a DEL has put back ours", func(s *site) {
+		asNomad(s, subnetV4, subnetV6)
+		web, leaving := s.start("web", 443), must(s.RunContainer("leaving", s.network))
+		restore := must(s.SaveRules(lab.Nftables))
+		must(s.RunContainer("later", s.network))
+		Expect(restore()).To(Succeed())
+		Expect(s.Sh("nft delete table ip cni_hostport")).To(Succeed())
+		Expect(s.Plugin(leaving.Call("DEL", s.network)).Err()).To(Succeed())
+		s.run("gc")
+		must(s.RunContainer("portless", s.network))
+		s.expectWorking(web)
+	}, allNftables)
+
+	on("tries again on the next ADD if portmap failed", func(s *site) {
+		interpose := newInterposer(s.Node)
+		asNomad(s, subnetV4, subnetV6)
+		web := s.start("web", 443)
+		reload(s)
+		undo := interpose("exit 1", "nft")
+		must(s.RunContainer("first", s.network))
+		undo()
+		must(s.RunContainer("second", s.network))
+		s.expectWorking(web)
+	}, allNftables)
+
 	on("brings them back on sync, once, and DEL still removes them", func(s *site) {
 		asNomad(s, subnetV4, subnetV6)
 		web := s.start("web", 443)

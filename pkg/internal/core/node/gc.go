@@ -26,7 +26,7 @@ func (a *addition) lookAfterOthers(s *session.Session) {
 	// A clock that was set back must not put the sweep off.
 	age := time.Since(network.Swept)
 	mayInherit := !a.isNew || r.HostPorts || r.Wrapped || slices.ContainsFunc(r.Addrs(), func(addr netip.Addr) bool { return slices.Contains(network.Watched, addr) })
-	if a.request.Adopt || age >= 0 && age < sweepInterval && !mayInherit && !s.Rules.WereLost {
+	if a.request.Adopt || age >= 0 && age < sweepInterval && !mayInherit && !s.State.ReplayDue {
 		return
 	}
 	network.Swept = time.Now().UTC()

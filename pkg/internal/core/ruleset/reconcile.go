@@ -124,7 +124,7 @@ func (rs *Rules) addRecords(change *backend.Change, set backend.RuleSet, oldestF
 }
 
 func (rs *Rules) noteLoss(before backend.View, stamp backend.Stamp, live []*records.Record) {
-	rs.WereLost = true
+	rs.WereLost, rs.State.ReplayDue = true, true
 	if len(before.Installed()) > 0 {
 		// Restored rules may be those of dead containers.
 		for _, network := range rs.State.Networks {

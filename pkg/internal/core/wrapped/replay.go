@@ -23,6 +23,9 @@ import (
 // those that it made. checked names the attachment of a CHECK, or none.
 // In a read-only session it only returns those that it would make.
 func Replay(s *session.Session, checked names.Key) (replayed []records.Call, err error) {
+	// Cleared first, since the next reload may come while we work.
+	wasDue := s.State.ReplayDue
+	s.State.ReplayDue = false
 	calls := slices.DeleteFunc(s.Host.Records.Calls(s.State.BootID), func(c records.Call) bool {
 		r, _ := s.Host.Records.Load(c.Key())
 		// It may be of an earlier container under the same names.
@@ -31,7 +34,11 @@ func Replay(s *session.Session, checked names.Key) (replayed []records.Call, err
 	if len(calls) == 0 {
 		return nil, nil
 	}
-	lost, err := findLost(s, calls, checked)
+	if wasDue {
+		// What the session has read may be from before the reload.
+		s.Kernel.Refresh()
+	}
+	lost, err := findLost(s, calls, func(c records.Call) bool { return wasDue || c.Key() == checked })
 	if s.ReadOnly {
 		return lost, err
 	}
@@ -39,7 +46,8 @@ func Replay(s *session.Session, checked names.Key) (replayed []records.Call, err
 	for _, c := range lost {
 		// On a full node this takes a while, and those who wait should see it move.
 		s.Lock.Note(fmt.Sprintf("%s for %s", c.Plugin, c.ContainerID))
-		if err := run(c, s.Lock.Files()); err != nil {
+		if err := runAndRetry(c, s.Lock.Files()); err != nil {
+			s.State.ReplayDue = true
 			errs = append(errs, fmt.Errorf("putting back %s's rules of %s: %w", c.Plugin, c.Attachment, err))
 			if backend.Stalled(err) {
 				break
@@ -57,7 +65,8 @@ func Replay(s *session.Session, checked names.Key) (replayed []records.Call, err
 	return replayed, errors.Join(errs...)
 }
 
-func findLost(s *session.Session, calls []records.Call, checked names.Key) (lost []records.Call, err error) {
+// findLost looks for the rules of an Unseen call only if it is suspect.
+func findLost(s *session.Session, calls []records.Call, isSuspect func(records.Call) bool) (lost []records.Call, err error) {
 	others := s.Kernel.Others()
 	traces, unread := others.Read()
 	claims := map[netip.Addr][]backend.Claim{}
@@ -71,7 +80,7 @@ func findLost(s *session.Session, calls []records.Call, checked names.Key) (lost
 		case c.Plugin == backend.Portmap:
 			// What cannot be read may be there, and on nftables would be made twice.
 			gone = len(unread) == 0 && !hasPorts(c, claims)
-		case !c.Unseen || s.Rules.WereLost || c.Key() == checked:
+		case !c.Unseen || isSuspect(c):
 			gone = slices.ContainsFunc(c.Addresses, func(addr netip.Addr) bool {
 				admitted, err := others.Admits(addr)
 				errs = append(errs, err)
@@ -102,6 +111,17 @@ func hasPorts(call records.Call, claims map[netip.Addr][]backend.Claim) bool {
 		}
 	}
 	return true
+}
+
+// runAndRetry allows for other containers' ADDs, which take no lock: after a
+// reload they race with this one to make the plugin's shared chains.
+func runAndRetry(c records.Call, lock []*os.File) error {
+	const attempts = 3
+	err := run(c, lock)
+	for attempt := 1; attempt < attempts && err != nil && !backend.Stalled(err); attempt++ {
+		err = run(c, lock)
+	}
+	return err
 }
 
 // run lets the plugin and its iptables inherit the node lock, which so outlives them.

@@ -28,6 +28,8 @@ type State struct {
 	Networks []*Network      `json:"networks,omitempty"`
 	// OlderFlows holds the addresses that may have flows from before their policy.
 	OlderFlows []netip.Addr `json:"olderFlows,omitempty"`
+	// ReplayDue is set from a loss of our rules until the wrapper's plugins have theirs back too.
+	ReplayDue bool `json:"replayDue,omitempty"`
 
 	SweepRemovals uint64    `json:"sweepRemovals,omitempty"`
 	DriftRepairs  uint64    `json:"driftRepairs,omitempty"`
