@@ -1,0 +1,119 @@
+// Package cluster is what the node knows of its Kubernetes cluster: files under
+// dataDir that ip-masq-kube writes and the plugin reads. It links no Kubernetes
+// library, which would slow every container's start.
+//
+// A pod or a namespace has a file of its own, so an ADD reads nothing that
+// grows with their number. Files are replaced whole, and need no lock to read.
+package cluster
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	podsFolder, namespacesFolder = "pods", "namespaces"
+	nodeFile, rangesFile         = "node.json", "ranges.json"
+	stampFile, lockFile          = "changed", "lock"
+	wishFile                     = "ranges-wanted"
+)
+
+// Labels are those of one object. Nil means that the object is not known.
+type Labels = map[string]string
+
+// PodID names a pod as CNI_ARGS does. The UID tells apart the pods of a
+// StatefulSet. The names count too, since a mirror pod may claim any UID.
+type PodID struct {
+	UID       string `json:"uid,omitempty"`
+	Namespace string `json:"namespace,omitempty"`
+	Name      string `json:"name,omitempty"`
+}
+
+// fileName is a digest: names may be longer than a file's, and are not ours to trust.
+func (id PodID) fileName() string {
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q%q%q", id.UID, id.Namespace, id.Name))
+	return hex.EncodeToString(sum[:16]) + ".json"
+}
+
+// Store is the folder. Its readers return nil and no error for what is not there.
+type Store struct{ Dir string }
+
+// Open returns the store in a dataDir. It touches nothing.
+func Open(dataDir string) Store { return Store{filepath.Join(dataDir, "cluster")} }
+
+func (s Store) path(name ...string) string { return filepath.Join(s.Dir, filepath.Join(name...)) }
+
+// Pod returns a pod's labels.
+func (s Store) Pod(id PodID) (Labels, error) { return readLabels(s.path(podsFolder, id.fileName())) }
+
+// Namespace returns a namespace's labels.
+func (s Store) Namespace(name string) (Labels, error) {
+	return readLabels(s.path(namespacesFolder, PodID{Name: name}.fileName()))
+}
+
+// Node returns this node's labels.
+func (s Store) Node() (Labels, error) { return readLabels(s.path(nodeFile)) }
+
+// Ranges returns those of all Nodes.
+func (s Store) Ranges() (*Ranges, error) { return ReadRanges(s.path(rangesFile)) }
+
+// StampPath names the file that is replaced after each change.
+func (s Store) StampPath() string { return s.path(stampFile) }
+
+// Stamp returns a text that differs after each change; "" before the first.
+func (s Store) Stamp() string {
+	stamp, _ := os.ReadFile(s.StampPath())
+	return string(stamp)
+}
+
+// HasWriter reports whether ip-masq-kube is running.
+func (s Store) HasWriter() bool {
+	lock, err := os.Open(s.path(lockFile))
+	if err != nil {
+		return false
+	}
+	defer lock.Close()
+	return errors.Is(unix.Flock(int(lock.Fd()), unix.LOCK_SH|unix.LOCK_NB), unix.EWOULDBLOCK)
+}
+
+// WantRanges asks ip-masq-kube to watch all Nodes.
+func (s Store) WantRanges() error {
+	if s.RangesWanted() {
+		return nil
+	}
+	if err := os.MkdirAll(s.Dir, 0o700); err != nil {
+		return err
+	}
+	return os.WriteFile(s.path(wishFile), nil, 0o600)
+}
+
+// RangesWanted reports whether a policy on this node names the cluster's ranges.
+func (s Store) RangesWanted() bool {
+	_, err := os.Stat(s.path(wishFile))
+	return err == nil
+}
+
+// ReleaseRanges takes back a WantRanges that is older than age. A newer one may
+// be that of an ADD which is still waiting.
+func (s Store) ReleaseRanges(age time.Duration) error {
+	info, err := os.Stat(s.path(wishFile))
+	if err == nil && time.Since(info.ModTime()).Abs() >= age {
+		err = os.Remove(s.path(wishFile))
+	}
+	return ignoreMissing(err)
+}
+
+func ignoreMissing(err error) error {
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
