@@ -26,6 +26,8 @@ const (
 	Masquerade Verdict = "masquerade"
 	// FixedSource gives it the address of an snat entry.
 	FixedSource Verdict = "snat"
+	// Gateway sends it out by another node, which gives it that node's address.
+	Gateway Verdict = "gateway"
 	// Yield leaves it to the node's other rules.
 	Yield Verdict = "yield"
 )
@@ -41,6 +43,10 @@ type Decision struct {
 	Origin Origin
 	// To is the source address, for FixedSource.
 	To netip.Addr
+	// Gateway names the group of nodes, for Gateway.
+	Gateway string
+	// Interface is set if an snat entry chooses the uplink.
+	Interface string
 	// Ports limits the new source port; nil for no limit.
 	Ports []PortRange
 	// Late is set for the plain masquerade, which other rules may overrule.
@@ -96,8 +102,13 @@ func (p *Policy) decideFixed(c Container, f Flow) (Decision, bool) {
 func (p *Policy) decideMarked(c Container, f Flow) Decision {
 	d := Decision{Verdict: Yield, Setting: "yieldMark"}
 	f.Mark = 0
-	if unmarked := p.Decide(c, f); unmarked.Verdict != Yield {
-		d.Otherwise = &unmarked
+	unmarked := p.Decide(c, f)
+	if unmarked.Verdict == Gateway {
+		// Another rule's source would be of no use in the tunnel.
+		return unmarked
+	}
+	if unmarked.Verdict != Yield {
+		d.Interface, d.Otherwise = unmarked.Interface, &unmarked
 	}
 	return d
 }
@@ -144,18 +155,29 @@ func longestMatch(ranges []Range, dst netip.Addr) Range {
 	return best
 }
 
+// MasqueradesOn reports whether masqueradeInterfaces lets an interface's flows be masqueraded.
+func (p *Policy) MasqueradesOn(name string) bool {
+	return len(p.Interfaces) == 0 || slices.ContainsFunc(p.Interfaces, func(pattern string) bool {
+		prefix, wild := strings.CutSuffix(pattern, "*")
+		return pattern == name || wild && strings.HasPrefix(name, prefix)
+	})
+}
+
 // shape applies the settings that say how a flow is masqueraded.
 func (p *Policy) shape(d Decision, f Flow) Decision {
-	leavesBy := func(pattern string) bool {
-		prefix, wild := strings.CutSuffix(pattern, "*")
-		return pattern == f.OutInterface || wild && strings.HasPrefix(f.OutInterface, prefix)
-	}
-	if len(p.Interfaces) > 0 && !slices.ContainsFunc(p.Interfaces, leavesBy) {
-		return Decision{Verdict: Keep, Setting: "masqueradeInterfaces"}
-	}
 	if i := slices.IndexFunc(p.SNAT, f.matches); i >= 0 {
 		entry := p.SNAT[i]
 		d = Decision{Verdict: FixedSource, Setting: "snat", Layer: entry.Layer, Origin: entry.Origin, To: entry.To}
+		if entry.Gateway != "" {
+			d.Verdict, d.Gateway = Gateway, entry.Gateway
+			return d
+		}
+		if entry.Interface != "" && !f.Destination.IsLinkLocalUnicast() {
+			d.Interface, f.OutInterface = entry.Interface, entry.Interface
+		}
+	}
+	if !p.MasqueradesOn(f.OutInterface) {
+		return Decision{Verdict: Keep, Setting: "masqueradeInterfaces"}
 	}
 	if len(p.ToPorts) > 0 && (f.Protocol == TCP || f.Protocol == UDP || f.Protocol == SCTP) {
 		d.Ports = p.ToPorts
@@ -166,7 +188,9 @@ func (p *Policy) shape(d Decision, f Flow) Decision {
 
 func (f Flow) matches(s SNAT) bool {
 	holdsPort := func(r PortRange) bool { return r.First <= f.Port && f.Port <= r.Last }
-	return s.To.Is4() == f.Source.Is4() &&
+	// What is link-local means something else on another node.
+	concerned := s.Gateway == "" && s.To.Is4() == f.Source.Is4() || s.Gateway != "" && !f.Destination.IsLinkLocalUnicast()
+	return concerned &&
 		(len(s.Destinations) == 0 || anyContains(s.Destinations, f.Destination)) &&
 		(s.Protocol == 0 || s.Protocol == f.Protocol) &&
 		(len(s.Ports) == 0 || slices.ContainsFunc(s.Ports, holdsPort))

@@ -24,6 +24,9 @@ func TestDecide(t *testing.T) {
 	ssh := func(p *Policy) {
 		p.SNAT = []SNAT{{To: addr("2001:db8::9")}, {To: addr("192.0.2.9"), Protocol: TCP, Ports: []PortRange{{22, 22}}}}
 	}
+	gateway := func(p *Policy) {
+		p.SNAT = []SNAT{{To: addr("192.0.2.9"), Protocol: UDP}, {Gateway: "fixed"}}
+	}
 	toPorts := func(p *Policy) { p.ToPorts = []PortRange{{2000, 2999}} }
 	uplinks := func(p *Policy) { p.Interfaces = []string{"eth0", "ens*"} }
 
@@ -56,6 +59,14 @@ func TestDecide(t *testing.T) {
 		{name: "a higher layer beats a longer prefix", to: "10.100.10.1", change: func(p *Policy) { tenExcept(p); p.Workload.Keep = ranges("0.0.0.0/0") }, verdict: Keep, setting: "nonMasqueradeCIDRs"},
 		{name: "snat", to: "203.0.113.9", change: ssh, flow: Flow{Protocol: TCP, Port: 22}, verdict: FixedSource, setting: "snat"},
 		{name: "snat's other ports", to: "203.0.113.9", change: ssh, flow: Flow{Protocol: TCP, Port: 23}, verdict: Masquerade, setting: "masquerade", late: true},
+		{name: "gateway", to: "203.0.113.9", change: gateway, verdict: Gateway, setting: "snat"},
+		{name: "gateway, IPv6", to: "2001:db8::1", change: gateway, verdict: Gateway, setting: "snat"},
+		{name: "an entry before the gateway's", to: "203.0.113.9", change: gateway, flow: Flow{Protocol: UDP}, verdict: FixedSource, setting: "snat"},
+		{name: "gateway beats a mark", to: "203.0.113.9", change: gateway, flow: Flow{Mark: 0x4000}, verdict: Gateway, setting: "snat"},
+		{name: "gateway beats masqueradeInterfaces", to: "203.0.113.9", change: func(p *Policy) { gateway(p); uplinks(p) }, verdict: Gateway, setting: "snat"},
+		{name: "an exemption beats a gateway", to: "10.1.1.1", change: func(p *Policy) { gateway(p); tenExcept(p) }, verdict: Keep, setting: "nonMasqueradeCIDRs"},
+		{name: "link-local takes no gateway", to: "169.254.10.1", change: func(p *Policy) { gateway(p); p.MasqLinkLocal = true }, verdict: Masquerade, setting: "masquerade", late: true},
+		{name: "snat's interface is the one that counts", to: "203.0.113.9", change: func(p *Policy) { uplinks(p); p.SNAT = []SNAT{{To: addr("192.0.2.9"), Interface: "ens1"}} }, flow: Flow{OutInterface: "wg0"}, verdict: FixedSource, setting: "snat"},
 		{name: "toPorts is early", to: "203.0.113.9", change: toPorts, flow: Flow{Protocol: UDP}, verdict: Masquerade, setting: "masquerade"},
 		{name: "toPorts passes ICMP", to: "203.0.113.9", change: toPorts, flow: Flow{Protocol: 1}, verdict: Masquerade, setting: "masquerade", late: true},
 		{name: "explicit randomFully is early", to: "203.0.113.9", change: func(p *Policy) { p.RandomFully = RandomOff }, verdict: Masquerade, setting: "masquerade"},

@@ -92,7 +92,8 @@ type PortRange struct {
 	Last  uint16 `json:"last"`
 }
 
-// SNAT gives matching flows a fixed source address. Empty fields match all.
+// SNAT gives matching flows a fixed source address: To, or that of a Gateway.
+// Empty fields match all.
 type SNAT struct {
 	To           netip.Addr     `json:"to"`
 	Destinations []netip.Prefix `json:"destinations,omitempty"`
@@ -100,4 +101,8 @@ type SNAT struct {
 	Ports        []PortRange    `json:"ports,omitempty"`
 	Layer        Layer          `json:"layer,omitempty"`
 	Origin       Origin         `json:"origin,omitzero"`
+	// Gateway names the group of nodes by which the flows leave, in both families.
+	Gateway string `json:"gateway,omitempty"`
+	// Interface names the uplink by which flows with the source To leave.
+	Interface string `json:"interface,omitempty"`
 }

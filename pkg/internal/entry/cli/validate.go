@@ -114,6 +114,9 @@ func (v *validation) load(stdin io.Reader) (*conflist.Loaded, error) {
 		return conflist.Load(files[0])
 	}
 	source, err := config.ParseFiles(files)
+	if err == nil {
+		err = config.CheckTogether(&config.Source{}, source)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -138,6 +141,9 @@ func summarizeSettings(s *config.Settings) string {
 	parts := []string{fmt.Sprintf("%s kept, %d masqueraded", counted(len(s.Base.Network.Keep), "range", "ranges"), len(s.Base.Network.Masquerade))}
 	if count := len(s.Base.SNAT); count > 0 {
 		parts = append(parts, counted(count, "snat entry", "snat entries"))
+	}
+	if count := len(s.Egress.Gateways); count > 0 {
+		parts = append(parts, counted(count, "gateway", "gateways"))
 	}
 	if count := len(s.Workloads); count > 0 {
 		parts = append(parts, counted(count, "workload", "workloads"))

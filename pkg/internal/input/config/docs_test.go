@@ -54,7 +54,8 @@ func TestSchemaAndReferenceHaveTheCodesKeys(t *testing.T) {
 		{"properties", "## Keys", topKeys},
 		{"$defs.snat.items.properties", "### snat", snatKeys},
 		{"properties.workloads.items.properties", "### workloads", workloadKeys},
-		{"properties.allowRequests.properties", "## Requests", settingKeys[:]},
+		{"properties.allowRequests.properties", "## Requests", allowanceKeys},
+		{"properties.gateways.items.properties", "### gateways", gatewayKeys},
 	} {
 		inSchema := captures(`"(\w+)"`, gjson.Get(schema, c.path+".@keys").Raw)
 		g.Expect(inSchema).To(Equal(c.keys))

@@ -36,6 +36,9 @@ func (s *Settings) Ineffective(subnets []netip.Prefix) []Warning {
 			checkRange(item.Origin, keyMasquerade, item.Prefix)
 		}
 		for _, entry := range entries {
+			if entry.Gateway != "" && !s.Base.EnableIPv6 {
+				r.warn(entry.Origin, "enableIPv6 is false, so IPv6 connections do not take the gateway "+quote(entry.Gateway))
+			}
 			for _, prefix := range entry.Destinations {
 				checkRange(entry.Origin, "snat", prefix)
 			}

@@ -14,7 +14,7 @@ import (
 
 // ParserRevision is part of each stored revision's name. Raise it whenever the
 // same input comes to be read differently, so that stored results are not reused.
-const ParserRevision = 3
+const ParserRevision = 4
 
 const (
 	keyKeep        = "nonMasqueradeCIDRs"
@@ -31,11 +31,12 @@ var (
 	topKeys = []string{
 		keyKeep, keyMasquerade, "masquerade", "masqLinkLocal", "masqLinkLocalIPv6", "enableIPv6",
 		"randomFully", "toPorts", "snat", "masqueradeInterfaces", "dropInvalid", "workloads",
-		"allowRequests", keyConfigPaths, "backend", "comments", "yieldMark", "sweep",
+		"allowRequests", keyGateways, "gatewayPort", "gatewayMark", keyConfigPaths, "backend", "comments", "yieldMark", "sweep",
 		"resyncInterval", "cidrLimit", "dataDir", "logFile", "logLevel", "flowLog", "flowLogMiB",
 	}
-	snatKeys     = []string{"to", "destinations", "protocol", "ports"}
-	workloadKeys = []string{"match", keyKeep, keyMasquerade, "snat", "randomFully"}
+	snatKeys      = []string{"to", keyGateway, "interface", "destinations", "protocol", "ports"}
+	allowanceKeys = []string{keyKeep, keyMasquerade, keySNATTo, keyGateways}
+	workloadKeys  = []string{"match", keyKeep, keyMasquerade, "snat", "randomFully"}
 )
 
 func (r *reader) readSettings(tree *yaml.Node) error {
@@ -114,6 +115,12 @@ func (r *reader) readSetting(name string, f field) error {
 		return r.readPath(f, &s.FlowLog)
 	case "flowLogMiB":
 		return readValue(r, f, &s.FlowLogMiB, parseMiB)
+	case keyGateways:
+		return r.eachItem(f, r.readGateway)
+	case "gatewayPort":
+		return readValue(r, f, &s.GatewayPort, parseGatewayPort)
+	case "gatewayMark":
+		return readValue(r, f, &s.GatewayMark, parseGatewayMark)
 	}
 	return nil // cidrLimit, which only ip-masq-agent needs
 }
@@ -212,12 +219,14 @@ func (r *reader) readToPorts(f field) error {
 
 func (r *reader) readAllowance(f field) error {
 	allowed := &r.source.AllowRequests
-	return r.eachKey(f, settingKeys[:], func(name string, f field) error {
+	return r.eachKey(f, allowanceKeys, func(name string, f field) error {
 		switch name {
 		case keyKeep:
 			return r.readPrefixes(f, &allowed.Keep)
 		case keyMasquerade:
 			return r.readPrefixes(f, &allowed.Masquerade)
+		case keyGateways:
+			return r.readAllowedGateways(f, &allowed.Gateways)
 		}
 		return r.readPrefixes(f, &allowed.SNATTo)
 	})
@@ -234,15 +243,20 @@ func (r *reader) readSNAT(list field, layer policy.Layer, entries *[]policy.SNAT
 
 func (r *reader) readSNATEntry(item field) (policy.SNAT, error) {
 	var (
-		entry    policy.SNAT
-		to       Option[netip.Addr]
-		protocol Option[policy.Protocol]
+		entry           policy.SNAT
+		to              Option[netip.Addr]
+		protocol        Option[policy.Protocol]
+		gateway, uplink Option[string]
 	)
 	err := r.eachKey(item, snatKeys, func(name string, f field) (err error) {
 		count := r.source.Ranges
 		switch name {
 		case "to":
 			return readValue(r, f, &to, parseSourceAddress)
+		case keyGateway:
+			return readValue(r, f, &gateway, parseGatewayName)
+		case "interface":
+			return readValue(r, f, &uplink, parseUplink)
 		case "protocol":
 			return readValue(r, f, &protocol, ParseProtocol)
 		case "destinations":
@@ -255,14 +269,18 @@ func (r *reader) readSNATEntry(item field) (policy.SNAT, error) {
 		}
 		return err
 	})
-	entry.To, entry.Protocol = to.Value, protocol.Value
+	entry.To, entry.Protocol, entry.Gateway, entry.Interface = to.Value, protocol.Value, gateway.Value, uplink.Value
 	switch at := r.At(item.node); {
 	case err != nil:
 		return entry, err
-	case !to.Set:
-		return entry, invalid(at, item.key+` has no "to"`, "give the source address, as in to: 192.0.2.9")
+	case gateway.Set && (to.Set || uplink.Set):
+		return entry, invalid(at, item.key+` has "gateway" beside "to" or "interface"`, "keep one: a gateway's addresses are in its nodes' own to")
+	case !to.Set && !gateway.Set:
+		return entry, invalid(at, item.key+` has no "to"`, "give the source address, as in to: 192.0.2.9, or name a gateway")
 	case len(entry.Ports) > 0 && !protocol.Set:
 		return entry, invalid(at, item.key+" has ports but no protocol", "add protocol: tcp, udp or sctp")
+	case gateway.Set:
+		return entry, nil
 	}
 	return entry, r.keepOwnFamily(item, &entry)
 }

@@ -58,6 +58,14 @@ func Values(entry, files *Source, wrapped bool) []Value {
 	l.joined("allowRequests."+keyKeep, showPrefixes(entry.AllowRequests.Keep), showPrefixes(files.AllowRequests.Keep))
 	l.joined("allowRequests."+keyMasquerade, showPrefixes(entry.AllowRequests.Masquerade), showPrefixes(files.AllowRequests.Masquerade))
 	l.joined("allowRequests."+keySNATTo, showPrefixes(entry.AllowRequests.SNATTo), showPrefixes(files.AllowRequests.SNATTo))
+	for _, allowed := range s.AllowRequests.Gateways {
+		l.add("allowRequests."+keyGateways, allowed.Name, allowed.Origin)
+	}
+	for _, g := range s.Egress.Gateways {
+		l.add(keyGateways, showGateway(g), g.Origin)
+	}
+	l.single("gatewayPort", strconv.Itoa(int(s.Egress.Port)), entry.GatewayPort.Set, files.GatewayPort.Set)
+	l.single("gatewayMark", fmt.Sprintf("%#x", s.Egress.Mask), entry.GatewayMark.Set, files.GatewayMark.Set)
 	l.single(keyConfigPaths, showList(s.ConfigPaths), entry.ConfigPaths.Set, false)
 	l.single("backend", s.Backend, entry.Backend.Set, files.Backend.Set)
 	l.single("comments", s.Comments, entry.Comments.Set, files.Comments.Set)
@@ -131,6 +139,12 @@ func (l *valueList) snat(parent string, entries []policy.SNAT) {
 	protocols := map[policy.Protocol]string{policy.TCP: "tcp", policy.UDP: "udp", policy.SCTP: "sctp"}
 	for _, e := range entries {
 		text := "{to: " + e.To.String()
+		if e.Gateway != "" {
+			text = "{gateway: " + e.Gateway
+		}
+		if e.Interface != "" {
+			text += ", interface: " + e.Interface
+		}
 		if len(e.Destinations) > 0 {
 			text += ", destinations: " + showList(showPrefixes(e.Destinations))
 		}

@@ -12,6 +12,7 @@ import (
 
 	. "github.com/onsi/gomega"
 
+	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/policy"
 )
 
@@ -96,6 +97,7 @@ func TestEveryKey(t *testing.T) {
 	got.Files[0].Keys = nil
 	g.Expect(*got).To(Equal(Settings{
 		Backend: "iptables-legacy", Comments: "off", ResyncInterval: 5 * time.Minute, FlowLogMiB: 256,
+		Egress:  egress.Settings{Port: 8479, Mask: 0x103f},
 		LogFile: "/var/log/masq.log", LogLevel: slog.LevelDebug, ConfigPaths: []string{"/etc/x"},
 		Files: []FileSummary{{Name: "a"}},
 		Base: policy.Policy{
@@ -121,7 +123,8 @@ func TestDefaults(t *testing.T) {
 	g := NewWithT(t)
 	g.Expect(*mustLoad(t, "{}")).To(Equal(Settings{
 		Backend: "auto", Comments: "auto", Sweep: true, ResyncInterval: time.Minute, FlowLogMiB: 256, ConfigPaths: []string{"/etc/cni/ip-masq.d"},
-		Base: policy.Policy{Masquerade: true, EnableIPv6: true, YieldMark: 0x6000},
+		Egress: egress.Settings{Port: 8479, Mask: 0x103f},
+		Base:   policy.Policy{Masquerade: true, EnableIPv6: true, YieldMark: 0x6000},
 	}))
 
 	wrapped, _ := Merge(&Source{}, &Source{}, true)

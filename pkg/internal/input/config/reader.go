@@ -275,9 +275,9 @@ func commaSeparated(list string) iter.Seq[string] {
 	}
 }
 
-// noteWritten skips the conflist, which has no lines, and what is inside an snat entry.
+// noteWritten skips the conflist, which has no lines, and what is inside an snat entry or a gateway.
 func (r *reader) noteWritten(key string, at policy.Origin) {
-	if key = withoutIndexes(key); !r.inConflist && !strings.Contains(key, "snat.") {
+	if key = withoutIndexes(key); !r.inConflist && !strings.Contains(key, "snat.") && !strings.HasPrefix(key, keyGateways+".") {
 		r.source.Written = append(r.source.Written, Written{key, at})
 	}
 }

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -55,16 +56,17 @@ type Request struct {
 	Keep       []netip.Prefix `json:"nonMasqueradeCIDRs,omitempty"`
 	Masquerade []netip.Prefix `json:"masqueradeCIDRs,omitempty"`
 	// SNATTo holds at most one address of each family.
-	SNATTo []netip.Addr `json:"snatTo,omitempty"`
+	SNATTo  []netip.Addr `json:"snatTo,omitempty"`
+	Gateway string       `json:"gateway,omitempty"`
 }
 
-// requestKeys names one channel's keys for Keep, Masquerade and SNATTo.
-type requestKeys [3]string
+// requestKeys names one channel's keys for Keep, Masquerade, SNATTo and Gateway.
+type requestKeys [4]string
 
 var (
-	annotationKeys = requestKeys{"ip-masq/non-masquerade-cidrs", "ip-masq/masquerade-cidrs", "ip-masq/snat-to"}
-	argKeys        = requestKeys{"IP_MASQ_NON_MASQUERADE_CIDRS", "IP_MASQ_MASQUERADE_CIDRS", "IP_MASQ_SNAT_TO"}
-	settingKeys    = requestKeys{keyKeep, keyMasquerade, keySNATTo}
+	annotationKeys = requestKeys{"ip-masq/non-masquerade-cidrs", "ip-masq/masquerade-cidrs", "ip-masq/snat-to", "ip-masq/gateway"}
+	argKeys        = requestKeys{"IP_MASQ_NON_MASQUERADE_CIDRS", "IP_MASQ_MASQUERADE_CIDRS", "IP_MASQ_SNAT_TO", "IP_MASQ_GATEWAY"}
+	settingKeys    = requestKeys{keyKeep, keyMasquerade, keySNATTo, keyGateway}
 )
 
 // Container joins the requests in CNI_ARGS, pod annotations and args.cni.
@@ -141,8 +143,13 @@ func (r *Request) take(keys requestKeys, key, list string) error {
 			r.Keep, err = appendRange(r.Keep, item)
 		case keyMasquerade:
 			r.Masquerade, err = appendRange(r.Masquerade, item)
+		case keySNATTo:
+			r.SNATTo, err = appendSource(r.SNATTo, item)
 		default:
-			err = r.addSource(item)
+			err = r.setGateway(item)
+		}
+		if err == nil && r.Gateway != "" && len(r.SNATTo) > 0 {
+			err = errors.New("ask for a source address or for a gateway, not for both")
 		}
 		if err != nil {
 			return badValue(requestOrigin(), keys[which], item, err.Error())
@@ -159,20 +166,31 @@ func appendRange(prefixes []netip.Prefix, item string) ([]netip.Prefix, error) {
 	return append(prefixes, more...), err
 }
 
-func (r *Request) addSource(item string) error {
+// appendSource keeps to one address of each family.
+func appendSource(sources []netip.Addr, item string) ([]netip.Addr, error) {
 	addr, err := parseSourceAddress(item)
-	if err != nil || slices.Contains(r.SNATTo, addr) {
-		return err
+	if err != nil || slices.Contains(sources, addr) {
+		return sources, err
 	}
-	if i := slices.IndexFunc(r.SNATTo, func(other netip.Addr) bool { return other.Is4() == addr.Is4() }); i >= 0 {
-		return fmt.Errorf("ask for one address of each family; %s is asked for already", r.SNATTo[i])
+	if i := slices.IndexFunc(sources, func(other netip.Addr) bool { return other.Is4() == addr.Is4() }); i >= 0 {
+		return sources, fmt.Errorf("ask for one address of each family; %s is asked for already", sources[i])
 	}
-	r.SNATTo = append(r.SNATTo, addr)
-	return nil
+	return append(sources, addr), nil
+}
+
+func (r *Request) setGateway(item string) error {
+	name, err := parseGatewayName(item)
+	if err == nil && r.Gateway != "" && r.Gateway != name {
+		return fmt.Errorf("ask for one gateway; %s is asked for already", r.Gateway)
+	}
+	r.Gateway = name
+	return err
 }
 
 // IsZero reports whether nothing is asked for.
-func (r Request) IsZero() bool { return len(r.Keep)+len(r.Masquerade)+len(r.SNATTo) == 0 }
+func (r Request) IsZero() bool {
+	return len(r.Keep)+len(r.Masquerade)+len(r.SNATTo)+len(r.Gateway) == 0
+}
 
 func (r Request) lists() policy.Lists {
 	ranges := func(prefixes []netip.Prefix) (out []policy.Range) {
@@ -188,6 +206,9 @@ func (r Request) snat() (entries []policy.SNAT) {
 	for _, addr := range r.SNATTo {
 		entries = append(entries, policy.SNAT{To: addr, Layer: policy.RequestLayer, Origin: requestOrigin()})
 	}
+	if r.Gateway != "" {
+		entries = append(entries, policy.SNAT{Gateway: r.Gateway, Layer: policy.RequestLayer, Origin: requestOrigin()})
+	}
 	return entries
 }
 
@@ -197,6 +218,9 @@ func (a Allowance) check(r Request) error {
 	}
 	if err := checkWithin(keyMasquerade, r.Masquerade, a.Masquerade); err != nil {
 		return err
+	}
+	if r.Gateway != "" && !a.allowsGateway(r.Gateway) {
+		return invalid(requestOrigin(), "gateway "+quote(r.Gateway)+" is not in allowRequests.gateways", "ask for one that is, or have the node's operator add it")
 	}
 	var sources []netip.Prefix
 	for _, addr := range r.SNATTo {

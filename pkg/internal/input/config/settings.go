@@ -3,12 +3,14 @@
 package config
 
 import (
+	"iter"
 	"log/slog"
 	"path"
 	"slices"
 	"strings"
 	"time"
 
+	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/policy"
 )
 
@@ -41,6 +43,7 @@ type Settings struct {
 	Base          policy.Policy
 	Workloads     []Workload
 	AllowRequests Allowance
+	Egress        egress.Settings
 }
 
 // Merge lays files over entry. With wrapped, the defaults are those that make
@@ -63,7 +66,9 @@ func Merge(entry, files *Source, wrapped bool) (*Settings, []Warning) {
 			Keep:       join(entry.AllowRequests.Keep, files.AllowRequests.Keep),
 			Masquerade: join(entry.AllowRequests.Masquerade, files.AllowRequests.Masquerade),
 			SNATTo:     join(entry.AllowRequests.SNATTo, files.AllowRequests.SNATTo),
+			Gateways:   join(entry.AllowRequests.Gateways, files.AllowRequests.Gateways),
 		},
+		Egress: mergeEgress(entry, files),
 	}
 	warnings := join(entry.Warnings, files.Warnings)
 	if files.AgentFile != "" && !entry.NamesExemptions && !files.NamesExemptions {
@@ -136,6 +141,15 @@ func (s *Settings) Policy(c Container) (policy.Policy, error) {
 	p.Request = c.Request.lists()
 	p.SNAT = join(c.Request.snat(), p.SNAT)
 	return p, nil
+}
+
+// SNATEntries yields the network's entries, and then each workload's.
+func (s *Settings) SNATEntries() iter.Seq[policy.SNAT] {
+	all := slices.Clone(s.Base.SNAT)
+	for _, w := range s.Workloads {
+		all = append(all, w.SNAT...)
+	}
+	return slices.Values(all)
 }
 
 // Workload returns the first entry of workloads that matches c, or nil.

@@ -38,7 +38,7 @@ func checkPairs(snat []policy.SNAT, workloads []Workload, toPorts []policy.PortR
 func countAddresses(snat []policy.SNAT, shared map[netip.Addr]bool, ranges int) (map[netip.Addr]bool, error) {
 	own, most := map[netip.Addr]bool{}, maxSNATPairs/ranges
 	for _, entry := range snat {
-		if !shared[entry.To] {
+		if entry.To.IsValid() && !shared[entry.To] {
 			own[entry.To] = true
 		}
 		if len(shared)+len(own) > most {

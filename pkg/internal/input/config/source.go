@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/policy"
 )
 
@@ -22,6 +23,7 @@ type Source struct {
 	Interfaces    []string
 	Workloads     []Workload
 	AllowRequests Allowance
+	Gateways      []egress.Gateway
 
 	Masquerade        Option[bool]
 	MasqueradeOrigin  policy.Origin
@@ -41,6 +43,8 @@ type Source struct {
 	LogLevel          Option[slog.Level]
 	FlowLog           Option[string]
 	FlowLogMiB        Option[int]
+	GatewayPort       Option[uint16]
+	GatewayMark       Option[egress.Mask]
 	ConfigPaths       Option[[]string]
 
 	// Written places, in the order of reading, the files' values that have no Origin of their own.
@@ -98,6 +102,7 @@ type Condition struct{ Key, Glob string }
 // Allowance is allowRequests: the ranges within which a container may ask.
 type Allowance struct {
 	Keep, Masquerade, SNATTo []netip.Prefix
+	Gateways                 []AllowedGateway
 }
 
 // CheckTogether reports what is wrong only in the sum of an entry and its files.
@@ -115,7 +120,11 @@ func CheckTogether(entry, files *Source) error {
 	if err := checkSize(entry, files); err != nil {
 		return err
 	}
-	return checkDisjoint(joinLists(entry.Lists, files.Lists))
+	merged, _ := Merge(entry, files, false)
+	if err := checkEgress(merged); err != nil {
+		return err
+	}
+	return checkDisjoint(merged.Base.Network)
 }
 
 func checkDisjoint(lists policy.Lists) error {

@@ -7,6 +7,7 @@ package plan
 
 import (
 	"encoding/binary"
+	"fmt"
 	"net/netip"
 
 	"ip-masq/pkg/internal/base/names"
@@ -55,13 +56,28 @@ const (
 	Drop
 	// Accept ends our part and binds nothing, so a later table may yet translate.
 	Accept
+	// Divert gives the packet and its connection the mark of a Path, and accepts.
+	Divert
 )
+
+// Mark is some bits of a packet's mark. The zero value is none of them.
+type Mark struct{ Value, Mask uint32 }
+
+// Path is a way out other than the node's routes: by a gateway, or by an uplink.
+type Path struct {
+	// ID changes with what the path is, where the mark may stay.
+	ID   string
+	Mark Mark
+}
 
 // Rule is a set of matches, all of which must hold, and an action. The zero
 // value of a match holds for every packet.
 type Rule struct {
 	AnyMark uint32
-	To      netip.Prefix
+	Marked  Mark
+	// ToNode matches the node's own addresses.
+	ToNode bool
+	To     netip.Prefix
 	// ToSet is never combined with another match.
 	ToSet    *Set
 	DNATed   bool
@@ -76,6 +92,7 @@ type Rule struct {
 	Source      netip.Addr
 	SourcePorts policy.PortRange
 	Random      bool
+	Path        Path
 }
 
 const contentHashLen = 12
@@ -93,6 +110,10 @@ func (r *Rule) appendTo(b []byte) []byte {
 		uint32(r.Action), uint32(r.SourcePorts.First), uint32(r.SourcePorts.Last), flag(r.Random),
 	} {
 		b = binary.BigEndian.AppendUint32(b, n)
+	}
+	if r.Marked != (Mark{}) || r.ToNode || r.Path != (Path{}) {
+		// Only then, so that the rules of earlier releases keep their hashes.
+		b = fmt.Appendf(b, "\xff%v%v%v\x00", r.Marked, r.ToNode, r.Path)
 	}
 	b = append(r.To.AppendTo(b), 0)
 	b = append(r.Source.AppendTo(b), 0)

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/policy"
 )
 
@@ -132,6 +133,22 @@ func snat(c *codec, s *policy.SNAT) {
 	ports(c, &s.Ports)
 	text(c, &s.Layer)
 	origin(c, &s.Origin)
+	text(c, &s.Gateway)
+	text(c, &s.Interface)
+}
+
+func gateway(c *codec, g *egress.Gateway) {
+	text(c, &g.Name)
+	list(c, &g.From, prefix)
+	list(c, &g.Nodes, func(c *codec, n *egress.Node) {
+		address(c, &n.Address)
+		list(c, &n.To, address)
+	})
+	addr, port := g.Check.Addr(), g.Check.Port()
+	address(c, &addr)
+	number(c, &port)
+	set(c, &g.Check, netip.AddrPortFrom(addr, port))
+	origin(c, &g.Origin)
 }
 
 func workload(c *codec, w *config.Workload) {
@@ -168,6 +185,13 @@ func source(c *codec, s *config.Source) {
 	list(c, &s.AllowRequests.Keep, prefix)
 	list(c, &s.AllowRequests.Masquerade, prefix)
 	list(c, &s.AllowRequests.SNATTo, prefix)
+	list(c, &s.AllowRequests.Gateways, func(c *codec, allowed *config.AllowedGateway) {
+		text(c, &allowed.Name)
+		origin(c, &allowed.Origin)
+	})
+	list(c, &s.Gateways, gateway)
+	option(c, &s.GatewayPort, number)
+	option(c, &s.GatewayMark, number)
 	for _, o := range []*config.Option[bool]{
 		&s.Masquerade, &s.MasqLinkLocal, &s.MasqLinkLocalIPv6, &s.EnableIPv6, &s.RandomFully, &s.DropInvalid, &s.Sweep,
 	} {

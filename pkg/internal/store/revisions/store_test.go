@@ -172,8 +172,10 @@ func TestTheCodecStoresEveryField(t *testing.T) {
 		"masquerade": true, "masqLinkLocal": true, "masqLinkLocalIPv6": false, "enableIPv6": true, "randomFully": false,
 		"toPorts": "1-9,65535", "masqueradeInterfaces": "a,b*", "dropInvalid": true, "backend": "nftables", "comments": "on",
 		"snat": {"to": "192.0.2.9", "destinations": "10.0.0.0/8", "protocol": "sctp", "ports": "9"},
-		"workloads": {"match": {"A": "b"}, "masqueradeCIDRs": "::/0", "snat": {"to": "fd00::9"}, "randomFully": true},
-		"allowRequests": {"nonMasqueradeCIDRs": "10.0.0.1", "masqueradeCIDRs": "10.0.0.2", "snatTo": "10.0.0.3"},
+		"workloads": {"match": {"A": "b"}, "masqueradeCIDRs": "::/0", "snat": [{"to": "fd00::9", "interface": "a"}, {"gateway": "g"}], "randomFully": true},
+		"allowRequests": {"nonMasqueradeCIDRs": "10.0.0.1", "masqueradeCIDRs": "10.0.0.2", "snatTo": "10.0.0.3", "gateways": "g"},
+		"gateways": {"name": "g", "from": "10.1.0.0/16", "nodes": {"address": "10.2.1.2", "to": "192.0.2.1"}, "check": "192.0.2.7:443"},
+		"gatewayPort": 9, "gatewayMark": "0xf0000000",
 		"yieldMark": "0xffffffff", "sweep": false, "resyncInterval": "9h", "dataDir": "/d", "logFile": "/l", "logLevel": "debug",
 		"configPaths": "/c", "flowLog": "/f", "flowLogMiB": 9}`))
 	g.Expect(err).NotTo(HaveOccurred())

@@ -1,0 +1,73 @@
+// Package egress describes the ways out of a node that snat's gateway and
+// interface ask for. It is pure: the kernel's side is behind backend.Paths.
+package egress
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/policy"
+)
+
+// The defaults of gatewayPort and gatewayMark.
+const (
+	DefaultPort      = 8479
+	DefaultMask Mask = 0x103f
+)
+
+// Settings is what a network's configuration says of gateways.
+type Settings struct {
+	Gateways []Gateway
+	Port     uint16
+	Mask     Mask
+}
+
+// Gateway is one entry of gateways: a group of nodes that stand in for each other.
+type Gateway struct {
+	Name   string
+	From   []netip.Prefix
+	Nodes  []Node
+	Check  netip.AddrPort
+	Origin policy.Origin
+}
+
+// Node is one node of a Gateway.
+type Node struct {
+	Address netip.Addr `json:"address"`
+	// To holds at most one address of each family, IPv4 first.
+	To []netip.Addr `json:"to,omitempty"`
+}
+
+// Gateway returns the gateway of that name, or nil.
+func (s *Settings) Gateway(name string) *Gateway {
+	if i := slices.IndexFunc(s.Gateways, func(g Gateway) bool { return g.Name == name }); i >= 0 {
+		return &s.Gateways[i]
+	}
+	return nil
+}
+
+// Admits reports whether a node with this address may use the gateway.
+func (g *Gateway) Admits(addr netip.Addr) bool {
+	return slices.ContainsFunc(g.From, func(p netip.Prefix) bool { return p.Contains(addr) })
+}
+
+// VNI names the tunnel to one of the gateway's nodes. Both ends work it out for
+// themselves, so the recipe must stay the same across releases.
+func (g *Gateway) VNI(n Node) uint32 {
+	sum := sha256.Sum256(fmt.Append(nil, g.Name, " ", n.Address, n.To))
+	const topBit = 1 << 23 // other programs take low numbers
+	return binary.BigEndian.Uint32(sum[:])%topBit | topBit
+}
+
+// Source returns the node's fixed address of a family, which is zero if it
+// masquerades, and whether it serves that family at all.
+func (n Node) Source(f plan.Family) (to netip.Addr, served bool) {
+	if i := slices.IndexFunc(n.To, func(addr netip.Addr) bool { return plan.FamilyOf(addr) == f }); i >= 0 {
+		return n.To[i], true
+	}
+	return netip.Addr{}, len(n.To) == 0
+}
