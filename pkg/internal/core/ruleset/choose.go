@@ -3,6 +3,7 @@ package ruleset
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/containernetworking/cni/pkg/types"
 
@@ -115,6 +116,9 @@ func (rs *Rules) CanAdd(settings *config.Settings) error {
 func (rs *Rules) missing(set backend.RuleSet, settings *config.Settings, p *policy.Policy) (backend.Missing, error) {
 	if err := config.CheckSize(p); err != nil {
 		return backend.Missing{}, err
+	}
+	if slices.ContainsFunc(p.SNAT, plan.Diverts) {
+		return backend.Missing{}, cannot("snat's gateway or interface", errors.New("this build makes no routes"), "leave them out")
 	}
 	missing, err := rs.Kernel.Table(set).Probe()
 	switch {

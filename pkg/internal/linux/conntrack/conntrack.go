@@ -19,10 +19,10 @@ const (
 	msgDelete = unix.NFNL_SUBSYS_CTNETLINK<<8 | 2
 	groupNew  = 1
 
-	attrOriginal, attrReply, attrStatus, attrID, attrZone = 1, 2, 3, 12, 18
-	tupleIP, tupleProto                                   = 1, 2
-	ip4Source, ip4Destination, ip6Source, ip6Destination  = 1, 2, 3, 4
-	protoNumber, protoSourcePort, protoDestinationPort    = 1, 2, 3
+	attrOriginal, attrReply, attrStatus, attrMark, attrID, attrZone = 1, 2, 3, 8, 12, 18
+	tupleIP, tupleProto                                             = 1, 2
+	ip4Source, ip4Destination, ip6Source, ip6Destination            = 1, 2, 3, 4
+	protoNumber, protoSourcePort, protoDestinationPort              = 1, 2, 3
 
 	statusSeenReply, statusDestinationNAT = 1 << 1, 1 << 5
 )
@@ -43,6 +43,7 @@ type Flow struct {
 	DNATed          bool
 	// Answered is set once a packet has come back.
 	Answered bool
+	Mark     uint32
 }
 
 // Involves reports whether addr is the real client or the real server.
@@ -76,6 +77,7 @@ func decode(attrs nfnetlink.Attrs) Flow {
 		Reply:    decodeTuple(attrs.Get(attrReply)),
 		DNATed:   status&statusDestinationNAT != 0,
 		Answered: status&statusSeenReply != 0,
+		Mark:     uint32(attrs.Get(attrMark).Uint()),
 	}
 }
 

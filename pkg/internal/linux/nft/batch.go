@@ -44,6 +44,9 @@ func (b *Batch) AddChain(name string) {
 // AddBaseChain makes a chain that accepts what its rules leave undecided.
 func (b *Batch) AddBaseChain(name string, at Hook) {
 	where := attrs{}.PutUint32(unix.NFTA_HOOK_HOOKNUM, at.Number).PutUint32(unix.NFTA_HOOK_PRIORITY, uint32(at.Priority))
+	if at.Device != "" {
+		where = where.PutText(unix.NFTA_HOOK_DEV, at.Device)
+	}
 	b.add(unix.NFT_MSG_NEWCHAIN, unix.NLM_F_CREATE, namedChain(name).Nest(unix.NFTA_CHAIN_HOOK, where).PutText(unix.NFTA_CHAIN_TYPE, at.Type))
 }
 
@@ -70,6 +73,9 @@ func (b *Batch) AddSet(s Set) {
 		PutUint32(unix.NFTA_SET_KEY_LEN, s.KeyLen).PutUint32(unix.NFTA_SET_ID, uint32(len(b.messages))+1)
 	if s.Flags&unix.NFT_SET_MAP != 0 {
 		set = set.PutUint32(unix.NFTA_SET_DATA_TYPE, unix.NFT_DATA_VERDICT)
+	}
+	if s.Timeout != 0 {
+		set = set.Put(unix.NFTA_SET_TIMEOUT, binary.BigEndian.AppendUint64(nil, uint64(s.Timeout.Milliseconds())))
 	}
 	// Tells nft that the keys are big-endian, as addresses are.
 	const keyByteOrder, bigEndian = 0, 2

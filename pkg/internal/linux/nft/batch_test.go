@@ -30,7 +30,7 @@ func creations() *Batch {
 
 	b := &Batch{Table: TableID{unix.NFPROTO_INET, "t"}}
 	b.AddTable()
-	b.AddBaseChain("out", Hook{"nat", unix.NF_INET_POST_ROUTING, 80})
+	b.AddBaseChain("out", Hook{Type: "nat", Number: unix.NF_INET_POST_ROUTING, Priority: 80})
 	b.AddChain("next")
 	b.AddSet(Set{Name: "ranges", Flags: unix.NFT_SET_INTERVAL, KeyType: addressType, KeyLen: 4})
 	b.AddElements("ranges", []Element{{Key: "\x0a\x00\x00\x00"}, {Key: "\x0b\x00\x00\x00", EndsInterval: true}})

@@ -68,10 +68,12 @@ func (e Exprs) Cmp(op uint32, data []byte) Exprs {
 func (e Exprs) Equals(data ...byte) Exprs { return e.Cmp(unix.NFT_CMP_EQ, data) }
 
 // Mask clears bits of what was loaded.
-func (e Exprs) Mask(mask []byte) Exprs {
+func (e Exprs) Mask(mask []byte) Exprs { return e.bitwise(mask, make([]byte, len(mask))) }
+
+func (e Exprs) bitwise(mask, xor []byte) Exprs {
 	return e.add("bitwise", attrs{}.PutUint32(unix.NFTA_BITWISE_SREG, unix.NFT_REG_1).PutUint32(unix.NFTA_BITWISE_DREG, unix.NFT_REG_1).
 		PutUint32(unix.NFTA_BITWISE_LEN, uint32(len(mask))).
-		Nest(unix.NFTA_BITWISE_MASK, value(mask)).Nest(unix.NFTA_BITWISE_XOR, value(make([]byte, len(mask)))))
+		Nest(unix.NFTA_BITWISE_MASK, value(mask)).Nest(unix.NFTA_BITWISE_XOR, value(xor)))
 }
 
 // AnyBit matches if the number that was loaded has one of the bits.

@@ -15,7 +15,7 @@ import (
 func FuzzDecode(f *testing.F) {
 	addr := netip.MustParseAddr("10.0.0.2")
 	b := Batch{Table: TableID{unix.NFPROTO_INET, "t"}}
-	b.AddBaseChain("c", Hook{"nat", unix.NF_INET_POST_ROUTING, -5})
+	b.AddBaseChain("c", Hook{Type: "nat", Number: unix.NF_INET_POST_ROUTING, Priority: -5})
 	b.AddRules("c", []Exprs{
 		Exprs{}.Payload(unix.NFT_PAYLOAD_NETWORK_HEADER, 12, 4, unix.NFT_REG_1).Mask([]byte{255, 240, 0, 0}).Equals(addr.AsSlice()...).Masquerade(Translation{}),
 		Exprs{}.Meta(unix.NFT_META_OIFNAME).Equals('e').Chance(1, 3).Address(addr).SNAT(unix.NFPROTO_IPV4, Translation{Ports: policy.PortRange{First: 1, Last: 2}}),

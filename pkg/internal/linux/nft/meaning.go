@@ -52,9 +52,13 @@ func (e Exprs) Meaning() string {
 		}
 		switch x.name {
 		case "meta":
-			numbers(unix.NFTA_META_KEY)
+			numbers(unix.NFTA_META_KEY, unix.NFTA_META_SREG)
 		case "ct":
-			numbers(unix.NFTA_CT_KEY)
+			numbers(unix.NFTA_CT_KEY, unix.NFTA_CT_SREG)
+		case "fib":
+			numbers(unix.NFTA_FIB_RESULT, unix.NFTA_FIB_FLAGS)
+		case "exthdr":
+			numbers(unix.NFTA_EXTHDR_TYPE, unix.NFTA_EXTHDR_OFFSET, unix.NFTA_EXTHDR_LEN)
 		case "payload":
 			numbers(unix.NFTA_PAYLOAD_BASE, unix.NFTA_PAYLOAD_OFFSET, unix.NFTA_PAYLOAD_LEN)
 		case "numgen":
@@ -64,6 +68,7 @@ func (e Exprs) Meaning() string {
 			data(unix.NFTA_CMP_DATA)
 		case "bitwise":
 			data(unix.NFTA_BITWISE_MASK)
+			data(unix.NFTA_BITWISE_XOR)
 		case "immediate":
 			data(unix.NFTA_IMMEDIATE_DATA)
 		case "lookup":

@@ -2,6 +2,7 @@ package nft
 
 import (
 	"fmt"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -16,6 +17,8 @@ type Set struct {
 	KeyLen uint32
 	// KeyType is nft's number for the type of the keys, which only nft reads.
 	KeyType uint32
+	// Timeout goes with NFT_SET_TIMEOUT, and is not read back.
+	Timeout time.Duration
 }
 
 // Sets lists the table's sets and maps. It leaves out anonymous ones, which come

@@ -25,6 +25,8 @@ func (t TableID) String() string {
 		return "ip6 " + t.Name
 	case unix.NFPROTO_INET:
 		return "inet " + t.Name
+	case unix.NFPROTO_NETDEV:
+		return "netdev " + t.Name
 	}
 	return fmt.Sprintf("%d %s", t.Family, t.Name)
 }

@@ -34,6 +34,7 @@ type hook struct {
 	last bool
 }
 
+// plan.Steer has no row: a policy that needs it is refused on iptables.
 var hooks = [plan.Hooks]hook{
 	plan.Early:   {table: nat, builtIn: "POSTROUTING", chain: NodeChain},
 	plan.Late:    {table: nat, builtIn: "POSTROUTING", chain: LateChain, last: true},

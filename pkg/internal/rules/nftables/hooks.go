@@ -12,10 +12,12 @@ type baseChain struct {
 	nft.Hook
 	// ctStates, unless 0, lets only packets in one of these states through.
 	ctStates uint32
+	// firstPackets turns away those of connections that conntrack has confirmed.
+	firstPackets bool
 }
 
 const (
-	srcnat         = 100
+	dstnat, srcnat = -100, 100
 	ctStateInvalid = 1 << 0
 )
 
@@ -23,12 +25,17 @@ var baseChains = [plan.Hooks]baseChain{
 	plan.Early:   {Hook: nft.Hook{Type: "nat", Number: unix.NF_INET_POST_ROUTING, Priority: srcnat - 20}},
 	plan.Late:    {Hook: nft.Hook{Type: "nat", Number: unix.NF_INET_POST_ROUTING, Priority: srcnat + 20}},
 	plan.Invalid: {Hook: nft.Hook{Type: "filter", Number: unix.NF_INET_POST_ROUTING}, ctStates: ctStateInvalid},
+	plan.Steer:   {Hook: nft.Hook{Type: "filter", Number: unix.NF_INET_PRE_ROUTING, Priority: dstnat + 10}, firstPackets: true},
 }
 
 // hookRules returns the rules of a base chain, which send each container
 // address to its program.
 func hookRules(hook plan.Hook) []nft.Exprs {
 	var rules []nft.Exprs
+	if baseChains[hook].firstPackets {
+		// A packet with no connection goes on, and so cannot slip past a gateway.
+		rules = append(rules, nft.Exprs{}.Ct(unix.NFT_CT_STATUS).AnyBit(ctStatusConfirmed).Verdict(unix.NFT_RETURN, ""))
+	}
 	for _, f := range plan.Families() {
 		h := headerOf(f)
 		if hook.SkipsSelfTraffic() {

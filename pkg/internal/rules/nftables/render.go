@@ -4,7 +4,6 @@ import (
 	"net"
 	"net/netip"
 	"strconv"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -52,7 +51,7 @@ func mapName(h plan.Hook, f plan.Family) string { return h.String() + suffix(f) 
 // selfName names the set that pairs each container address with itself.
 func selfName(f plan.Family) string { return "self" + suffix(f) }
 
-const ctStatusDNAT = 1 << 5
+const ctStatusConfirmed, ctStatusDNAT = 1 << 3, 1 << 5
 
 func chainRules(c *plan.Chain) []nft.Exprs {
 	rules := make([]nft.Exprs, len(c.Rules))
@@ -67,6 +66,12 @@ func renderMatches(r plan.Rule, h header) nft.Exprs {
 	if r.AnyMark != 0 {
 		e = e.Meta(unix.NFT_META_MARK).AnyBit(r.AnyMark)
 	}
+	if r.Marked.Mask != 0 {
+		e = e.Meta(unix.NFT_META_MARK).Bits(r.Marked.Mask, r.Marked.Value)
+	}
+	if r.ToNode {
+		e = e.DestinationType(unix.NFT_CMP_EQ, unix.RTN_LOCAL)
+	}
 	if r.To.Bits() > 0 {
 		e = renderPrefix(h.match(e), r.To, h)
 	}
@@ -77,11 +82,7 @@ func renderMatches(r plan.Rule, h header) nft.Exprs {
 		e = e.Ct(unix.NFT_CT_STATUS).AnyBit(ctStatusDNAT)
 	}
 	if r.Out != "" {
-		name, wild := strings.CutSuffix(r.Out, "*")
-		if !wild {
-			name += strings.Repeat("\x00", unix.IFNAMSIZ-len(name))
-		}
-		e = e.Meta(unix.NFT_META_OIFNAME).Equals([]byte(name)...)
+		e = e.Meta(unix.NFT_META_OIFNAME).Equals(nft.Name(r.Out)...)
 	}
 	if r.Protocol != 0 {
 		e = e.Meta(unix.NFT_META_L4PROTO).Equals(byte(r.Protocol))
@@ -120,6 +121,9 @@ func renderAction(e nft.Exprs, r plan.Rule, h header) nft.Exprs {
 		return e.Verdict(nft.Drop, "")
 	case plan.Accept:
 		return e.Verdict(nft.Accept, "")
+	case plan.Divert:
+		mark := r.Path.Mark
+		return e.SetMark(mark.Mask, mark.Value).SetConnMark(mark.Mask, mark.Value).Verdict(nft.Accept, "")
 	case plan.Keep:
 		if r.To.Bits() <= 0 && r.ToSet == nil {
 			e = h.match(e)

@@ -20,6 +20,8 @@ type Target struct {
 	SplitHooks bool
 	// Variant sets apart chains that a back end renders in different ways.
 	Variant string
+	// PathOf is needed for snat entries with a gateway or an interface.
+	PathOf func(policy.SNAT) Path
 }
 
 type compiler struct {
@@ -35,7 +37,23 @@ type compiler struct {
 
 // Compile returns the program for a container's addresses of one family.
 func Compile(p *policy.Policy, container policy.Container, target Target, sets *Sets) Program {
-	c := compiler{Target: target, policy: p, shapes: map[bool]*Chain{}, snatChains: map[netip.Addr]*Chain{}}
+	c := newCompiler(p, container, target, sets)
+	decide := c.decideRules()
+	program := Program{
+		Early: c.chain("early", slices.Concat(c.leakRules(), c.markRules(), c.hairpinRules(), decide)),
+		Late:  c.chain("late", c.lateRules(decide)),
+	}
+	if p.DropInvalid {
+		program[Invalid] = c.invalidChain()
+	}
+	if slices.ContainsFunc(p.SNAT, Diverts) {
+		program[Steer] = c.steerChain()
+	}
+	return program
+}
+
+func newCompiler(p *policy.Policy, container policy.Container, target Target, sets *Sets) *compiler {
+	c := &compiler{Target: target, policy: p, shapes: map[bool]*Chain{}, snatChains: map[netip.Addr]*Chain{}}
 	c.Random = target.Random && (p.RandomFully == policy.RandomIfSupported || p.RandomFully == policy.RandomOn)
 	for _, own := range container.Addresses {
 		if !own.IsSingleIP() {
@@ -46,16 +64,7 @@ func Compile(p *policy.Policy, container policy.Container, target Target, sets *
 	for _, lists := range []policy.Lists{p.Request, p.Workload, p.Network} {
 		c.layers = append(c.layers, sets.layer(c.Network, c.Family, lists))
 	}
-
-	decide := c.decideRules()
-	program := Program{
-		Early: c.chain("early", slices.Concat(c.markRules(), c.hairpinRules(), decide)),
-		Late:  c.chain("late", c.lateRules(decide)),
-	}
-	if p.DropInvalid {
-		program[Invalid] = c.invalidChain()
-	}
-	return program
+	return c
 }
 
 func (c *compiler) chain(role string, rules []Rule) *Chain {
@@ -174,23 +183,28 @@ func (l layerSets) rules(keep, masq Rule) []Rule {
 	return slices.DeleteFunc(rules, func(r Rule) bool { return r.ToSet == nil })
 }
 
-// invalidChain drops what would be masqueraded. A filter chain has no verdict
-// that ends only our part, so each layer goes on to the next with a goto.
+// invalidChain drops what would be masqueraded.
 func (c *compiler) invalidChain() *Chain {
 	drops := []Rule{{Action: Drop}}
 	if len(c.policy.Interfaces) > 0 {
 		drops = c.perInterface(drops[0])
 	}
-	drop := Rule{Action: Goto, Chain: c.chain("drop", drops)}
+	return c.chain("invalid", slices.Concat(c.markExemption(), c.whereMasqueraded("invalid_ranges", c.chain("drop", drops))))
+}
 
+// whereMasqueraded goes to a chain with the packets that the lists masquerade,
+// and returns with the rest. A filter chain has no verdict that ends only our
+// part, so each layer goes on to the next with a goto.
+func (c *compiler) whereMasqueraded(role string, then *Chain) []Rule {
+	masqueraded := Rule{Action: Goto, Chain: then}
 	rest := forEach(c.builtIn, Rule{Action: Return})
 	if c.policy.Masquerade {
-		rest = append(rest, drop)
+		rest = append(rest, masqueraded)
 	}
 	for _, layer := range slices.Backward(c.layers) {
-		if rules := layer.rules(Rule{Action: Return}, drop); len(rules) > 0 {
-			rest = []Rule{{Action: Goto, Chain: c.chain("invalid_ranges", append(rules, rest...))}}
+		if rules := layer.rules(Rule{Action: Return}, masqueraded); len(rules) > 0 {
+			rest = []Rule{{Action: Goto, Chain: c.chain(role, append(rules, rest...))}}
 		}
 	}
-	return c.chain("invalid", slices.Concat(c.markExemption(), forEach(c.alwaysKept(), Rule{Action: Return}), rest))
+	return append(forEach(c.alwaysKept(), Rule{Action: Return}), rest...)
 }

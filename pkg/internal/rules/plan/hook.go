@@ -12,6 +12,9 @@ const (
 	Late
 	// Invalid sees packets that conntrack found invalid.
 	Invalid
+	// Steer sees a connection's first packet after DNAT and before routing. Only
+	// nftables has it.
+	Steer
 	// Hooks is their number.
 	Hooks
 )
@@ -25,6 +28,7 @@ var hookSpecs = [Hooks]hookSpec{
 	Early:   {name: "early", skipsSelfTraffic: true},
 	Late:    {name: "late", skipsSelfTraffic: true},
 	Invalid: {name: "invalid", optional: true},
+	Steer:   {name: "steer", optional: true, skipsSelfTraffic: true},
 }
 
 func (h Hook) String() string { return hookSpecs[h].name }

@@ -21,8 +21,9 @@ func (c *compiler) shapeChain(final bool) *Chain {
 func (c *compiler) shapeRules(final bool) []Rule {
 	var rules []Rule
 	for _, entry := range c.policy.SNAT {
-		if FamilyOf(entry.To) == c.Family {
-			rules = append(rules, c.snatRules(entry)...)
+		// A gateway's flows have their source before they would come here.
+		if entry.Gateway == "" && FamilyOf(entry.To) == c.Family {
+			rules = append(rules, c.entryRules(entry, c.snatTo(entry.To))...)
 		}
 	}
 	rules = append(rules, c.portRules(Rule{Action: Masquerade, Random: c.Random})...)
@@ -61,16 +62,16 @@ func (c *compiler) perInterface(template Rule) []Rule {
 	return rules
 }
 
-func (c *compiler) snatRules(entry policy.SNAT) []Rule {
-	translate := c.snatTo(entry.To)
-	translate.Protocol = entry.Protocol
+// entryRules take an action on the flows that an snat entry matches.
+func (c *compiler) entryRules(entry policy.SNAT, action Rule) []Rule {
+	action.Protocol = entry.Protocol
 
-	rules := []Rule{translate}
+	rules := []Rule{action}
 	if len(entry.Ports) > 0 {
 		rules = nil
 		for _, ports := range entry.Ports {
-			translate.Ports = ports
-			rules = append(rules, translate)
+			action.Ports = ports
+			rules = append(rules, action)
 		}
 	}
 	if len(entry.Destinations) == 0 {

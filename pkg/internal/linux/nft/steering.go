@@ -1,0 +1,82 @@
+package nft
+
+import (
+	"encoding/binary"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// The expressions of rules that choose a packet's way.
+
+// From linux/netfilter/nf_tables.h, where x/sys/unix has no name for them.
+const (
+	MetaIIFKind  = 26
+	NetdevEgress = 1
+)
+
+// Number returns a mark or another of the kernel's own numbers as it compares them.
+func Number(n uint32) []byte { return binary.NativeEndian.AppendUint32(nil, n) }
+
+// Name returns an interface's name or kind as the kernel compares it. It may end in *.
+func Name(pattern string) []byte {
+	name, wild := strings.CutSuffix(pattern, "*")
+	if !wild {
+		name += strings.Repeat("\x00", unix.IFNAMSIZ-len(name))
+	}
+	return []byte(name)
+}
+
+// Bits matches if the number that was loaded has the value in the mask's bits.
+func (e Exprs) Bits(mask, value uint32) Exprs { return e.Mask(Number(mask)).Equals(Number(value)...) }
+
+func (e Exprs) setMeta(key uint32) Exprs {
+	return e.add("meta", attrs{}.PutUint32(unix.NFTA_META_KEY, key).PutUint32(unix.NFTA_META_SREG, unix.NFT_REG_1))
+}
+
+// SetMark gives the mask's bits of the packet's mark a value.
+func (e Exprs) SetMark(mask, value uint32) Exprs {
+	return e.Meta(unix.NFT_META_MARK).bitwise(Number(^mask), Number(value)).setMeta(unix.NFT_META_MARK)
+}
+
+// ReplaceMark sets the packet's whole mark.
+func (e Exprs) ReplaceMark(mark uint32) Exprs {
+	return e.immediate(unix.NFT_REG_1, value(Number(mark))).setMeta(unix.NFT_META_MARK)
+}
+
+// SetConnMark is SetMark for the packet's connection.
+func (e Exprs) SetConnMark(mask, value uint32) Exprs {
+	return e.Ct(unix.NFT_CT_MARK).bitwise(Number(^mask), Number(value)).
+		add("ct", attrs{}.PutUint32(unix.NFTA_CT_KEY, unix.NFT_CT_MARK).PutUint32(unix.NFTA_CT_SREG, unix.NFT_REG_1))
+}
+
+func (e Exprs) fib(result, flags uint32) Exprs {
+	return e.add("fib", attrs{}.PutUint32(unix.NFTA_FIB_DREG, unix.NFT_REG_1).PutUint32(unix.NFTA_FIB_RESULT, result).PutUint32(unix.NFTA_FIB_FLAGS, flags))
+}
+
+// DestinationType compares the destination's RTN_ type.
+func (e Exprs) DestinationType(op, routeType uint32) Exprs {
+	return e.fib(unix.NFT_FIB_RESULT_ADDRTYPE, unix.NFTA_FIB_F_DADDR).Cmp(op, Number(routeType))
+}
+
+// NoWayBack matches if the route to the source is not by the link that the packet came in on.
+func (e Exprs) NoWayBack() Exprs {
+	return e.fib(unix.NFT_FIB_RESULT_OIF, unix.NFTA_FIB_F_SADDR|unix.NFTA_FIB_F_IIF).Equals(Number(0)...)
+}
+
+// Notrack keeps the packet out of conntrack.
+func (e Exprs) Notrack() Exprs { return e.add("notrack", nil) }
+
+// ClampMSS lowers a TCP packet's MSS option. The kernel never raises it.
+func (e Exprs) ClampMSS(size uint16) Exprs {
+	const maxseg, valueOffset = 2, 2
+	return e.immediate(unix.NFT_REG_1, value(binary.BigEndian.AppendUint16(nil, size))).
+		add("exthdr", attrs{}.PutUint32(unix.NFTA_EXTHDR_SREG, unix.NFT_REG_1).Put(unix.NFTA_EXTHDR_TYPE, []byte{maxseg}).
+			PutUint32(unix.NFTA_EXTHDR_OFFSET, valueOffset).PutUint32(unix.NFTA_EXTHDR_LEN, 2).PutUint32(unix.NFTA_EXTHDR_OP, unix.NFT_EXTHDR_OP_TCPOPT))
+}
+
+// StorePayload writes what was loaded into a header that has no checksum.
+func (e Exprs) StorePayload(base, offset, length uint32) Exprs {
+	return e.add("payload", attrs{}.PutUint32(unix.NFTA_PAYLOAD_SREG, unix.NFT_REG_1).PutUint32(unix.NFTA_PAYLOAD_BASE, base).
+		PutUint32(unix.NFTA_PAYLOAD_OFFSET, offset).PutUint32(unix.NFTA_PAYLOAD_LEN, length))
+}
