@@ -62,15 +62,24 @@ var _ = Describe("N12: a range of ports, as nft 1.1 reloads it,", Label("nftable
 })
 
 var _ = Describe("N13: iptables-nft's rules in a file that nft saved", Label("iptables-nft"), needsRealIptables, func() {
+	const save = `mkdir /run/etc; cp -a /etc/protocols /etc/alternatives /run/etc; mount --bind /run/etc /etc
+		nft add table inet admin; { echo flush ruleset; nft list ruleset; } >/etc/nftables.conf`
+
+	It("are taken out by doctor with no harm to the running node", func() {
+		c := newClinic(lab.NFT, clinicNetwork(lab.NFT, exempting))
+		c.sh(save)
+		c.cure("warning", "saved", "/etc/nftables.conf")
+	})
+
 	It("are warned of, and after doctor's remedy the file loads", func() {
 		node := newNode(lab.NFT)
 		web := must(node.RunContainer("web", pods(lab.NFT, richSettings)))
 		expectComplaint(node, "ok", "saved", "nft list ruleset")
 
-		Expect(node.Sh(`mkdir /run/etc; cp -a /etc/protocols /etc/alternatives /run/etc; mount --bind /run/etc /etc
-			nft add table inet admin; { echo flush ruleset; nft list ruleset; } >/etc/nftables.conf`)).To(Succeed())
+		Expect(node.Sh(save)).To(Succeed())
 		Expect(node.Sh("nft -f /etc/nftables.conf")).To(MatchError(ContainSubstring("NETMAP")))
-		expectCure(node, "warning", "saved", "/etc/nftables.conf")
+		Expect(node.Sh(expectComplaint(node, "warning", "saved", "/etc/nftables.conf").Remedy)).To(Succeed())
+		Expect(complaints(node)).To(BeEmpty())
 
 		Expect(node.Sh("nft -f /etc/nftables.conf; nft list table inet admin")).To(Succeed())
 		Expect(node.Tool("sync").Err()).To(Succeed())

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/base/words"
+	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
 )
@@ -49,7 +50,7 @@ func (e *exam) served() map[netip.Addr]bool {
 }
 
 // findBare returns, by network, the addresses that should have rules and have none.
-func (e *exam) findBare() map[string][]string {
+func (e *exam) findBare() map[string][]netip.Addr {
 	suspects := slices.DeleteFunc(slices.Clone(e.outsiders), func(s sender) bool { return e.networkOf(s) == "" })
 	if len(suspects) == 0 {
 		return nil
@@ -57,12 +58,12 @@ func (e *exam) findBare() map[string][]string {
 	// A container looks the same between bridge's part of an ADD or DEL and ours.
 	const settling = time.Second
 	time.Sleep(settling)
-	census, bare := links.Kernel{}.Census(), map[string][]string{}
+	census, bare := links.Kernel{}.Census(), map[string][]netip.Addr{}
 	for _, s := range suspects {
 		owner, _ := e.Store().Owner(s.addr) // one that cannot be read owns nothing
 		isNew := owner != nil && owner.Added.After(e.Taken)
 		if len(census.Holders[s.addr]) > 0 && !isNew {
-			bare[e.networkOf(s)] = append(bare[e.networkOf(s)], s.addr.String())
+			bare[e.networkOf(s)] = append(bare[e.networkOf(s)], s.addr)
 		}
 	}
 	return bare
@@ -94,23 +95,38 @@ func (e *exam) networkOf(s sender) string {
 }
 
 func (e *exam) usesUs(network string) bool {
-	hasEntry := func(c ConflistSurvey) bool { return c.Name == network && c.HasEntry && c.DataDir == e.Store().Dir }
+	hasEntry := func(c ConflistSurvey) bool { return c.Name == network && c.DataDir == e.Store().Dir }
 	return slices.ContainsFunc(e.Conflists, hasEntry) || e.network(network) != nil
 }
 
-func (e *exam) reportBare(network string, addrs []string) {
-	subject := fmt.Sprintf("no rules for %s on network %s", words.Summary(addrs), network)
-	path, known := e.conflistOf(network), e.network(network)
+func (e *exam) reportBare(network string, addrs []netip.Addr) {
+	var texts []string
+	for _, addr := range addrs {
+		texts = append(texts, addr.String())
+	}
+	subject := fmt.Sprintf("no rules for %s on network %s", words.Summary(texts), network)
+	list, found := e.conflistOf(network)
+	wrapped := e.network(network) != nil && e.network(network).isWrapped()
+	// Nomad's own network may share its name with a conflist, which then has no ipMasq.
+	bridgeMode := network == nomadName && (!found || list.HasEntry && !list.IPMasq && e.haveIPMasq(addrs))
 	switch {
-	case path != "":
-		e.add(Fault, coverageCheck, subject+": the conflist lacked our entry when that started, or its record is gone", e.command("install --conflist "+words.Quote(path)))
-	case e.wrapperDir() != "" && (network == nomadName || known != nil && known.isWrapped()):
+	case e.wrapperDir() != "" && (bridgeMode || wrapped):
 		e.add(Fault, coverageCheck, subject+": Nomad does not use the wrapper. "+e.cniPathAdvice(), e.restartNomad())
-	case known != nil && known.isWrapped():
+	case wrapped:
 		e.add(Fault, coverageCheck, subject+": the wrapper is not in its place, or not in Nomad's cni_path", e.command("install --nomad"))
+	case found && bridgeMode:
+		e.add(Warning, coverageCheck, subject+`: jobs with mode = "bridge" read no conflist, and only the wrapper reaches them`, e.command("install --nomad"))
+	case found:
+		e.add(Fault, coverageCheck, subject+": the conflist lacked our entry when that started, or its record is gone", e.command("install --conflist "+words.Quote(list.Path)))
 	default:
 		e.add(Fault, coverageCheck, subject+", whose conflist is in none of the usual folders; name it, or restart those containers", "# "+e.command("install --conflist FILE"))
 	}
+}
+
+func (e *exam) haveIPMasq(addrs []netip.Addr) bool {
+	return !slices.ContainsFunc(addrs, func(addr netip.Addr) bool {
+		return !slices.ContainsFunc(e.Sweep.Claims, func(c sweep.Judged) bool { return c.Plugin == backend.Bridge && c.Addr == addr && !c.Dead })
+	})
 }
 
 // checkAddressless reports each ADD whose result named no address.

@@ -12,6 +12,8 @@ import (
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/store/logging"
+	"ip-masq/pkg/internal/tools/trace"
+	"ip-masq/pkg/policy"
 )
 
 // Level says how much a finding matters.
@@ -38,7 +40,10 @@ type exam struct {
 	uplinks   map[plan.Family][]string
 	members   []member
 	outsiders []sender
-	findings  []Finding
+	// translated holds those, not ours, whose tracked connections some rule has given another source.
+	translated []sender
+	probes     map[policy.Flow]*trace.Story
+	findings   []Finding
 }
 
 // Examine runs every check. Its error says what could not be looked at.
@@ -47,7 +52,7 @@ func Examine(dataDir string, log *slog.Logger) ([]Finding, error) {
 	if err != nil {
 		return nil, err
 	}
-	e := exam{Survey: survey, uplinks: findUplinks()}
+	e := exam{Survey: survey, uplinks: findUplinks(), probes: map[policy.Flow]*trace.Story{}}
 	e.members, e.outsiders = e.findMembers(), e.findOutsiders()
 	e.checkInstallation()
 	e.checkCoverage()

@@ -17,6 +17,9 @@ const (
 	mirrored = "configmap-"
 	// editConfigMap prefers ip-masq-agent's, as the DaemonSet does.
 	editConfigMap = `kubectl -n kube-system edit "$(kubectl -n kube-system get configmap ip-masq-agent -o name 2>/dev/null || echo configmap/ip-masq)"`
+	k3sFolder     = "/var/lib/rancher/k3s/"
+	// backendFile is read last, so that it overrules the others.
+	backendFile = "zz-backend.yaml"
 )
 
 // writePolicy returns the commands that add a policy file to a network.
@@ -36,7 +39,7 @@ func (e *exam) writePolicy(network, name, content string) string {
 		lastFile.File = path
 	}
 	// The network reads no folder, so a new file would go unseen.
-	return e.edit(lastFile) + " # add " + content
+	return e.edit(network, lastFile) + " # add " + content
 }
 
 // isFolder goes by the name if nothing is there yet.
@@ -47,11 +50,10 @@ func isFolder(path string) bool {
 	return filepath.Ext(path) == "" || filepath.Ext(path) == ".d"
 }
 
-// edit returns the commands that open a policy file at a line, and apply it.
-// A runtime does not say which conflist it read, and only it can apply one.
-func (e *exam) edit(at policy.Origin) string {
+// edit returns the commands that open a network's policy file at a line, and apply it.
+func (e *exam) edit(network string, at policy.Origin) string {
 	if at.File == "" || at.File == config.ConflistOrigin {
-		return `find /etc/cni/net.d -type f -exec grep -q '"ip-masq"' {} ';' -exec ${EDITOR:-vi} {} ';'`
+		return e.editConflistOf(network)
 	}
 	if strings.HasPrefix(filepath.Base(at.File), mirrored) {
 		return editConfigMap
@@ -62,19 +64,26 @@ func (e *exam) edit(at policy.Origin) string {
 	return fmt.Sprintf("${EDITOR:-vi} +%d %s && %s", max(at.Line, 1), words.Quote(at.File), e.command("sync"))
 }
 
-// conflistOf returns the path of a network's file, or "".
-func (e *exam) conflistOf(network string) string {
+// conflistOf returns a network's file. A runtime does not say which it read, so it goes by the name.
+func (e *exam) conflistOf(network string) (ConflistSurvey, bool) {
 	if i := slices.IndexFunc(e.Conflists, func(c ConflistSurvey) bool { return c.Name == network }); i >= 0 {
-		return e.Conflists[i].Path
+		return e.Conflists[i], true
 	}
-	return ""
+	return ConflistSurvey{}, false
 }
 
+// editConflistOf names the source of a file that a program would write again.
 func (e *exam) editConflistOf(network string) string {
-	if path := e.conflistOf(network); path != "" {
-		return "${EDITOR:-vi} " + words.Quote(path)
+	list, found := e.conflistOf(network)
+	switch {
+	case !found:
+		return "# edit the conflist of network " + oneLine(network) + ", which is in none of the usual folders"
+	case strings.HasPrefix(list.Path, k3sFolder):
+		return "# k3s rewrites " + oneLine(list.Path) + ": edit a copy, and name that by --flannel-cni-conf"
+	case list.Flannel:
+		return "# flannel's pod rewrites " + oneLine(list.Path) + "\n# kubectl -n kube-flannel edit configmap kube-flannel-cfg"
 	}
-	return e.edit(policy.Origin{})
+	return "${EDITOR:-vi} " + words.Quote(list.Path)
 }
 
 // oneLine keeps text from ending the shell comment that it is put in.

@@ -8,7 +8,10 @@ import (
 
 	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/tools/trace"
 )
+
+const filterCheck = "filter"
 
 // blockage is what a forward chain does to a container's way out.
 type blockage struct {
@@ -21,17 +24,13 @@ type blockage struct {
 func blockageIn(base backend.BaseChain, s sender) (b blockage, found bool) {
 	hits, meetsPolicy := s.walk(base)
 	for _, h := range hits {
-		drops := h.rule().Effect == backend.Drops || h.rule().Effect == backend.Rejects
-		switch {
-		case h.match == notUnderstood:
-			b.doubtful = b.doubtful || !drops
-		case drops:
-			b.by = &h
-			return b, true
-		case h.rule().Effect == backend.Delegates:
-			b.doubtful = true
-		case h.rule().Effect == backend.Accepts:
+		switch effect := h.rule().Effect; {
+		case effect == backend.Accepts && h.isUnderstood():
 			return b, false
+		case effect == backend.Accepts, effect == backend.Delegates:
+			b.doubtful = true
+		case h.match != notUnderstood && (effect == backend.Drops || effect == backend.Rejects):
+			return blockage{by: &h, doubtful: b.doubtful || h.preceded}, true
 		}
 	}
 	return b, meetsPolicy && base.Drops
@@ -39,35 +38,55 @@ func blockageIn(base backend.BaseChain, s sender) (b blockage, found bool) {
 
 // checkFilters finds a forward chain that lets no connection out.
 func (e *exam) checkFilters() {
-	const check = "filter"
 	for _, base := range e.chainsAt(backend.Forwarding) {
-		var blocked []member
-		var first blockage
-		doubtful := false
+		var certain, doubtful []member
 		for _, m := range e.members {
-			b, found := blockageIn(base, e.leaving(m))
-			doubtful = doubtful || found && b.doubtful
-			if found && !b.doubtful {
-				if blocked = append(blocked, m); len(blocked) == 1 {
-					first = b
-				}
+			if b, found := blockageIn(base, e.leaving(m)); found && b.doubtful {
+				doubtful = append(doubtful, m)
+			} else if found {
+				certain = append(certain, m)
 			}
 		}
-		chain := fmt.Sprintf("chain %s (%s)", base.Name, base.Where)
-		switch {
-		case blocked == nil && doubtful:
-			e.add(OK, check, "not judged: "+chain+" drops what it does not accept, by matches that doctor cannot read; ip-masq trace shows what passes", "")
-		case blocked == nil:
-		case first.by == nil:
-			e.add(Warning, check, fmt.Sprintf("the policy of %s is to drop, and no rule lets %s out; accept the containers' traffic", chain, blocked[0].addr), admit(base, nil, blocked))
-		case first.by.isAimed():
-			e.add(Warning, check, fmt.Sprintf("a rule in %s drops all that %s sends out, which may be meant", chain, blocked[0].addr), e.traceFrom(blocked[0].addr))
-		default:
-			e.add(Warning, check, fmt.Sprintf("%s drops or rejects what it has not accepted, and no rule lets %s out; accept the containers' traffic", chain, blocked[0].addr),
-				admit(base, &first.by.path[0], blocked))
+		if certain != nil {
+			e.reportBlocked(base, certain, fmt.Sprintf("no rule lets %s out", certain[0].addr))
+			continue
+		}
+		dropped := slices.DeleteFunc(onePerSubnet(doubtful), func(m member) bool { return !e.dropsProbe(base, m.addr) })
+		if len(dropped) > 0 {
+			e.reportBlocked(base, dropped, fmt.Sprintf("a trace from %s to %s is dropped", dropped[0].addr, anywhere(dropped[0].addr)))
+		} else if doubtful != nil {
+			e.add(OK, filterCheck, fmt.Sprintf("not judged: chain %s (%s) drops what it does not accept, by matches that doctor cannot read; ip-masq trace shows what passes",
+				base.Name, base.Where), "")
 		}
 	}
-	e.otherwise(check, "no forward chain shuts a container in")
+	e.otherwise(filterCheck, "no forward chain drops all that a container sends out")
+}
+
+// dropsProbe reports whether a trace ends in a chain's table.
+func (e *exam) dropsProbe(base backend.BaseChain, from netip.Addr) bool {
+	story := e.probe(from, anywhere(from))
+	switch {
+	case story == nil || story.Outcome != trace.Dropped:
+		return false
+	case story.Rule == nil:
+		// The kernel names no rule in iptables-legacy. A packet with a way out has come to the forward hook.
+		return base.RuleSet.Backend == backend.IPTablesLegacy && story.OutInterface != ""
+	}
+	return story.Rule.Table == base.Table || base.RuleSet.Backend == backend.IPTablesNFT && strings.HasSuffix(story.Rule.Table, " "+base.Table)
+}
+
+func (e *exam) reportBlocked(base backend.BaseChain, all []member, proof string) {
+	const advice = "; unless that is meant, accept the containers' traffic"
+	chain := fmt.Sprintf("chain %s (%s)", base.Name, base.Where)
+	first, _ := blockageIn(base, e.leaving(all[0]))
+	switch {
+	case first.by == nil:
+		e.add(Warning, filterCheck, fmt.Sprintf("the policy of %s is to drop, and %s%s", chain, proof, advice), admit(base, nil, all))
+	case first.by.isAimed():
+		e.add(Warning, filterCheck, fmt.Sprintf("a rule in %s drops what %s sends out, which may be meant", chain, all[0].addr), e.traceFrom(all[0].addr))
+	default:
+		e.add(Warning, filterCheck, fmt.Sprintf("%s drops or rejects what it has not accepted, and %s%s", chain, proof, advice), admit(base, &first.by.path[0], all))
+	}
 }
 
 // isAimed reports whether a rule picks its senders, and so is no catch-all.
@@ -78,9 +97,9 @@ func (h hit) isAimed() bool {
 // admit returns the commands that accept containers' connections, their replies
 // and their host ports. The new rules go just before the one that drops, or last,
 // so that every other rule holds as before.
-func admit(base backend.BaseChain, before *backend.OtherRule, blocked []member) string {
+func admit(base backend.BaseChain, before *backend.OtherRule, all []member) string {
 	var lines []string
-	for _, m := range blocked {
+	for _, m := range all {
 		rules := nftAdmissions(base, before, m.subnet)
 		if base.Command != "" {
 			rules = iptablesAdmissions(base, before, m.subnet)
@@ -115,33 +134,4 @@ func nftAdmissions(base backend.BaseChain, before *backend.OtherRule, subnet net
 		commands = append(commands, "nft "+words.Quote(fmt.Sprintf("%s %s %s accept", start, ip, fmt.Sprintf(match, subnet))))
 	}
 	return commands
-}
-
-// checkTracking finds the rules that keep containers out of conntrack, and so out of NAT.
-func (e *exam) checkTracking() {
-	const check = "tracking"
-	for _, base := range e.chainsAt(backend.BeforeConntrack) {
-		var removals []string
-		var example netip.Addr
-		doubtful := false
-		for _, m := range e.members {
-			hits, _ := e.leaving(m).walk(base)
-			for _, h := range hits {
-				switch {
-				case h.rule().Effect != backend.Untracks:
-				case h.match == notUnderstood:
-					doubtful = true
-				case m.policy.Masquerade:
-					removals, example = appendNew(removals, h.rule().Remove), m.addr
-				}
-			}
-		}
-		if removals != nil {
-			e.add(Warning, check, fmt.Sprintf("a NOTRACK rule (%s) keeps %s out of conntrack, so nothing can masquerade it; turn that off in the program that made the rule, and then",
-				base.Where, example), strings.Join(removals, "\n"))
-		} else if doubtful {
-			e.add(OK, check, fmt.Sprintf("not judged: a NOTRACK rule (%s) has a match that doctor cannot read; ip-masq trace shows whether it takes a connection", base.Where), "")
-		}
-	}
-	e.otherwise(check, "no NOTRACK rule keeps a container from being masqueraded")
 }

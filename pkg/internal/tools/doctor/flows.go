@@ -37,7 +37,7 @@ func (e *exam) checkFlows() {
 		story, err := trace.Run(e.Snapshot, c.Source.String(), c.Flow)
 		switch {
 		case err != nil:
-			e.add(Fault, flowsCheck, fmt.Sprintf("%s. It may be older than the policy; no trace can tell here: %v", c, err), "# "+e.command("sync --flush-conntrack"))
+			e.add(Warning, flowsCheck, fmt.Sprintf("%s. It may be older than the policy; no trace can tell here: %v", c, err), "# "+e.command("sync --flush-conntrack"))
 		case story.Expected.Verdict == policy.Yield:
 		case story.Outcome == trace.Dropped || story.Agrees:
 			older = append(older, c.String())
@@ -65,7 +65,7 @@ func (e *exam) traceOf(c contradiction) string {
 	return e.command(fmt.Sprintf("trace --protocol %s %s %s", protocol, c.Source, words.Quote(netip.AddrPortFrom(c.Destination, c.Port).String())))
 }
 
-// findContradictions returns one for each destination and wrong source.
+// findContradictions returns one for each destination and due source. On its way it notes who else is translated.
 func (e *exam) findContradictions() (found []contradiction, more bool, err error) {
 	members := map[netip.Addr]member{}
 	for _, m := range e.members {
@@ -76,6 +76,9 @@ func (e *exam) findContradictions() (found []contradiction, more bool, err error
 	}
 	err = conntrack.Each(func(f conntrack.Flow) {
 		m, isOurs := members[f.Original.Source.Addr()]
+		if !isOurs {
+			e.noteTranslated(f)
+		}
 		// DNATed connections are the ones that carry a yieldMark.
 		if !isOurs || f.DNATed || more {
 			return
@@ -90,6 +93,17 @@ func (e *exam) findContradictions() (found []contradiction, more bool, err error
 		}
 	})
 	return found, more, err
+}
+
+func (e *exam) noteTranslated(f conntrack.Flow) {
+	const most = 256
+	from := f.Original.Source.Addr()
+	if f.DNATed || from == f.Reply.Destination.Addr() || len(e.translated) == most {
+		return
+	}
+	if !slices.ContainsFunc(e.translated, func(s sender) bool { return s.addr == from }) {
+		e.translated = append(e.translated, sender{addr: from, in: links.Toward(from), unmarked: policy.Default().YieldMark})
+	}
 }
 
 func (m member) judge(f conntrack.Flow) (c contradiction, contradicts bool) {

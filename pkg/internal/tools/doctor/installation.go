@@ -18,21 +18,29 @@ const installCheck = "install"
 // ConflistSurvey is a network in the runtimes' usual folders.
 type ConflistSurvey struct {
 	conflist.Network
-	// DataDir is its entry's.
+	// DataDir is that of its entry, or of the entry after the meta-plugin that wraps it. It is "" with neither.
 	DataDir string
 	// Joinable is unset where an entry would do nothing, as on macvlan or in a meta-plugin.
 	Joinable bool
+	// IPMasq is set if its main plugin masquerades.
+	IPMasq  bool
+	Flannel bool
 }
 
 // addInstallation reads what is on disk outside the dataDir.
 func (survey *Survey) addInstallation() (err error) {
 	in := install.ForThisNode(nil)
-	for _, file := range in.Layout.Files() {
-		c := ConflistSurvey{Network: file.Network()}
-		if call, err := file.Call(nil); c.HasEntry && err == nil {
-			c.DataDir = filepath.Clean(call.DataDir)
-		}
+	files := in.Layout.Files()
+	// An entry after a meta-plugin serves its default network.
+	wrappers := slices.DeleteFunc(slices.Clone(files), func(f conflist.File) bool { return !f.Entry().Exists() || f.DelegatesCache() == "" })
+	for _, file := range files {
 		main := file.Main()
+		c := ConflistSurvey{Network: file.Network(), DataDir: dataDirOf(file), IPMasq: main.Masquerades(), Flannel: main.Type() == "flannel"}
+		for _, wrapper := range wrappers {
+			if !c.HasEntry && slices.ContainsFunc(wrapper.DefaultNetwork(), file.Is) {
+				c.HasEntry, c.DataDir = true, dataDirOf(wrapper)
+			}
+		}
 		c.Joinable = main.Exists() && main.Type() != "loopback" && main.NoEffect() == "" && file.DelegatesCache() == ""
 		survey.Conflists = append(survey.Conflists, c)
 	}
@@ -45,15 +53,22 @@ func (survey *Survey) addInstallation() (err error) {
 	return nil
 }
 
+func dataDirOf(file conflist.File) string {
+	if call, err := file.Call(nil); file.Entry().Exists() && err == nil {
+		return filepath.Clean(call.DataDir)
+	}
+	return ""
+}
+
 func (e *exam) checkInstallation() {
 	e.checkEntries()
 	e.checkDataDirs()
 	e.checkCopies()
 	e.checkWrapper()
 	e.checkNetavark()
-	inUse := len(e.Networks) > 0 || slices.ContainsFunc(e.Conflists, func(c ConflistSurvey) bool { return c.HasEntry })
+	inUse := len(e.Networks)+len(e.served()) > 0 || slices.ContainsFunc(e.Conflists, func(c ConflistSurvey) bool { return c.HasEntry })
 	if !inUse && !e.hasSaid(installCheck) {
-		e.add(Warning, installCheck, "ip-masq is not in use: no conflist in the usual folders has it, and no container has come through it", e.command("install --dry-run"))
+		e.add(Warning, installCheck, "ip-masq is not in use: no conflist in the usual folders has it, and no running container has its rules", e.command("install --dry-run"))
 	}
 	e.otherwise(installCheck, "no network in the usual folders lacks the entry, and no installed copy differs from this program")
 }
@@ -105,7 +120,7 @@ func (e *exam) checkCopies() {
 // checkWrapper is for a node with no allocation to judge by.
 func (e *exam) checkWrapper() {
 	if e.wrapperDir() != "" && !slices.ContainsFunc(e.Networks, NetworkSurvey.isWrapped) && len(e.findOn(nomadName)) == 0 {
-		e.add(Warning, installCheck, "the wrapper is installed, but no allocation has come through it yet. "+e.cniPathAdvice(), e.restartNomad())
+		e.add(Warning, installCheck, "the wrapper is installed, but no running allocation has come through it. "+e.cniPathAdvice(), e.restartNomad())
 	}
 }
 

@@ -34,7 +34,7 @@ func (e *exam) checkBackends() {
 		}
 		remedy := e.command("policy "+words.Quote(network.Name)) + " # shows where each setting is written"
 		if network.AutoCures {
-			remedy = e.writePolicy(network.Name, "zz-backend.yaml", "{backend: auto, comments: auto}")
+			remedy = e.writePolicy(network.Name, backendFile, "{backend: auto, comments: auto}")
 		}
 		e.add(Fault, check, fmt.Sprintf("network %s cannot add containers: %v", network.Name, network.Unusable), remedy)
 	}

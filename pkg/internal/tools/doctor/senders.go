@@ -85,17 +85,14 @@ func (e *exam) leaving(m member) sender {
 	return s
 }
 
-// traceFrom returns a trace that shows what the rules do to a container's packets.
-func (e *exam) traceFrom(addr netip.Addr) string {
-	return e.command("trace " + addr.String() + " " + anywhere(addr).String())
-}
-
-// anywhere returns a documentation address, to stand for the world at large.
-func anywhere(from netip.Addr) netip.Addr {
-	if from.Is6() {
-		return netip.MustParseAddr("2001:db8::1")
-	}
-	return netip.MustParseAddr("203.0.113.1")
+// trackedFor returns the kinds of packet that conntrack must see for a member's NAT to
+// work: its own, those of a neighbour behind a Service, and the replies from outside.
+func (e *exam) trackedFor(m member) []sender {
+	out := e.leaving(m)
+	neighbour, reply := out, out
+	neighbour.out, neighbour.to = m.in, m.addr
+	reply.addr, reply.in = anywhere(m.addr), out.out
+	return []sender{out, neighbour, reply}
 }
 
 func appendNew[T comparable](list []T, item T) []T {

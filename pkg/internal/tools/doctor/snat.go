@@ -31,7 +31,7 @@ func (e *exam) checkSNAT() {
 				continue
 			}
 			said[entry.To] = true
-			remedy := e.edit(entry.Origin)
+			remedy := e.edit(m.record.Network, entry.Origin)
 			if entry.Layer == policy.RequestLayer {
 				trouble, remedy = trouble+". The container at "+m.addr.String()+" asked for it", e.traceFrom(m.addr)
 			}

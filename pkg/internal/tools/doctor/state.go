@@ -19,10 +19,10 @@ func (e *exam) checkPolicies() {
 			if bad, ok := errors.AsType[*config.Error](n.Fault); ok {
 				at = bad.Origin
 			}
-			e.add(Fault, check, fmt.Sprintf("network %s stays on its last good policy: %v", n.Name, n.Fault), e.edit(at))
+			e.add(Fault, check, fmt.Sprintf("network %s stays on its last good policy: %v", n.Name, n.Fault), e.edit(n.Name, at))
 		} else {
 			for _, warning := range n.Current.Warnings {
-				e.add(Warning, check, fmt.Sprintf("network %s: %s", n.Name, warning), e.edit(warning.Origin))
+				e.add(Warning, check, fmt.Sprintf("network %s: %s", n.Name, warning), e.edit(n.Name, warning.Origin))
 			}
 		}
 		if n.Outdated > 0 {

@@ -17,6 +17,8 @@ type sender struct {
 	// out, if set, narrows them to those that leave by this link for a
 	// destination that no rule names.
 	out string
+	// to, if set, is their destination instead.
+	to netip.Addr
 	// unmarked holds the bits that their mark does not have.
 	unmarked uint32
 }
@@ -39,7 +41,11 @@ type hit struct {
 	// spared holds the destinations that earlier rules keep from it.
 	spared []netip.Prefix
 	match  match
+	// preceded is set if an earlier rule may take connections from it, and it is not known which.
+	preceded bool
 }
+
+func (h hit) isUnderstood() bool { return h.match != notUnderstood && !h.preceded }
 
 func (h hit) rule() backend.OtherRule { return h.path[len(h.path)-1] }
 
@@ -61,6 +67,8 @@ type walker struct {
 	chains map[string][]backend.OtherRule
 	hits   []hit
 	steps  int
+	// accepted narrows all that follows an ACCEPT, which ends more than its own chain.
+	accepted hit
 }
 
 // chain reports whether it settles every connection that enters it.
@@ -71,12 +79,12 @@ func (w *walker) chain(name string, way hit) (settled bool) {
 		if w.steps--; own == matchesNone || rule.Effect == "" {
 			continue
 		}
-		here := hit{path: append(slices.Clip(way.path), rule), spared: way.spared, match: max(way.match, own)}
+		here := hit{path: append(slices.Clip(way.path), rule), spared: way.spared, match: max(way.match, own), preceded: way.preceded}
 		ends := rule.Effect != backend.Returns && rule.Effect != backend.Untracks
 		switch {
 		case rule.Effect == backend.Returns:
 		case rule.Next == "":
-			w.hits = append(w.hits, here)
+			w.add(here)
 		case w.steps > 0:
 			ends = w.chain(rule.Next, here)
 		default:
@@ -87,12 +95,26 @@ func (w *walker) chain(name string, way hit) (settled bool) {
 		if own == matchesAll && (ends || returns) {
 			return ends && !someReturned
 		}
-		if returns || rule.Effect == backend.Accepts && len(way.path) > 0 {
-			someReturned = someReturned || returns
-			way = way.past(rule, own)
+		if returns {
+			someReturned, way = true, way.past(rule, own)
 		}
 	}
 	return false
+}
+
+func (w *walker) add(h hit) {
+	alone := h
+	h.spared, h.preceded = slices.Concat(h.spared, w.accepted.spared), h.preceded || w.accepted.preceded
+	w.hits = append(w.hits, h)
+	if effect := h.rule().Effect; effect != backend.Accepts && effect != backend.Delegates {
+		return
+	}
+	narrowed := func(jump backend.OtherRule) bool { return w.test(jump) != matchesAll }
+	if !alone.isUnderstood() || slices.ContainsFunc(h.path[:len(h.path)-1], narrowed) {
+		w.accepted.preceded = true
+	} else {
+		w.accepted = w.accepted.past(h.rule(), h.match)
+	}
 }
 
 // past narrows the rest of a chain by a rule that takes some connections out of it.
@@ -101,7 +123,7 @@ func (h hit) past(rule backend.OtherRule, own match) hit {
 	if byDestinationAlone {
 		h.spared = append(slices.Clip(h.spared), rule.Destinations[0].Prefix)
 	} else {
-		h.match = notUnderstood
+		h.preceded = true
 	}
 	return h
 }
@@ -120,11 +142,16 @@ func (s sender) test(rule backend.OtherRule) match {
 }
 
 func (s sender) testWayOut(rule backend.OtherRule) match {
-	namesDestination := slices.ContainsFunc(rule.Destinations, func(t backend.PrefixTest) bool { return !t.Negated && t.Prefix.Bits() > 0 })
+	isForOthers := slices.ContainsFunc(rule.Destinations, func(t backend.PrefixTest) bool {
+		if s.to.IsValid() {
+			return t.Prefix.Contains(s.to) == t.Negated
+		}
+		return !t.Negated && t.Prefix.Bits() > 0
+	})
 	switch {
 	case s.out == "" && (rule.Destinations != nil || rule.Out != nil || rule.IPsec):
 		return matchesSome
-	case s.out != "" && (namesDestination || rule.IPsec || !passes(rule.Out, s.out)):
+	case s.out != "" && (isForOthers || rule.IPsec || !passes(rule.Out, s.out)):
 		return matchesNone
 	}
 	return matchesAll
@@ -176,7 +203,7 @@ func (h hit) author(base backend.BaseChain) string {
 	switch {
 	case named.IsValid():
 		return "a rule for " + named.String()
-	case h.match == notUnderstood:
+	case !h.isUnderstood():
 		return "a rule"
 	}
 	return "a catch-all"

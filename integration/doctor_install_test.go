@@ -1,0 +1,151 @@
+package integration_test
+
+import (
+	"strings"
+
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+
+	"ip-masq/integration/lab"
+)
+
+var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
+	network := clinicNetwork(lab.Nftables, `{}`)
+	stock := network.Without("ip-masq")
+	const writeExemptions = "mkdir " + lab.PolicyDir + "; echo '" + exempting + "' >" + lab.PolicyDir + "/exempt.json"
+
+	It("D1: says that an unused node is so, and leaves it as it was", func() {
+		node := newNode(lab.Nftables)
+		Expect(node.HideInstallations()).To(Succeed())
+		before := must(node.Rules())
+		Expect(complaints(node)).To(ConsistOf(beFinding("warning", "install", "is not in use")))
+		Expect(node.Rules()).To(Equal(before))
+		Expect(node.Glob("/var/lib/cni/*")).To(BeEmpty())
+	})
+
+	It("D1: asks for the conflist where it finds none", func() {
+		c := newClinic(lab.Nftables, stock, "rm '"+clinicConflist+"'")
+		Expect(c.try(c.find("warning", "install", "is not in use"), "").Stderr).To(ContainSubstring("--conflist"))
+	})
+
+	It("D1: joins a network that has no entry", func() {
+		c := newClinic(lab.Nftables, stock, writeExemptions)
+		c.cure("warning", "install", "has no ip-masq entry")
+		expectExempting(c.web)
+	})
+
+	It("D1: finds a conflist that has lost our entry, and then the containers that started so", func() {
+		c := newClinic(lab.Nftables, network, writeExemptions)
+		c.write(clinicConflist, stock.JSON())
+		Expect(complaints(c.Node)).To(ConsistOf(beFinding("warning", "install", "has lost its ip-masq entry")))
+		bare := must(c.RunContainer("bare", stock))
+		expectUntranslated(bare)
+		c.cure("fault", "containers", "no rules for "+bare.V4())
+		expectExempting(bare)
+	})
+
+	It("D1: finds them too if the conflist is in no usual folder", func() {
+		c := newClinic(lab.Nftables, network, writeExemptions, "rm '"+clinicConflist+"'")
+		bare := must(c.RunContainer("bare", stock))
+		c.write("/run/pods.conflist", stock.JSON())
+		found := c.find("fault", "containers", "in none of the usual folders")
+		c.paste(diagnosis{Remedy: strings.NewReplacer("# ", "", "FILE", "/run/pods.conflist").Replace(found.Remedy)}, "")
+		c.expectContent()
+		expectExempting(bare)
+	})
+
+	DescribeTable("D1: says that podman uses netavark", func(path, content string) {
+		c := newClinic(lab.Nftables, network)
+		Expect(c.EmptyFolders("/etc/containers", "/var/lib/containers")).To(Succeed())
+		c.write(path, content)
+		c.expectContent()
+		must(c.RunContainer("pod", lab.NewNetwork("netavark", lab.Bridge("podman0", "10.88.0.0/16"))))
+		c.paste(c.find("warning", "install", "uses netavark"), "")
+	},
+		Entry("by its own choice", "/var/lib/containers/storage/defaultNetworkBackend", "netavark"),
+		Entry("by a setting", "/etc/containers/containers.conf", "[network]\nnetwork_backend = \"netavark\"\n"),
+	)
+
+	It("replaces a copy of another version", func() {
+		c := newClinic(lab.Nftables, network)
+		c.write("/opt/cni/bin/ip-masq", "#!/bin/sh\n")
+		c.cure("warning", "install", "another version or build")
+		c.sh("cmp /opt/cni/bin/ip-masq " + c.Binary)
+	})
+
+	It("points to a second dataDir", func() {
+		c := newClinic(lab.Nftables, network)
+		c.write(confDir+"20-other.conflist", otherPods(lab.Nftables, `{"dataDir": "/var/lib/cni/other"}`).JSON())
+		result := c.try(c.find("warning", "install", "records are kept in /var/lib/cni/other"), "")
+		Expect(result.Stdout).To(ContainSubstring("this report is of /var/lib/cni/other"))
+	})
+
+	Context("on a Nomad client", func() {
+		var c *clinic
+		nomad := nomadBridge()
+		nomad.Name, nomad.Plugins[1]["bridge"] = "nomad", "nomad"
+		BeforeEach(func() {
+			c = newEmptyClinic(lab.Nftables, nomad)
+			c.sh(writeExemptions + "; rm '" + clinicConflist + "'")
+		})
+		installWrapper := func() { Expect(c.Tool("install", "--nomad").Err()).To(Succeed()) }
+		// restartAgent follows the advice. Nomad then sends a CHECK for each allocation.
+		restartAgent := func(advice diagnosis) {
+			GinkgoHelper()
+			_, after, _ := strings.Cut(advice.Remedy, `cni_path = "`)
+			path, _, _ := strings.Cut(after, `"`)
+			c.CNIPath = strings.Split(path, ":")
+			for _, running := range []*lab.Container{c.web, c.db} {
+				// portmap's own CHECK fails for a dual-stack container.
+				Expect(running.Check(nomad.Without("firewall").Without("portmap"))).To(Succeed())
+			}
+		}
+
+		It("D1, D9: finds that cni_path is not set, and then gives advice that needs no conflist", func() {
+			installWrapper()
+			c.find("warning", "install", "no running allocation has come through it")
+			c.admit()
+			found := c.find("fault", "containers", "Nomad does not use the wrapper")
+			c.paste(found, "")
+			restartAgent(found)
+			expectExempting(c.web)
+
+			older := complaints(c.Node)
+			Expect(older).To(HaveEach(And(beFinding("warning", "masqueraders", "older than the wrapper"),
+				HaveField("Remedy", HavePrefix("# nomad alloc stop ")), Not(HaveField("Message", ContainSubstring(`"ipMasq"`))))))
+			c.paste(older[0], "")
+			for _, running := range []*lab.Container{c.web, c.db} {
+				Expect(running.Del(nomad)).To(Succeed())
+				Expect(running.Kill()).To(Succeed())
+			}
+			c.sh("rm /var/run/cni/nomad/last_reserved_ip.*")
+			c.admit()
+			c.expectUnharmed()
+			c.expectContent()
+		})
+
+		It("D1: puts back a wrapper that has gone", func() {
+			installWrapper()
+			c.CNIPath = []string{"/opt/cni/ip-masq", "/opt/cni/bin"}
+			c.admit()
+			c.sh("rm -r /opt/cni/ip-masq")
+			must(c.RunContainer("bare", nomad))
+			c.paste(c.find("fault", "containers", "the wrapper is not in its place"), "")
+			expectExempting(must(c.RunContainer("next", nomad)))
+		})
+
+		It("only warns of bridge-mode jobs beside a conflist of the same name", func() {
+			chained := nomadBridge()
+			chained.Name, chained.Plugins[1]["bridge"], chained.Plugins[1]["ipMasq"] = "nomad", "nomad", false
+			chained.Plugins = append(chained.Plugins, lab.Nftables.Plugin(`{}`))
+			c.write("/opt/cni/config/nomad.conflist", chained.JSON())
+			c.admit()
+			must(c.RunContainer("chained", chained))
+			found := complaints(c.Node)
+			Expect(found).To(ConsistOf(beFinding("warning", "containers", `mode = "bridge"`)))
+			c.paste(found[0], "")
+			restartAgent(c.find("fault", "containers", "Nomad does not use the wrapper"))
+			expectExempting(c.web)
+		})
+	})
+})

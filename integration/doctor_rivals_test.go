@@ -1,0 +1,265 @@
+package integration_test
+
+import (
+	"fmt"
+	"net"
+	"strings"
+
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+	"github.com/vishvananda/netlink"
+
+	"ip-masq/integration/lab"
+)
+
+// nativeNAT returns a command that makes another program's source NAT chain.
+func nativeNAT(priority int, rules string) string {
+	return fmt.Sprintf(`nft 'table ip theirs { chain out { type nat hook postrouting priority %d; %s; }; }'`, priority, rules)
+}
+
+// addIPSet makes a set as the ipset program would.
+func addIPSet(node *lab.Node, name, kind string, entries ...netlink.IPSetEntry) {
+	GinkgoHelper()
+	Expect(node.Do(func() error {
+		err := netlink.IpsetCreate(name, kind, netlink.IpsetCreateOptions{})
+		for i := 0; err == nil && i < len(entries); i++ {
+			err = netlink.IpsetAdd(name, &entries[i])
+		}
+		return err
+	})).To(Succeed())
+}
+
+var _ = onEachBackend("doctor", func(backend lab.Backend) {
+	var c *clinic
+	BeforeEach(func() { c = newClinic(backend, clinicNetwork(backend, exempting)) })
+	// addRules lets a sync put our jumps back in their places.
+	addRules := func(script string) {
+		GinkgoHelper()
+		c.sh(script)
+		Expect(c.Tool("sync").Err()).To(Succeed())
+	}
+
+	DescribeTable("names a masquerader that our exemptions beat", func(author, rules string) {
+		addRules(rules)
+		Expect(c.web.SeenBy(exemptV4)).To(Equal(podV4))
+		found := c.find("warning", "masqueraders", author+" (")
+		Expect(found.Message).To(ContainSubstring("our exemptions win"))
+		Expect(found.Remedy).To(Or(HaveSuffix("-j MASQUERADE"), HavePrefix("nft 'delete rule")), "it deletes no jump")
+		c.paste(found, "")
+		c.expectContent()
+		expectExempting(c.web)
+	},
+		Entry("a catch-all", "a catch-all", `iptables -t nat -A POSTROUTING -m comment --comment "it's \"ours\"; \$(false)" -j MASQUERADE`),
+		Entry("one in nftables", "a catch-all", nativeNAT(110, `oifname "eth0" counter masquerade`)),
+		Entry("flannel", "flannel", `iptables -t nat -N FLANNEL-POSTRTG
+			iptables -t nat -A FLANNEL-POSTRTG -s 10.244.0.0/16 ! -d 224.0.0.0/4 -j MASQUERADE
+			iptables -t nat -A POSTROUTING -m comment --comment "flanneld masq" -j FLANNEL-POSTRTG`),
+		Entry("ip-masq-agent", "ip-masq-agent", `iptables -t nat -N IP-MASQ-AGENT
+			iptables -t nat -A IP-MASQ-AGENT -j MASQUERADE
+			iptables -t nat -A POSTROUTING -m addrtype ! --dst-type LOCAL -j IP-MASQ-AGENT`),
+		Entry("Docker", "Docker", `iptables -t nat -A POSTROUTING -s 10.244.0.0/16 ! -o docker0 -j MASQUERADE`),
+	)
+
+	It("does not blame rules that cover no container", func() {
+		addRules(`
+			iptables -t nat -A POSTROUTING -s 172.17.0.0/16 ! -o docker0 -j MASQUERADE
+			iptables -t nat -A POSTROUTING -o docker0 -m addrtype --src-type LOCAL -j MASQUERADE
+			iptables -t nat -A POSTROUTING ! -s 10.244.0.0/16 -j MASQUERADE
+			iptables -t nat -A POSTROUTING -m mark --mark 0x4000/0x4000 -j MASQUERADE`)
+		c.expectContent()
+		c.find("ok", "masqueraders", "no other rule masquerades")
+	})
+
+	It("D2: has no finding for kube-proxy's IPVS rule, wherever its jump stands", func() {
+		addIPSet(c.Node, "KUBE-LOOP-BACK", "hash:ip,port,ip")
+		c.sh("iptables -t nat -I KUBE-POSTROUTING -m set --match-set KUBE-LOOP-BACK dst,dst,src -j MASQUERADE")
+		c.expectContent()
+		c.find("ok", "masqueraders", "not judged: kube-proxy (")
+		c.sh("iptables -t nat -D POSTROUTING -j KUBE-POSTROUTING; iptables -t nat -I POSTROUTING -j KUBE-POSTROUTING")
+		Expect(complaints(c.Node)).NotTo(ContainElement(HaveField("Check", "masqueraders")))
+	})
+
+	DescribeTable("neither blames nor clears a rule that it cannot read", func(rules string) {
+		addIPSet(c.Node, "pools", "hash:net",
+			netlink.IPSetEntry{IP: net.IPv4(10, 244, 0, 0).To4(), CIDR: 16}, netlink.IPSetEntry{IP: net.IPv4(100, 96, 0, 0).To4(), CIDR: 11})
+		addRules(rules)
+		expectExempting(c.web)
+		c.expectContent()
+		Expect(c.find("ok", "masqueraders", "not judged").Message).To(ContainSubstring("ip-masq trace"))
+	},
+		Entry("D2: a hairpin by a set in nftables", nativeNAT(50, "ip saddr . ip daddr { 10.244.1.9 . 10.244.1.9 } masquerade")),
+		Entry("D3: an SNAT on a mark", "iptables -t nat -A POSTROUTING -m mark --mark 0x40 -j SNAT --to-source 192.0.2.77"),
+		Entry("D3: the same in nftables", nativeNAT(100, "meta mark 0x40 snat to 192.0.2.77")),
+		Entry("D4: Calico's sets", `iptables -t nat -N cali-POSTROUTING; iptables -t nat -A POSTROUTING -j cali-POSTROUTING
+			iptables -t nat -A cali-POSTROUTING -m set --match-set pools src -m set ! --match-set pools dst -j MASQUERADE`),
+		Entry("D4: the same in nftables", nativeNAT(110, "ip saddr 10.244.0.0/16 ip daddr != { 10.244.0.0/16, 100.96.0.0/11 } masquerade")),
+		Entry("a catch-all after an ACCEPT by a set", nativeNAT(50, "ip daddr { 10.0.0.0/8, 100.96.0.0/11 } accept; masquerade")),
+		Entry("a rule for one port", "iptables -t nat -A POSTROUTING -p tcp --dport 25 -j MASQUERADE"),
+	)
+
+	It("finds an nftables rule that beats ours", func() {
+		c.sh(`nft 'add table inet rival; add chain inet rival out { type nat hook postrouting priority 50; }; add rule inet rival out meta nfproto ipv4 masquerade'`)
+		Expect(c.web.SeenBy(exemptV4)).To(Equal(lab.NodeV4))
+		c.cure("fault", "masqueraders", "priority 50) beats our exemptions")
+		expectExempting(c.web)
+	})
+
+	It("finds an ACCEPT in another table that our masquerade overrides", func() {
+		const tunnel = "10.77.0.9"
+		c.sh(nativeNAT(90, "ip daddr 10.77.0.0/16 accept"))
+		Expect(c.web.SeenBy(tunnel)).To(Equal(lab.NodeV4))
+		c.cure("warning", "accept", "spares 10.77.0.0/16 from NAT")
+		Expect(c.web.SeenBy(tunnel)).To(Equal(podV4))
+	})
+})
+
+var _ = onBackends([]lab.Backend{lab.NFT, lab.Legacy}, "doctor", func(backend lab.Backend) {
+	network := clinicNetwork(backend, exempting)
+	inOtherVariant := map[lab.Backend]string{lab.NFT: "iptables-legacy", lab.Legacy: "iptables-nft"}[backend] + " -t nat -A POSTROUTING -o eth0 -j MASQUERADE"
+
+	It("finds a rule that was put ahead of our jump", func() {
+		c := newClinic(backend, network)
+		c.sh("iptables -t nat -I POSTROUTING -o eth0 -j MASQUERADE")
+		Expect(c.web.SeenBy(exemptV4)).To(Equal(lab.NodeV4))
+		c.paste(c.find("fault", "masqueraders", "ahead of our jump"), "")
+		Expect(complaints(c.Node)).To(ConsistOf(HaveField("Message", ContainSubstring("our exemptions win"))))
+		expectExempting(c.web)
+	})
+
+	It("finds a masquerader in the other variant's table", needsRealIptables, func() {
+		c := newClinic(backend, network)
+		c.sh(inOtherVariant)
+		Expect(c.web.SeenBy(exemptV4)).To(Equal(lab.NodeV4))
+		c.cure("fault", "masqueraders", "is in another NAT table")
+		expectExempting(c.web)
+	})
+
+	It("only warns of one there that a packet shows to lose", needsRealIptables, func() {
+		c := &clinic{Node: newNode(backend), network: network}
+		c.sh(inOtherVariant)
+		c.furnish()
+		c.admit()
+		expectExempting(c.web)
+		found := complaints(c.Node)
+		Expect(found).To(ConsistOf(beFinding("warning", "masqueraders", "is in another NAT table")))
+		c.paste(found[0], "")
+		expectExempting(c.web)
+		next := must(c.RunContainer("next", network))
+		expectExempting(next)
+		Expect(c.Run("nft", "list", "table", "inet", "cni_ip_masq")).To(ContainSubstring(next.V4()))
+	})
+
+	It("lets an ACCEPT in our own table be, since it holds", func() {
+		c := newClinic(backend, network)
+		c.sh("iptables -t nat -I POSTROUTING 2 -d 10.77.0.0/16 -j ACCEPT")
+		Expect(c.web.SeenBy("10.77.0.9")).To(Equal(podV4))
+		c.expectContent()
+	})
+})
+
+var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
+	network := clinicNetwork(lab.Nftables, exempting)
+
+	It("sees that a rule which comes first spares what is exempt", func() {
+		c := newClinic(lab.Nftables, network, nativeNAT(50, "ip daddr 10.0.0.0/8 accept; ip daddr 10.0.0.0/8 drop; masquerade"))
+		expectExempting(c.web)
+		c.find("ok", "masqueraders", "spares what they exempt")
+		Expect(complaints(c.Node)).NotTo(ContainElement(HaveField("Check", "masqueraders")))
+	})
+
+	It("traces a rule that it cannot read, and deletes nothing", func() {
+		c := newClinic(lab.Nftables, network, nativeNAT(50, "ip daddr { 10.240.0.0/16, 100.96.0.0/11 } masquerade"))
+		Expect(c.diagnoseWithoutTrace()).To(ContainElement(beFinding("warning", "masqueraders", "trace an exempt destination")))
+		before := must(c.Run("nft", "list", "table", "ip", "theirs"))
+		result := c.try(c.find("fault", "masqueraders", "is seen as "+lab.NodeV4), "")
+		Expect(result.Stdout).To(ContainSubstring("masquerade in table ip theirs, chain out"))
+		Expect(c.Run("nft", "list", "table", "ip", "theirs")).To(Equal(before))
+	})
+
+	DescribeTable("D3: finds connections that contradict the policy, and the rule that takes them", func(to, words string) {
+		fixed := lab.Config{"snat": []lab.Config{{"to": lab.SpareV4, "destinations": []string{"198.18.0.0/24"}}}}.With(exempting)
+		c := newClinic(lab.Nftables, clinicNetwork(lab.Nftables, fixed.JSON()),
+			"iptables -t mangle -A PREROUTING -p udp -j MARK --or-mark 0x40", nativeNAT(50, "meta mark 0x40 oifname eth0 snat to 192.0.2.77"))
+		c.expectContent()
+		Expect(c.web.SeenAs(lab.Flow{Protocol: lab.UDP, To: to})).To(Equal("192.0.2.77"))
+		found := c.find("fault", "flows", "is seen as 192.0.2.77, "+words+", and so would a new one be, by snat in table ip theirs")
+		Expect(c.try(found, "").Stdout).To(ContainSubstring("Seen as:  192.0.2.77"))
+	}, Entry("an exemption", exemptV4, "not "+podV4), Entry("an snat entry", "198.18.0.9", "not "+lab.SpareV4))
+
+	It("does not blame the policy for connections that are older than it", func() {
+		c := newClinic(lab.Nftables, network)
+		talkTo := func(host int) { openFlow(c.web, lab.Flow{To: fmt.Sprint("198.18.0.", host)}) }
+		exempt := func(prefix string) {
+			c.write(policyFile, "nonMasqueradeCIDRs: ["+prefix+"]")
+			Expect(c.Tool("sync").Err()).To(Succeed())
+		}
+		for host := 1; host <= 9; host++ {
+			talkTo(host)
+		}
+		exempt("198.18.0.1")
+		c.expectContent()
+		c.find("ok", "flows", "began under other rules")
+		var untraced diagnosis
+		Expect(c.diagnoseWithoutTrace()).To(ContainElement(beFinding("warning", "flows", "no trace can tell"), &untraced))
+		c.paste(untraced, "")
+
+		exempt("198.18.0.0/24")
+		c.paste(c.find("warning", "flows", "than the 8 that were traced"), "")
+	})
+
+	DescribeTable("keeps a masquerader that others rely on", func(use func(*clinic)) {
+		c := newClinic(lab.Nftables, network, "iptables -t nat -A POSTROUTING -o eth0 -j MASQUERADE")
+		c.find("warning", "masqueraders", "If nothing else relies on it")
+		use(c)
+		c.expectContent()
+		c.find("ok", "masqueraders", "other connections rely on it")
+	},
+		Entry("a container of another network", func(c *clinic) { startWithout(c.Node, "guest", otherPods(lab.Nftables, `{}`)) }),
+		Entry("a machine behind the node", func(c *clinic) {
+			Expect(c.Outside.SeenAs(lab.Flow{From: "172.31.0.7", To: "198.18.0.9"})).NotTo(BeEmpty())
+		}),
+		Entry("the node itself", func(c *clinic) { Expect(c.SeenAs(lab.Flow{From: gatewayV4, To: elsewhereV4})).To(Equal(lab.NodeV4)) }),
+	)
+
+	DescribeTable("names bridge's ipMasq, and leaves running containers their rules", func(rulesIn string) {
+		c := newClinic(lab.Nftables, publishing(lab.Nftables, rulesIn, exempting))
+		found := complaints(c.Node)
+		Expect(found).To(HaveEach(beFinding("warning", "masqueraders", "bridge's ipMasq (")))
+		c.paste(found[0], network.JSON())
+		c.expectContent()
+		expectExempting(c.web)
+		Expect(c.web.Del(c.network)).To(Succeed())
+	}, Entry(nil, "iptables"), Entry(nil, "nftables"))
+
+	DescribeTable("names the source of a conflist that a program rewrites", func(path, source string) {
+		c := newClinic(lab.Nftables, publishing(lab.Nftables, "nftables", exempting))
+		Expect(c.EmptyFolders("/var/lib/rancher")).To(Succeed())
+		c.sh("rm '" + clinicConflist + "'")
+		text := lab.NewNetwork("pods", lab.Config{"type": "flannel"}, lab.Nftables.Plugin(exempting)).JSON()
+		c.write(path, text)
+		found := c.find("warning", "masqueraders", "in flannel's delegate")
+		Expect(found.Remedy).To(ContainSubstring(source))
+		c.paste(found, "")
+		Expect(c.ReadFile(path)).To(Equal(text))
+	},
+		Entry("flannel's", confDir+"10-flannel.conflist", "configmap kube-flannel-cfg"),
+		Entry("k3s's", "/var/lib/rancher/k3s/agent/etc/cni/net.d/10-flannel.conflist", "--flannel-cni-conf"),
+	)
+
+	It("finds the destinations of an ACCEPT for IPsec policies", func() {
+		c := newClinic(lab.Nftables, network, `
+			ip xfrm policy add src 10.244.0.0/16 dst 10.77.0.0/16 dir out tmpl src 192.0.2.1 dst 192.0.2.254 proto esp mode tunnel
+			iptables -t nat -A POSTROUTING -m policy --dir out --pol ipsec -j ACCEPT`)
+		c.cure("warning", "accept", "spares 10.77.0.0/16 from NAT")
+	})
+
+	It("edits the file of a network that reads no folder", func() {
+		c := newClinic(lab.Nftables, clinicNetwork(lab.Nftables, `{"configPaths": ["/etc/cni/only.yaml"]}`),
+			"echo {} >/etc/cni/only.yaml; iptables -t nat -A POSTROUTING -d 10.77.0.0/16 -j ACCEPT")
+		found := c.find("warning", "accept", "10.77.0.0/16")
+		_, addition, _ := strings.Cut(found.Remedy, "# add ")
+		c.paste(found, addition)
+		c.expectContent()
+		Expect(c.web.SeenBy("10.77.0.9")).To(Equal(podV4))
+	})
+})
