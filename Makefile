@@ -1,11 +1,15 @@
-VERSION ?= 0.1.0
+VERSION ?= 0.2.0
 # Static, so that it runs on any node and in an image that holds nothing else.
 GO_BUILD = CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X ip-masq/pkg/internal/base/buildinfo.Version=$(VERSION)'
 
-.PHONY: build plugins clean
+.PHONY: build build-kube plugins clean
 
 build:
 	$(GO_BUILD) -o bin/ip-masq ./plugins/ip-masq
+
+# The DaemonSet's second program. client-go takes minutes to compile, so build does not wait for it.
+build-kube:
+	$(GO_BUILD) -o bin/ip-masq-kube ./plugins/ip-masq-kube
 
 # The reference plugins that the demo and the tests chain with. Nomad sends
 # CHECK only to a bridge that reports its version.

@@ -29,7 +29,7 @@ spec:
       enableServiceLinks: false
       containers:
         - name: agent
-          image: localhost/ip-masq:0.1.0
+          image: localhost/ip-masq:0.2.0
           args:
             - agent
             - --host-root=/host

@@ -10,9 +10,9 @@ GOVULNCHECK = .cache/tools/govulncheck-$(GOVULNCHECK_VERSION)/govulncheck
 dist: $(NFPM)
 	scripts/need-packages jq:jq
 	rm -rf $(DIST_DIR)
-	set -e; for arch in $(DIST_ARCHES); do \
-		GOOS=linux GOARCH=$$arch GOARM=7 $(GO_BUILD) -buildvcs=false -o $(DIST_DIR)/ip-masq-linux-$$arch ./plugins/ip-masq; \
-	done
+	set -e; for arch in $(DIST_ARCHES); do for program in ip-masq ip-masq-kube; do \
+		GOOS=linux GOARCH=$$arch GOARM=7 $(GO_BUILD) -buildvcs=false -o $(DIST_DIR)/$$program-linux-$$arch ./plugins/$$program; \
+	done; done
 	VERSION=$(VERSION) NFPM=$(NFPM) scripts/package $(DIST_DIR) $(DIST_ARCHES)
 
 # The end-to-end specs install the real package and image.

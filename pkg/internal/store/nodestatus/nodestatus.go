@@ -1,0 +1,66 @@
+// Package nodestatus is what the agent tells ip-masq-kube, through a folder
+// that lasts as long as their pod. Both are of one image, so the file has no version.
+package nodestatus
+
+import (
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+)
+
+const fileName = "status.json"
+
+// Status is how a node stands.
+type Status struct {
+	// InForce is set while a new container would get the policy.
+	InForce  bool      `json:"inForce"`
+	Troubles []Trouble `json:"troubles"`
+}
+
+// Reason is a kind of trouble, and its Event's reason.
+type Reason string
+
+// The reasons.
+const (
+	BadPolicy           Reason = "BadPolicy"
+	DoctorFault         Reason = "DoctorFault"
+	ConfigMapIgnored    Reason = "ConfigMapIgnored"
+	ConflistRewritten   Reason = "ConflistRewritten"
+	ConnectionsAffected Reason = "ConnectionsAffected"
+)
+
+// Trouble does not change while it lasts. One that comes back has another Since.
+type Trouble struct {
+	Reason  Reason    `json:"reason"`
+	Message string    `json:"message"`
+	Since   time.Time `json:"since"`
+}
+
+// Write replaces the status in one step.
+func Write(folder *os.Root, s Status) error {
+	data, err := json.Marshal(s)
+	if err != nil {
+		return err
+	}
+	const pending = "." + fileName
+	if err := folder.WriteFile(pending, data, 0o600); err != nil {
+		return err
+	}
+	return folder.Rename(pending, fileName)
+}
+
+// Read returns the zero Status until the agent has written one.
+func Read(dir string) (s Status, err error) {
+	data, err := os.ReadFile(filepath.Join(dir, fileName))
+	if errors.Is(err, fs.ErrNotExist) {
+		return s, nil
+	}
+	if err != nil {
+		return s, err
+	}
+	err = json.Unmarshal(data, &s)
+	return s, err
+}
