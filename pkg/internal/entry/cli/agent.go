@@ -5,17 +5,33 @@ import (
 	"errors"
 	"log/slog"
 	"os/signal"
+	"path/filepath"
 	"sync"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 
+	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/tools/agent"
+	"ip-masq/pkg/internal/tools/checkup"
+	"ip-masq/pkg/internal/tools/metrics"
+	"ip-masq/pkg/internal/tools/watch"
 )
 
 func init() { register(newAgentCommand) }
 
+const hostRootFlag = "host-root"
+
+type agentCommand struct {
+	agent.Options
+	metricsAddr   string
+	checkInterval time.Duration
+	force         bool
+}
+
 func newAgentCommand() *cobra.Command {
+	var a agentCommand
 	cmd := &cobra.Command{
 		Use:   "agent",
 		Short: "Keep a Kubernetes node installed and in sync (what the DaemonSet runs)",
@@ -23,48 +39,85 @@ func newAgentCommand() *cobra.Command {
 installs the plugin, and runs "sync --watch". It installs again whenever another
 program rewrites the conflist. When it stops, everything stays in place.
 
-Only --policy-from is a path in the pod. All others are the node's.`,
+Only --policy-from and --status-dir are paths in the pod. All others are the node's.`,
 		Example: `  ip-masq agent --host-root /host --policy-from /policy/ip-masq`,
 		Args:    cobra.NoArgs,
+		RunE:    func(cmd *cobra.Command, _ []string) error { return a.run(cmd) },
 	}
 	addPlaceFlags(cmd)
-	hostRoot := cmd.Flags().String("host-root", "/", "`folder` at which the node's / is mounted")
-	policyDirs := cmd.Flags().StringArray("policy-from", nil, "`folder` of policy files; if repeated, the first that holds a file is used")
-	metricsAddr := cmd.Flags().String("metrics-addr", "", "`address` for /metrics and /healthz, served once the node is installed")
+	flags := cmd.Flags()
+	flags.StringVar(&a.HostRoot, hostRootFlag, "/", "`folder` at which the node's / is mounted")
+	flags.StringArrayVar(&a.PolicyDirs, "policy-from", nil, "`folder` of policy files; if repeated, the first that holds a file is used")
+	flags.StringVar(&a.DefaultPolicy, "default-policy", "", "the policy, as `text`, of a node that has never had one from --policy-from")
+	flags.StringVar(&a.FlowLog, "flow-log", "", "the flowLog `file`, unless the policy names one; /dev/stdout is the pod's log")
+	flags.StringVar(&a.metricsAddr, "metrics-addr", "", "`address` for /metrics, and for /healthz, which fails until the node is installed")
+	flags.DurationVar(&a.checkInterval, "check-interval", checkup.DefaultInterval, "`time` between runs of doctor, for metrics and Events")
+	flags.StringVar(&a.StatusDir, "status-dir", "", "`folder` in which to tell ip-masq-kube how the node stands")
+	flags.BoolVar(&a.Uninstall, "uninstall", false, "put the node back as it was instead; /healthz fails until that is done")
+	flags.BoolVar(&a.force, "force", false, "with --uninstall, go on although running containers would lose their way out")
 	cobra.CheckErr(cmd.MarkFlagRequired("policy-from"))
-
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		installer, err := newInstaller(cmd)
-		if err != nil {
-			return err
-		}
-		defer installer.Binary.Close()
-		if err := needNetAdmin(cmd); err != nil {
-			return err
-		}
-		node, err := agent.Start(installer, *policyDirs, *hostRoot, stderrLogger(cmd, slog.LevelInfo))
-		if err != nil {
-			return err
-		}
-
-		var keeper sync.WaitGroup
-		defer keeper.Wait()
-		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, syscall.SIGINT)
-		defer stop()
-		if err := node.AwaitInstalled(ctx); errors.Is(err, context.Canceled) {
-			return nil
-		}
-		keeper.Go(func() { node.Keep(ctx) })
-
-		watch := NewRoot()
-		watch.SetOut(cmd.OutOrStdout())
-		watch.SetErr(cmd.ErrOrStderr())
-		args := []string{"sync", "--watch", "--" + dataDirFlag, dataDir(cmd)}
-		if *metricsAddr != "" {
-			args = append(args, "--metrics-addr", *metricsAddr)
-		}
-		watch.SetArgs(args)
-		return watch.ExecuteContext(ctx)
-	}
 	return cmd
+}
+
+func (a agentCommand) check() error {
+	switch {
+	case a.force && !a.Uninstall:
+		return usageErrorf("--force needs --uninstall")
+	case a.checkInterval < time.Second:
+		return usageErrorf("--check-interval is %s; use 1s or more", a.checkInterval)
+	case a.FlowLog != "" && !filepath.IsAbs(a.FlowLog):
+		return usageErrorf("invalid --flow-log %q; use an absolute path on the node, or /dev/stdout", a.FlowLog)
+	}
+	if a.DefaultPolicy != "" {
+		if _, err := config.ParseFiles([]config.File{{Name: "--default-policy", Data: []byte(a.DefaultPolicy)}}); err != nil {
+			return usageError{err}
+		}
+	}
+	return checkMetricsAddr(a.metricsAddr)
+}
+
+func (a agentCommand) run(cmd *cobra.Command) error {
+	if err := a.check(); err != nil {
+		return err
+	}
+	installer, err := newInstaller(cmd)
+	if err != nil {
+		return err
+	}
+	defer installer.Binary.Close()
+	if err := needNetAdmin(cmd); err != nil {
+		return err
+	}
+	installer.Force = a.force
+	a.Log, a.Checkup = stderrLogger(cmd, slog.LevelInfo), checkup.New(dataDir(cmd), a.checkInterval)
+	node, err := agent.Start(installer, a.Options)
+	if err != nil {
+		return err
+	}
+
+	var keeper sync.WaitGroup
+	defer keeper.Wait()
+	ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, syscall.SIGINT)
+	defer stop()
+	watcher := &watch.Watcher{DataDir: dataDir(cmd), Log: a.Log}
+	err = serveMetrics(ctx, a.metricsAddr, &metrics.Server{
+		Metrics: func() (string, error) { return metrics.Collect(watcher.DataDir, node.Findings()) },
+		Health:  func() error { return errors.Join(node.Health(), watcher.Health()) },
+	})
+	if err != nil {
+		return err
+	}
+	if !a.Uninstall {
+		go a.Checkup.Run(ctx)
+	}
+	if err := node.AwaitReady(ctx); errors.Is(err, context.Canceled) {
+		return nil
+	}
+	keeper.Go(func() { node.Keep(ctx) })
+	if a.Uninstall {
+		<-ctx.Done()
+	} else {
+		watcher.Run(ctx)
+	}
+	return nil
 }

@@ -75,13 +75,15 @@ func reportOutcome(stderr io.Writer, cmd *cobra.Command, err error) int {
 // needNetAdmin refuses a command that reads or changes the kernel's rules or
 // flows when the process may not.
 func needNetAdmin(cmd *cobra.Command) error {
-	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
-	var sets [2]unix.CapUserData
-	if err := unix.Capget(&header, &sets[0]); err != nil {
-		return fmt.Errorf("reading this process's capabilities: %w", err)
-	}
-	if sets[0].Effective&(1<<unix.CAP_NET_ADMIN) == 0 {
+	if !hasCapability(unix.CAP_NET_ADMIN) {
 		return fmt.Errorf("'%s' needs CAP_NET_ADMIN: run it as root, for example with sudo", cmd.CommandPath())
 	}
 	return nil
+}
+
+// hasCapability is for the first 32.
+func hasCapability(capability int) bool {
+	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+	var sets [2]unix.CapUserData
+	return unix.Capget(&header, &sets[0]) == nil && sets[0].Effective&(1<<capability) != 0
 }

@@ -1,10 +1,14 @@
 package cli
 
 import (
+	"context"
+	"fmt"
 	"io"
+	"net"
 
 	"github.com/spf13/cobra"
 
+	"ip-masq/pkg/internal/tools/checkup"
 	"ip-masq/pkg/internal/tools/metrics"
 )
 
@@ -23,11 +27,31 @@ func newMetricsCommand() *cobra.Command {
 			if err := needNetAdmin(cmd); err != nil {
 				return err
 			}
-			text, err := metrics.Collect(dataDir(cmd))
+			text, err := metrics.Collect(dataDir(cmd), checkup.Once(dataDir(cmd)))
 			if err == nil {
 				_, err = io.WriteString(cmd.OutOrStdout(), text)
 			}
 			return err
 		},
 	}
+}
+
+func checkMetricsAddr(addr string) error {
+	if _, _, err := net.SplitHostPort(addr); addr != "" && err != nil {
+		return usageErrorf("invalid --metrics-addr %q; use host:port, such as 127.0.0.1:9641", addr)
+	}
+	return nil
+}
+
+// serveMetrics serves in the background until ctx ends, if there is an address.
+func serveMetrics(ctx context.Context, addr string, server *metrics.Server) error {
+	if addr == "" {
+		return nil
+	}
+	listener, err := net.Listen("tcp", addr)
+	if err != nil {
+		return fmt.Errorf("--metrics-addr: %w", err)
+	}
+	go server.Serve(ctx, listener)
+	return nil
 }

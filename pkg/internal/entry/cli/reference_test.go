@@ -23,7 +23,7 @@ func TestTheReferenceHasEveryCommandFlagAndMetric(t *testing.T) {
 		})
 	}
 
-	text, err := metrics.Collect(t.TempDir())
+	text, err := metrics.Collect(t.TempDir(), nil)
 	g.Expect(err).NotTo(HaveOccurred())
 	names := func(pattern, text string) (found []string) {
 		for _, match := range regexp.MustCompile(pattern).FindAllStringSubmatch(text, -1) {

@@ -51,8 +51,9 @@ Exit status: 0 fine (warnings too), 1 a fault found or a failure, 2 wrong usage.
 
   # Is anything wrong on this node?
   ip-masq doctor`,
-		SilenceErrors: true,
-		SilenceUsage:  true,
+		SilenceErrors:     true,
+		SilenceUsage:      true,
+		PersistentPreRunE: followAgent,
 		// Nomad runs every program in its cni_path with no arguments, and takes
 		// the first version that it prints.
 		RunE: func(cmd *cobra.Command, _ []string) error {

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"net"
 	"os/signal"
 	"syscall"
 
@@ -14,6 +13,7 @@ import (
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/outdated"
+	"ip-masq/pkg/internal/tools/checkup"
 	"ip-masq/pkg/internal/tools/metrics"
 	"ip-masq/pkg/internal/tools/watch"
 )
@@ -48,8 +48,8 @@ source are listed; --flush-conntrack restarts exactly those.`,
 		if metricsAddr != "" && !keepWatching {
 			return usageErrorf("--metrics-addr needs --watch")
 		}
-		if _, _, err := net.SplitHostPort(metricsAddr); metricsAddr != "" && err != nil {
-			return usageErrorf("invalid --metrics-addr %q; use host:port, such as 127.0.0.1:9641", metricsAddr)
+		if err := checkMetricsAddr(metricsAddr); err != nil {
+			return err
 		}
 		if err := needNetAdmin(cmd); err != nil {
 			return err
@@ -149,12 +149,12 @@ func watchNode(ctx context.Context, watcher *watch.Watcher, metricsAddr string) 
 	ctx, stop := signal.NotifyContext(ctx, syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
 	if metricsAddr != "" {
-		listener, err := net.Listen("tcp", metricsAddr)
-		if err != nil {
-			return fmt.Errorf("--metrics-addr: %w", err)
+		doctor := checkup.New(watcher.DataDir, checkup.DefaultInterval)
+		collect := func() (string, error) { return metrics.Collect(watcher.DataDir, doctor.Findings()) }
+		if err := serveMetrics(ctx, metricsAddr, &metrics.Server{Metrics: collect, Health: watcher.Health}); err != nil {
+			return err
 		}
-		server := metrics.Server{Metrics: func() (string, error) { return metrics.Collect(watcher.DataDir) }, Health: watcher.Health}
-		go server.Serve(ctx, listener)
+		go doctor.Run(ctx)
 	}
 	watcher.Run(ctx)
 	return nil

@@ -11,10 +11,13 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
-	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/store/nodestatus"
+	"ip-masq/pkg/internal/tools/checkup"
+	"ip-masq/pkg/internal/tools/doctor"
 	"ip-masq/pkg/internal/tools/install"
 )
 
@@ -24,11 +27,27 @@ const (
 	adoptionRetry = time.Minute
 )
 
+// Options is what the DaemonSet asks for. Its folders are the pod's.
+type Options struct {
+	HostRoot   string
+	PolicyDirs []string
+	// DefaultPolicy is the text for a node that has never had a ConfigMap's.
+	DefaultPolicy string
+	// FlowLog is the setting for a policy that has none.
+	FlowLog string
+	// StatusDir, if set, is shared with ip-masq-kube.
+	StatusDir string
+	Uninstall bool
+	Checkup   *checkup.Checkup
+	Log       *slog.Logger
+}
+
 // Agent looks after one node.
 type Agent struct {
+	options   Options
 	installer install.Installer
 	policies  []*os.Root
-	log       *slog.Logger
+	statusDir *os.Root
 
 	// watched holds the paths whose change calls for another install, and
 	// settled their state before the last one that succeeded.
@@ -36,32 +55,56 @@ type Agent struct {
 	settled   string
 	retryAt   time.Time
 	lastFault string
-	// leftOut holds the ConfigMap's keys that have been warned of.
-	leftOut []string
+	attempt   attempt
+	troubles  troubles
+	published *nodestatus.Status
+	// editedAt is when a conflist last got the entry.
+	editedAt time.Time
+
+	// These two are for other goroutines.
+	notReady atomic.Pointer[error]
+	findings atomic.Pointer[[]doctor.Finding]
 }
 
-// Start opens the pod's policy folders, and then moves the whole process into
-// hostRoot, where the node's files and its iptables are.
-func Start(installer install.Installer, policyDirs []string, hostRoot string, log *slog.Logger) (*Agent, error) {
-	installer.Report, installer.Watched = logReporter{log, map[string]bool{}}, true
-	a := &Agent{installer: installer, log: log}
-	for _, dir := range policyDirs {
+// Start opens the pod's folders, and then moves the whole process into the
+// node's root, where its files and its iptables are.
+func Start(installer install.Installer, options Options) (a *Agent, err error) {
+	a = &Agent{options: options, installer: installer}
+	a.installer.Report, a.installer.Watched = reporter{options.Log, &a.troubles, &a.attempt, map[string]bool{}}, true
+	a.notReady.Store(new(errors.New("starting")))
+	a.findings.Store(new([]doctor.Finding))
+	for _, dir := range options.PolicyDirs {
 		folder, err := os.OpenRoot(dir)
 		if err != nil {
 			return nil, err
 		}
 		a.policies = append(a.policies, folder)
 	}
-	return a, enter(hostRoot)
+	if options.StatusDir != "" {
+		if a.statusDir, err = os.OpenRoot(options.StatusDir); err != nil {
+			return nil, err
+		}
+	}
+	return a, Enter(options.HostRoot)
 }
 
-// AwaitInstalled returns once the node is set up, or with ctx's error.
-func (a *Agent) AwaitInstalled(ctx context.Context) error {
+// Health says what the node is waiting for, until it has once been as it should.
+func (a *Agent) Health() error { return *a.notReady.Load() }
+
+// Findings returns doctor's latest, and the agent's own.
+func (a *Agent) Findings() []doctor.Finding {
+	return append(a.options.Checkup.Findings(), *a.findings.Load()...)
+}
+
+// AwaitReady returns once the node is as it should be, or with ctx's error.
+func (a *Agent) AwaitReady(ctx context.Context) error {
 	for !a.step() {
+		a.notReady.Store(new(a.troubles.failure))
 		if err := pause(ctx); err != nil {
 			return err
 		}
 	}
+	a.notReady.Store(new(error))
 	return nil
 }
 
@@ -81,23 +124,53 @@ func pause(ctx context.Context) error {
 	}
 }
 
-// step reports whether the node is set up. A fault is logged once, however long it lasts.
+// step reports whether the node is as it should be. A fault is logged once, however long it lasts.
 func (a *Agent) step() bool {
-	policyErr := a.copyPolicy()
-	var installErr error
-	// The first install must not adopt containers under half a policy.
-	if policyErr == nil || a.settled != "" {
-		installErr = a.installIfChanged()
+	act := a.setUp
+	if a.options.Uninstall {
+		act = a.uninstallIfChanged
 	}
+	a.attempt = attempt{}
+	a.troubles.setFailure(act())
 	var fault string
-	if err := errors.Join(policyErr, installErr); err != nil {
+	if err := errors.Join(a.troubles.failure, a.publish()); err != nil {
 		fault = err.Error()
 	}
 	if fault != "" && fault != a.lastFault {
-		a.log.Warn("will try again", "error", fault)
+		a.options.Log.Warn("will try again", "error", fault)
 	}
 	a.lastFault = fault
-	return fault == ""
+	return a.troubles.failure == nil
+}
+
+func (a *Agent) setUp() error {
+	err := a.copyPolicy()
+	// The first install must not adopt containers under half a policy.
+	if err != nil && a.settled == "" {
+		return err
+	}
+	return errors.Join(err, a.installIfChanged())
+}
+
+func (a *Agent) publish() error {
+	a.troubles.forgetOld()
+	a.findings.Store(new(a.troubles.findings()))
+	if a.statusDir == nil {
+		return nil
+	}
+	status := nodestatus.Status{
+		// The runtime needs a moment to read an edited conflist.
+		InForce:  !a.options.Uninstall && a.troubles.failure == nil && time.Since(a.editedAt) >= pollInterval,
+		Troubles: a.troubles.list(a.options.Checkup.Findings()),
+	}
+	if old := a.published; old != nil && old.InForce == status.InForce && slices.Equal(old.Troubles, status.Troubles) {
+		return nil
+	}
+	if err := nodestatus.Write(a.statusDir, status); err != nil {
+		return err
+	}
+	a.published = &status
+	return nil
 }
 
 func (a *Agent) copyPolicy() error {
@@ -105,15 +178,22 @@ func (a *Agent) copyPolicy() error {
 	if err != nil {
 		return fmt.Errorf("reading the policy in %s: %w", p.from, err)
 	}
-	for _, key := range p.leftOut {
-		if !slices.Contains(a.leftOut, key) {
-			a.log.Warn(config.LeftOut(key), "from", p.from)
+	if p.from == "" && a.options.DefaultPolicy != "" {
+		if p, err = fallBack(a.options.DefaultPolicy, config.DefaultConfigPath); err != nil {
+			return err
 		}
 	}
-	a.leftOut = p.leftOut
-	changed, err := mirror(p.files, config.DefaultConfigPath)
+	ignored := p.ignored()
+	for _, text := range ignored {
+		if !slices.Contains(a.troubles.ignored, text) {
+			a.options.Log.Warn(text)
+		}
+	}
+	a.troubles.ignored = ignored
+	changed, err := mirror(append(p.files, flowLogFiles(a.options.FlowLog)...), config.DefaultConfigPath)
 	if changed {
-		a.log.Info("policy copied to the node", "from", p.from, "files", len(p.files))
+		a.options.Log.Info("policy copied to the node", "from", p.from, "files", len(p.files))
+		a.options.Checkup.Soon()
 	}
 	return err
 }
@@ -128,12 +208,18 @@ func (a *Agent) installIfChanged() error {
 	switch {
 	case errors.Is(err, install.ErrNotAdopted):
 		// The plugin is in place, so one pod must not hold up the node.
-		a.log.Warn("will try again", "error", err)
+		a.options.Log.Warn("will try again", "error", err)
 		a.retryAt = time.Now().Add(adoptionRetry)
 	case err != nil:
 		return err
 	default:
 		a.retryAt = time.Time{}
+	}
+	if a.attempt.changed {
+		a.options.Checkup.Soon()
+	}
+	if len(a.attempt.edits) > 0 {
+		a.editedAt, a.troubles.edits = time.Now(), append(a.troubles.edits, a.attempt.edits...)
 	}
 	// A container that starts while the entry is missing shows in libcni's cache.
 	a.watched = []string{a.installer.Layout.Results}
@@ -153,26 +239,4 @@ func stateOf(paths []string) string {
 		}
 	}
 	return state.String() + "\n"
-}
-
-// logReporter gives each warning once, since an install follows every container's start.
-type logReporter struct {
-	log    *slog.Logger
-	warned map[string]bool
-}
-
-func (r logReporter) Change(text, _ string) { r.log.Info(text) }
-func (r logReporter) Note(text string)      { r.log.Info(text) }
-
-func (r logReporter) Affected(groups []outdated.Group) { r.Warn(outdated.Summary(groups)) }
-
-func (r logReporter) Warn(text string) {
-	const remembered = 1000
-	if len(r.warned) > remembered {
-		clear(r.warned)
-	}
-	if !r.warned[text] {
-		r.log.Warn(text)
-	}
-	r.warned[text] = true
 }

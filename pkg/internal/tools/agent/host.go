@@ -7,8 +7,8 @@ import (
 	"syscall"
 )
 
-// enter makes root this process's root folder. "/" means that it is on the node already.
-func enter(root string) error {
+// Enter makes root this process's root folder. "/" means that it is on the node already.
+func Enter(root string) error {
 	if root == "/" {
 		return nil
 	}

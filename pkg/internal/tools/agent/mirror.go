@@ -3,6 +3,7 @@ package agent
 import (
 	"bytes"
 	"errors"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -44,4 +45,19 @@ func mirror(files []config.File, dir string) (changed bool, err error) {
 		}
 	}
 	return changed, err
+}
+
+// readCopies returns the agent's files in dir, by their keys.
+func readCopies(dir string) (files []config.File, err error) {
+	entries, err := os.ReadDir(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	for _, entry := range entries {
+		if key, ours := strings.CutPrefix(entry.Name(), copyPrefix); ours {
+			data, readErr := os.ReadFile(filepath.Join(dir, entry.Name()))
+			files, err = append(files, config.File{Name: key, Data: data}), errors.Join(err, readErr)
+		}
+	}
+	return files, err
 }

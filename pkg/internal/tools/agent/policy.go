@@ -14,8 +14,10 @@ import (
 
 const (
 	kubeletData = "..data"
-	// assumedName can be no ConfigMap's key.
+	// These can be no ConfigMap's keys, and are read before any.
 	assumedName = "+assumed.yaml"
+	defaultName = "+default.yaml"
+	flowLogName = "+flowlog.yaml"
 )
 
 // podPolicy is what the pod's folders want on the node.
@@ -23,20 +25,68 @@ type podPolicy struct {
 	from    string
 	files   []config.File
 	leftOut []string
+	// passedOver holds the later folders that have files too.
+	passedOver []string
+	// orphaned is set if files are the node's copies of a ConfigMap that is gone.
+	orphaned bool
+}
+
+// ignored says what an operator may wrongly believe to be in force.
+func (p podPolicy) ignored() (warnings []string) {
+	name := filepath.Base(p.from)
+	for _, key := range p.leftOut {
+		warnings = append(warnings, name+": "+config.LeftOut(key))
+	}
+	for _, other := range p.passedOver {
+		warnings = append(warnings, fmt.Sprintf("the ConfigMap %s is ignored while the ConfigMap %s exists; edit that one, or delete it", filepath.Base(other), name))
+	}
+	if p.orphaned {
+		warnings = append(warnings, "the policy's ConfigMap is gone or empty. This node keeps its last copy, but a new node gets the default; create the ConfigMap "+config.OurConfigMap)
+	}
+	return warnings
 }
 
 // firstPolicy returns the policy of the first folder that has a file.
 func firstPolicy(folders []*os.Root) (podPolicy, error) {
-	for _, folder := range folders {
+	for i, folder := range folders {
 		files, err := readFolder(folder)
 		if err != nil {
 			return podPolicy{from: folder.Name()}, err
 		}
-		if slices.ContainsFunc(files, func(file config.File) bool { return !config.IsSkipped(file.Name) }) {
-			return choose(folder, files)
+		if !hasPolicy(files) {
+			continue
 		}
+		p, err := choose(folder, files)
+		for _, later := range folders[i+1:] {
+			if files, _ := readFolder(later); hasPolicy(files) {
+				p.passedOver = append(p.passedOver, later.Name())
+			}
+		}
+		return p, err
 	}
 	return podPolicy{}, nil
+}
+
+func hasPolicy(files []config.File) bool {
+	return slices.ContainsFunc(files, func(file config.File) bool { return !config.IsSkipped(file.Name) })
+}
+
+// fallBack is for a pod with no ConfigMap. The default never takes the place of
+// an operator's policy, whose ConfigMap may have been pruned by mistake.
+func fallBack(defaultPolicy, nodeDir string) (podPolicy, error) {
+	copies, err := readCopies(nodeDir)
+	copies = slices.DeleteFunc(copies, func(file config.File) bool { return file.Name == defaultName || file.Name == flowLogName })
+	if len(copies) > 0 || err != nil {
+		return podPolicy{from: nodeDir, files: copies, orphaned: true}, err
+	}
+	return podPolicy{from: "--default-policy", files: []config.File{{Name: defaultName, Data: []byte(defaultPolicy + "\n")}}}, nil
+}
+
+func flowLogFiles(path string) []config.File {
+	if path == "" {
+		return nil
+	}
+	return []config.File{{Name: flowLogName, Data: fmt.Appendf(nil, "flowLog: %q\n", path)}}
 }
 
 // choose applies config's rule for ConfigMaps, with the folder's name for the ConfigMap's.

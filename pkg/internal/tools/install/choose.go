@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"ip-masq/pkg/internal/input/conflist"
 )
 
@@ -120,7 +122,32 @@ func (in Installer) findBinDirs(file conflist.File) ([]string, error) {
 	if len(found) == 0 {
 		return nil, fmt.Errorf("%s: the plugin %q is in none of the usual folders; name the runtime's with --bin-dir", file.Path, program)
 	}
-	return found, nil
+	return in.skipReadOnly(found)
+}
+
+// skipReadOnly leaves out the folders that cannot take the plugin, such as an
+// immutable system's /usr, if another will do.
+func (in Installer) skipReadOnly(dirs []string) (usable []string, err error) {
+	var skipped []string
+	for _, dir := range dirs {
+		if isReadOnly(dir) && !in.Binary.isAt(filepath.Join(dir, pluginType)) {
+			skipped = append(skipped, dir)
+		} else {
+			usable = append(usable, dir)
+		}
+	}
+	if len(usable) == 0 {
+		return nil, fmt.Errorf("the plugin folder is read-only: %s; add a writable one to the runtime's, and name it with --bin-dir", strings.Join(skipped, ", "))
+	}
+	for _, dir := range skipped {
+		in.Report.Warn(fmt.Sprintf("Skipping %s, which is read-only. Unless the runtime also looks in %s, containers will fail to start.", dir, strings.Join(usable, " or ")))
+	}
+	return usable, nil
+}
+
+func isReadOnly(dir string) bool {
+	var mount unix.Statfs_t
+	return unix.Statfs(dir, &mount) == nil && mount.Flags&unix.ST_RDONLY != 0
 }
 
 // holding returns the folders that hold program, each once whatever links to it.

@@ -32,6 +32,8 @@ func (in Installer) removeBinary(left []leave, staying []conflist.File) error {
 		in.removePending(path)
 		if reason != "" {
 			in.Report.Note(fmt.Sprintf("Keeping %s: %s.", path, reason))
+		} else if isReadOnly(dir) {
+			in.Report.Note(fmt.Sprintf("Keeping %s: its folder is read-only.", path))
 		} else if err := in.change("Removing "+path, "", func() error { return os.Remove(path) }); err != nil {
 			return err
 		}

@@ -7,13 +7,14 @@ import (
 	"ip-masq/pkg/internal/base/buildinfo"
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/tools/doctor"
 	"ip-masq/pkg/internal/tools/flows"
 	"ip-masq/pkg/policy"
 )
 
-// Collect returns the metrics of the node whose records are in dataDir. It
-// takes no lock and changes nothing.
-func Collect(dataDir string) (string, error) {
+// Collect returns the metrics of the node whose records are in dataDir, and of
+// doctor's findings there. It takes no lock and changes nothing.
+func Collect(dataDir string, findings []doctor.Finding) (string, error) {
 	n, err := inventory.ReadAnywhere(dataDir, slog.New(slog.DiscardHandler))
 	if err != nil {
 		return "", err
@@ -22,7 +23,7 @@ func Collect(dataDir string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	faults, err := policyFaults(n)
+	networks, err := n.Networks()
 	if err != nil {
 		return "", err
 	}
@@ -35,7 +36,9 @@ func Collect(dataDir string) (string, error) {
 		countAttachments(n),
 		single("ip_masq_unreadable_records", gauge, "Records that are damaged, or from a newer version.", uint64(len(n.Unreadable))),
 		tracked,
-		faults,
+		countFindings(findings),
+		policyRevisions(networks),
+		policyFaults(networks),
 		single("ip_masq_policy_errors_total", counter, "Times since boot that a policy could not be loaded.", state.PolicyErrors),
 		single("ip_masq_sweep_removals_total", counter, "Leftovers of dead containers removed since boot.", state.SweepRemovals),
 		single("ip_masq_drift_repairs_total", counter, "Times since boot that lost or changed rules were put back.", state.DriftRepairs),
@@ -78,15 +81,38 @@ func countFlows(n *inventory.Snapshot) (*family, error) {
 	return f, err
 }
 
-func policyFaults(n *inventory.Snapshot) (*family, error) {
-	f := newFamily("ip_masq_policy_fault", gauge, "1 while a network's policy files are bad.")
-	networks, err := n.Networks()
-	for _, network := range networks {
-		var bad uint64
-		if network.Fault != nil {
-			bad = 1
+// countFindings gives zeros for each check that has run.
+func countFindings(findings []doctor.Finding) *family {
+	f := newFamily("ip_masq_findings", gauge, "What doctor and the agent last found.")
+	for _, finding := range findings {
+		for _, level := range []doctor.Level{doctor.Warning, doctor.Fault} {
+			f.add(oneIf(finding.Level == level), "check", finding.Check, "level", string(level))
 		}
-		f.add(bad, "network", network.Name)
 	}
-	return f, err
+	return f
+}
+
+func policyRevisions(networks []inventory.Network) *family {
+	f := newFamily("ip_masq_policy_info", gauge, "Always 1. The revision is the policy that a new container gets.")
+	for _, network := range networks {
+		if network.Current != nil {
+			f.add(1, "network", network.Name, "revision", network.Current.ID)
+		}
+	}
+	return f
+}
+
+func policyFaults(networks []inventory.Network) *family {
+	f := newFamily("ip_masq_policy_fault", gauge, "1 while a network's policy files are bad.")
+	for _, network := range networks {
+		f.add(oneIf(network.Fault != nil), "network", network.Name)
+	}
+	return f
+}
+
+func oneIf(condition bool) uint64 {
+	if condition {
+		return 1
+	}
+	return 0
 }
