@@ -6,10 +6,12 @@ E2E_FLAGS ?=
 E2E_PROCS ?= 3
 E2E_SUDO = $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI)
 CONDA_PROGRAMS = nomad=1.11.3 kubernetes-node=1.34.3 kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd
+HELM = .cache/conda/bin/helm
+RELEASED_KUBERNETES = .cache/released/$(shell cat integration/released-commit)/kubernetes
 
 .PHONY: e2e e2e-packages e2e-run
 
-e2e: build plugins released e2e-packages .cache/conda/bin/nomad .cache/kernel/vmlinuz
+e2e: build plugins released $(RELEASED_KUBERNETES) e2e-packages .cache/conda/bin/nomad $(HELM) .cache/kernel/vmlinuz
 	$(MAKE) e2e-run
 
 # The specs alone, with what is already built and installed.
@@ -25,13 +27,20 @@ e2e-run:
 e2e-packages:
 	scripts/need-packages ip:iproute2 iptables:iptables nft:nftables conntrack:conntrack socat:socat \
 		busybox:busybox-static catatonit:catatonit containerd:containerd runc:runc podman:podman conmon:conmon \
-		slirp4netns:slirp4netns newuidmap:uidmap qemu-system-x86_64:qemu-system-x86 cpio:cpio depmod:kmod
+		slirp4netns:slirp4netns newuidmap:uidmap qemu-system-x86_64:qemu-system-x86 cpio:cpio depmod:kmod \
+		promtool:prometheus
 
 .cache/conda/bin/nomad:
 	@command -v micromamba >/dev/null || { \
 		echo "make e2e gets Nomad and Kubernetes from conda-forge: put micromamba on PATH and try again." >&2; \
 		echo "make test does not need it." >&2; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/.cache/conda --override-channels --channel conda-forge $(CONDA_PROGRAMS)
+
+$(HELM): | .cache/conda/bin/nomad
+	micromamba install --quiet --yes --prefix $(CURDIR)/.cache/conda --override-channels --channel conda-forge kubernetes-helm=4.2.0
+
+$(RELEASED_KUBERNETES): | released
+	scripts/build-released-image $$(cat integration/released-commit) $@
 
 .cache/kernel/vmlinuz: | e2e-packages
 	scripts/get-guest-kernel .cache/kernel
