@@ -56,6 +56,8 @@ var _ = Describe("containerd", Label("containerd"), func() {
 
 			startDetached("lasting").expectExempting("10.88.0.4")
 			Expect(backendsInUse(&host.Machine)).To(ConsistOf(backend))
+			expectHealthy(&host.Machine, installedPlugin)
+			expectTrace(&host.Machine, "10.88.0.4", harness.Intranet, "10.88.0.4")
 		},
 		Entry("with the example as shipped", `{}`, "nftables"),
 		Entry("on iptables-nft", `{"backend": "iptables-nft"}`, "iptables-nft"),

@@ -75,6 +75,14 @@ var _ = Describe("the shipped manifests on a two-node cluster", Label("kubernete
 		}
 	})
 
+	It("leave doctor content, and trace follows a Service", func() {
+		for _, pod := range older {
+			expectHealthy(&pod.node.Machine, installedPlugin)
+			expectTrace(&pod.node.Machine, pod.addr, harness.Internet, pod.node.Addr)
+			expectTrace(&pod.node.Machine, pod.addr, pod.clusterIP, pod.node.bridgeAddr())
+		}
+	})
+
 	It("keep connections through a rolling update", func() {
 		agents := func() []string { return strings.Fields(cluster.kubectl(agentPods("get", "-o", "name")...)) }
 		before := agents()
@@ -126,6 +134,7 @@ allowRequests: {nonMasqueradeCIDRs: [203.0.113.0/24]}`)
 		for _, pod := range pods {
 			Expect(pod.node.Run(backend+"-save", "-t", "nat")).To(MatchRegexp(`-A CNI-IPM\S+ -s %s/32`, pod.addr))
 			cluster.awaitSource(pod, harness.Partner, pod.node.Addr)
+			expectHealthy(&pod.node.Machine, installedPlugin)
 		}
 	}, Entry("iptables-nft", "iptables-nft"), Entry("iptables-legacy", "iptables-legacy"))
 
@@ -182,12 +191,13 @@ func (c *kubeCluster) expectServicesWork(pods []kubePod) {
 	GinkgoHelper()
 	for _, pod := range pods {
 		By("Services with kube-proxy in " + pod.node.proxyMode + " mode")
-		// kube-proxy masquerades a hairpin, to the bridge's address.
-		bridge := strings.TrimSuffix(pod.node.podRange, "0/24") + "1"
-		Eventually(pod.seenByPod).WithArguments(pod.clusterIP).Should(Equal(bridge))
+		Eventually(pod.seenByPod).WithArguments(pod.clusterIP).Should(Equal(pod.node.bridgeAddr()))
 		Eventually(pod.seesOutsideClient).WithArguments(c.outside).Should(Equal(harness.Gateway))
 	}
 }
+
+// bridgeAddr is the source that kube-proxy gives a hairpin.
+func (n *kubeNode) bridgeAddr() string { return strings.TrimSuffix(n.podRange, "0/24") + "1" }
 
 func (c *kubeCluster) setPolicy(configMap, key, policy string) {
 	GinkgoHelper()

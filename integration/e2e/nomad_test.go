@@ -43,6 +43,7 @@ allowRequests: {masqueradeCIDRs: [10.240.0.0/16]}`)
 		Expect(asking.seenBy(harness.Intranet)).To(Equal(node.Addr))
 		Expect(asking.seenBy(harness.Partner)).To(Equal(node.Addr))
 
+		expectHealthy(&node.Machine, tool)
 		Expect(chainsOn(&node.Machine, bridgeChains)).To(BeEmpty())
 		for _, a := range []allocation{plain, billing, asking} {
 			a.stop()
@@ -67,6 +68,7 @@ allowRequests: {masqueradeCIDRs: [10.240.0.0/16]}`)
 		older.expectExempting("172.26.64.2")
 		newer := node.run(shop)
 		newer.expectExempting("172.26.64.3")
+		expectHealthy(&node.Machine, tool)
 
 		By("flushing our rules")
 		node.Run("nft", "delete", "table", "inet", "cni_ip_masq")

@@ -59,6 +59,8 @@ var _ = Describe("podman", Label("podman"), func() {
 			host.Run("podman", "restart", "--time=0", "web")
 			web.expectExempting("10.89.0.3")
 			Eventually(outside.Fetch).WithArguments(host.Addr, "8080").Should(Equal("web"))
+			expectHealthy(&host.Machine, installedPlugin)
+			expectTrace(&host.Machine, "web", harness.Internet, host.Addr)
 		})
 
 		It("is put right by `podman network reload` after the firewall is flushed", func() {
@@ -138,6 +140,7 @@ allowRequests: {nonMasqueradeCIDRs: [10.0.0.0/8]}`)
 		db.expectExempting("10.89.2.2")
 		cache := run("cache", "back")
 		cache.expectExempting("10.89.2.3")
+		expectHealthy(&host.Machine, installedPlugin)
 
 		Expect(host.Run(tool, "uninstall", "--all")).To(ContainSubstring("Keeping /opt/cni/bin/ip-masq"))
 		Expect(host.Sh(checksums)).To(Equal(before))
