@@ -4,7 +4,7 @@ E2E_LABELS ?=
 E2E_FLAGS ?=
 # Nomad and Kubernetes mostly wait for their own timers, so specs run side by side.
 E2E_PROCS ?= 3
-E2E_SUDO = $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI)
+E2E_SUDO = $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI,IP_MASQ_E2E_MULTUS)
 CONDA_PROGRAMS = nomad=1.11.3 kubernetes-node=1.34.3 kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd
 HELM = .cache/conda/bin/helm
 RELEASED_KUBERNETES = .cache/released/$(shell cat integration/released-commit)/kubernetes
@@ -18,6 +18,7 @@ e2e: build plugins released $(RELEASED_KUBERNETES) e2e-packages .cache/conda/bin
 e2e-run:
 	$(GO_BUILD) -o bin/old-iptables ./integration/e2e/oldiptables/shim
 	$(GO_BUILD) -o bin/old-kernel ./integration/lab/oldkernel/launcher
+	$(GO_BUILD) -o bin/metaplugin ./integration/e2e/metaplugin
 	CGO_ENABLED=0 go test -trimpath -c -o bin/integration.test ./integration
 	CGO_ENABLED=0 go test -trimpath -tags e2e -c -o bin/e2e.test ./integration/e2e
 	CGO_ENABLED=0 go build -trimpath -o .cache/bin/ginkgo github.com/onsi/ginkgo/v2/ginkgo
