@@ -111,6 +111,9 @@ func (s *Snapshot) PolicyOf(r *records.Record) (policy.Policy, error) {
 	return s.host.Revisions.PolicyOf(r)
 }
 
+// Policies returns the store that the snapshot reads.
+func (s *Snapshot) Policies() *revisions.Store { return s.host.Revisions }
+
 // Today returns the configuration that a sync would move a record to.
 func (s *Snapshot) Today(r *records.Record) (*revisions.Revision, error) {
 	old, err := s.RevisionOf(r)

@@ -13,6 +13,7 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/gap"
+	"ip-masq/pkg/internal/core/pods"
 	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/input/config"
@@ -58,7 +59,7 @@ func (n *Node) Add(req Request) error {
 		return err
 	}
 	a := addition{request: req, record: r}
-	if err := a.readPolicy(n.host.Revisions); err != nil {
+	if err := a.awaitPolicy(n.host.Revisions, &n.waiter); err != nil {
 		return err
 	}
 
@@ -67,11 +68,15 @@ func (n *Node) Add(req Request) error {
 		return err
 	}
 	defer s.End()
+	// A sync to a newer policy or to other labels may have come between, with or without a wait.
 	if !n.host.Revisions.IsLastGood(r.Network, a.revision) {
-		// A sync to a newer policy may have come between, with or without a wait.
-		if err := a.readPolicy(n.host.Revisions); err != nil {
-			return err
-		}
+		a.revision, err = n.host.Revisions.Current(req.Network, req.Entry, req.Wrapped)
+	}
+	if err == nil {
+		err = a.decide(n.host.Revisions)
+	}
+	if err != nil {
+		return err
 	}
 	a.revision.Assign(r)
 	s.LogTo(r.Log())
@@ -96,10 +101,21 @@ type addition struct {
 	isNew bool
 }
 
-func (a *addition) readPolicy(store *revisions.Store) (err error) {
-	a.revision, err = store.Current(a.request.Network, a.request.Entry, a.request.Wrapped)
+// awaitPolicy refuses what it can before the lock is taken.
+func (a *addition) awaitPolicy(store *revisions.Store, waiter *pods.Waiter) (err error) {
+	if a.revision, err = store.Current(a.request.Network, a.request.Entry, a.request.Wrapped); err != nil {
+		return err
+	}
+	if err := waiter.Await(store, a.revision.Settings, a.request.Container, a.request.Adopt); err != nil {
+		return err
+	}
+	return a.decide(store)
+}
+
+func (a *addition) decide(store *revisions.Store) (err error) {
+	a.record.Container, err = pods.Describe(store, a.revision.Settings, a.record.Container)
 	if err == nil {
-		a.policy, err = a.revision.Settings.Policy(a.request.Container)
+		a.policy, err = a.revision.Settings.Policy(a.record.Container)
 	}
 	return err
 }
@@ -136,6 +152,9 @@ func (a *addition) run(s *session.Session) (err error) {
 		return err
 	}
 	if err := s.Host.Revisions.MarkGood(r.Network, a.revision); err != nil {
+		return err
+	}
+	if err := s.Host.Revisions.PutRanges(r.Container); err != nil {
 		return err
 	}
 	if err := a.makeRoom(s); err != nil {
@@ -258,6 +277,9 @@ func (a *addition) undo(s *session.Session, cause error) {
 func (a *addition) warnAboutPolicy(state *records.State) {
 	if len(a.record.Addresses) == 0 {
 		a.log.Warn("prevResult gives this interface no address, so the container has no policy; list ip-masq after the plugin that gives it one")
+	}
+	if a.revision.Settings.NamesCluster && a.record.Container.IsPod() && a.record.Container.Ranges == nil {
+		a.log.Warn(pods.NoRanges)
 	}
 	if a.revision.Fault != nil {
 		state.PolicyErrors++

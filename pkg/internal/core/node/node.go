@@ -6,6 +6,7 @@ import (
 	"log/slog"
 
 	"ip-masq/pkg/internal/core/inventory"
+	"ip-masq/pkg/internal/core/pods"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/logging"
@@ -13,7 +14,10 @@ import (
 )
 
 // Node is the node whose records are in one dataDir. It is not for concurrent use.
-type Node struct{ host session.Host }
+type Node struct {
+	host   session.Host
+	waiter pods.Waiter
+}
 
 // Open returns the node for a command. It touches nothing. log gets what no logFile does.
 func Open(dataDir string, log *slog.Logger) *Node {
@@ -21,7 +25,7 @@ func Open(dataDir string, log *slog.Logger) *Node {
 }
 
 // On returns the node of any host.
-func On(host session.Host) *Node { return &Node{host} }
+func On(host session.Host) *Node { return &Node{host: host} }
 
 // Inventory returns what the node holds now.
 func (n *Node) Inventory() (*inventory.Snapshot, error) { return inventory.On(n.host) }

@@ -9,6 +9,7 @@ import (
 	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/core/gap"
 	"ip-masq/pkg/internal/core/outdated"
+	"ip-masq/pkg/internal/core/pods"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/core/wrapped"
@@ -144,6 +145,7 @@ func (y *syncing) run(s *session.Session) error {
 	}
 	if !s.ReadOnly {
 		gap.Review(s, y.before, y.after)
+		y.report.fault(pods.FollowRanges(s.Host.Revisions, y.report.Settings, y.after))
 	}
 
 	swept, err := sweep.Run(s, sweep.Request{})
@@ -211,33 +213,34 @@ func (y *syncing) move(s *session.Session, r *records.Record) (*records.Record, 
 	if err != nil {
 		return r, err
 	}
-	rev, moved := y.current(s, r.Network, old), *r
-	if rev != nil {
-		rev.Assign(&moved)
-	}
-	if moved.Revision == r.Revision && moved.Layout == r.Layout {
+	rev := y.current(s, r.Network, old)
+	if rev == nil {
 		return r, nil
 	}
-	p, err := s.Host.Revisions.PolicyOf(&moved)
+	moved, err := pods.Moved(s.Host.Revisions, r, rev)
+	if moved == r {
+		return r, err
+	}
+	p, err := s.Host.Revisions.PolicyOf(moved)
 	if err == nil {
-		err = s.Rules.CheckFeatures(&moved, rev.Settings, &p)
+		err = s.Rules.CheckFeatures(moved, rev.Settings, &p)
 	}
 	if err == nil && !s.ReadOnly {
-		err = s.Host.Records.Update(&moved)
+		err = pods.Save(s.Host, moved)
 	}
 	if err != nil {
 		return r, fmt.Errorf("network %s: containers stay on their policy: %w", r.Network, err)
 	}
-	if _, err := rev.Settings.Policy(r.Container); err != nil {
+	if _, err := rev.Settings.Policy(moved.Container); err != nil {
 		y.report.warn(fmt.Sprintf("the request of %s is withdrawn: %v", r.Attachment, err))
 	}
-	if s.Rules.Differ(r, &moved) {
+	if s.Rules.Differ(r, moved) {
 		y.report.Moved = append(y.report.Moved, r.Attachment)
 		if !s.ReadOnly {
 			s.Host.Logs.About(r.Attachment, moved.Log()).Info("moved to the current policy", "revision", rev.ID)
 		}
 	}
-	return &moved, nil
+	return moved, nil
 }
 
 // reconcile tells drift from a move by comparing with the records as they were.

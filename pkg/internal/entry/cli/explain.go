@@ -15,6 +15,7 @@ import (
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
+	"ip-masq/pkg/internal/store/revisions"
 	"ip-masq/pkg/internal/tools/explain"
 	"ip-masq/pkg/policy"
 )
@@ -25,6 +26,7 @@ type explainOptions struct {
 	protocol, mark, outInterface, conflist string
 	dnat, nomad                            bool
 	args                                   []string
+	labels                                 labelFlags
 }
 
 func newExplainCommand() *cobra.Command {
@@ -46,6 +48,7 @@ The exit status is 1 if the kernel's rules differ from the container's record.`,
 
   # Try a configuration before it is in use
   ip-masq explain --conflist pods.conflist --arg K8S_POD_NAMESPACE=billing 10.244.1.5 10.240.0.9
+  ip-masq explain --conflist pods.conflist --namespace-label team=billing 10.244.1.5 10.240.0.9
   ip-masq explain --nomad --arg NOMAD_NAMESPACE=billing 172.26.64.5 10.240.0.9`,
 		Args:              cobra.ExactArgs(2),
 		ValidArgsFunction: completeContainer,
@@ -59,6 +62,7 @@ The exit status is 1 if the kernel's rules differ from the container's record.`,
 	flags.BoolVar(&o.nomad, "nomad", false, "go by the policy files as the wrapper for Nomad's bridge mode reads them")
 	cmd.MarkFlagsMutuallyExclusive("conflist", "nomad")
 	flags.StringArrayVar(&o.args, "arg", nil, "with --conflist or --nomad, one `KEY=VALUE` of the container's CNI_ARGS")
+	o.labels = addLabelFlags(flags)
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("protocol", cobra.FixedCompletions([]string{"tcp", "udp", "sctp", "icmp"}, cobra.ShellCompDirectiveNoFileComp)))
 	asJSON := addJSONFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -89,9 +93,11 @@ func (o *explainOptions) answer(cmd *cobra.Command, container, destination strin
 	case err != nil:
 		return nil, err
 	case o.conflist != "" || o.nomad:
-		return o.whatIf(container, flow)
+		return o.whatIf(dataDir(cmd), container, flow)
 	case len(o.args) > 0:
 		return nil, usageErrorf("--arg needs --conflist or --nomad: a running container has its own CNI_ARGS")
+	case o.labels.given():
+		return nil, usageErrorf("labels need --conflist: a running pod has its own")
 	}
 	node, err := inventory.Read(dataDir(cmd), stderrLogger(cmd, slog.LevelWarn))
 	if err != nil {
@@ -116,7 +122,7 @@ func (o *explainOptions) flow(destination string) (policy.Flow, error) {
 	return flow, nil
 }
 
-func (o *explainOptions) whatIf(container string, flow policy.Flow) (*explain.Answer, error) {
+func (o *explainOptions) whatIf(dataDir, container string, flow policy.Flow) (*explain.Answer, error) {
 	own, err := netip.ParsePrefix(container)
 	if addr, addrErr := netip.ParseAddr(container); addrErr == nil {
 		own, err = netip.PrefixFrom(addr, addr.BitLen()), nil
@@ -133,6 +139,10 @@ func (o *explainOptions) whatIf(container string, flow policy.Flow) (*explain.An
 	if err != nil {
 		return nil, err
 	}
+	if err := o.labels.describe(&c); err != nil {
+		return nil, err
+	}
+	c.Ranges, _ = revisions.Open(dataDir).TodaysRanges() // the answer says if they are needed and unknown
 	network, err := o.network()
 	if err != nil {
 		return nil, err
@@ -184,6 +194,10 @@ func printAnswer(w io.Writer, a *explain.Answer, protocol string) error {
 			who = name + " (" + who + ")"
 		}
 		row("Container", fmt.Sprintf("%s, %s on network %s", who, a.IfName, a.Network), plain)
+	}
+	if w := a.Workload; w != nil {
+		why := cmp.Or(strings.Join(w.Reasons, "; "), "it takes every container")
+		row("Workload", fmt.Sprintf("workloads[%d] (%s): %s", w.Index, config.Place(w.Origin), why), plain)
 	}
 	connection := fmt.Sprintf("%s from %s to %s", protocol, a.Source, showEndpoint(netip.AddrPortFrom(a.Destination, a.Port)))
 	if a.Interface != "" {

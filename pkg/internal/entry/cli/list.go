@@ -35,6 +35,8 @@ type listedAttachment struct {
 		Revision string         `json:"revision"`
 		Workload policy.Origin  `json:"workload,omitzero"`
 		Request  config.Request `json:"request,omitzero"`
+		// Labels are those by which the workload was chosen.
+		Labels config.Labels `json:"labels,omitempty"`
 	} `json:"policy"`
 }
 
@@ -90,7 +92,7 @@ func listAttachments(node *inventory.Snapshot, chosen []*records.Record, log *sl
 			Backend: r.Backend, Wrapped: r.Wrapped, Added: r.Added,
 		}
 		row.State, row.Reason = node.Status(r)
-		row.Policy.Revision, row.Policy.Request = r.Revision, r.Container.Request
+		row.Policy.Revision, row.Policy.Request, row.Policy.Labels = r.Revision, r.Container.Request, r.Container.Labels
 		if rev, err := node.RevisionOf(r); err != nil {
 			log.Warn("not showing a workload", "error", err)
 		} else if w := rev.Settings.Workload(r.Container); w != nil {

@@ -54,7 +54,8 @@ func TestSchemaAndReferenceHaveTheCodesKeys(t *testing.T) {
 		{"properties", "## Keys", topKeys},
 		{"$defs.snat.items.properties", "### snat", snatKeys},
 		{"properties.workloads.items.properties", "### workloads", workloadKeys},
-		{"properties.allowRequests.properties", "## Requests", allowanceKeys},
+		{"$defs.selector.properties", "### Selectors", selectorKeys},
+		{"$defs.allowRequests.properties", "## Requests", allowanceKeys},
 		{"properties.gateways.items.properties", "### gateways", gatewayKeys},
 	} {
 		inSchema := captures(`"(\w+)"`, gjson.Get(schema, c.path+".@keys").Raw)
@@ -97,6 +98,9 @@ func TestSchemaAndCodeRefuseAlike(t *testing.T) {
 	for _, text := range []string{
 		"nonMasqueradeCIDR: []", "masqueradeCIDRs: [ten]", "masquerade: 7", "toPorts: 70000", "toPorts: a-b", "snat: [{}]",
 		"snat: [{to: 192.0.2.9, ports: [22]}]", "workloads: [{}]", "masqueradeInterfaces: [a b]", "resyncInterval: 60", "logFile: x",
+		"workloads: [{podSelector: {app: web}}]", "workloads: [{podSelector: null}]", "workloads: [{match: {A: []}}]", "masqueradeCIDRs: [kubernetes]",
+		"workloads: [{podSelector: {matchLabels: {a: 'b*'}}}]", "workloads: [{podSelector: {matchExpressions: [{key: a, operator: In}]}}]",
+		"workloads: [{podSelector: {matchExpressions: [{key: a, operator: Exists, values: [b]}]}}]",
 		"flowLog: x", "flowLogMiB: 0", "flowLogMiB: 1.5", "flowLogMiB: 256Mi", "flowLogMiB: 1048577",
 	} {
 		g := NewWithT(t)
@@ -107,11 +111,13 @@ func TestSchemaAndCodeRefuseAlike(t *testing.T) {
 }
 
 // outcome tells what becomes of "DESTINATION:PORT INTERFACE [CNI_ARGS]" over TCP.
+// A pod's app is its name, and its namespace's team that one's name.
 func outcome(t *testing.T, settings *Settings, flow string) string {
 	t.Helper()
 	words := append(strings.Fields(flow), "")
 	c, err := Call{}.Container(words[2])
 	NewWithT(t).Expect(err).NotTo(HaveOccurred())
+	c.Labels, c.Ranges = Labels{Pod: {"app": c.Args[argPodName]}, Namespace: {"team": c.Args[argPodNamespace]}, Node: {"zone": "a"}}, twoNodes()
 	p, err := settings.Policy(c)
 	if err != nil {
 		return "refused"
@@ -153,9 +159,14 @@ func TestEveryRecipeDoesWhatItSays(t *testing.T) {
 		"Masquerade on the uplink only":               {"203.0.113.9:80 ens3": "masquerade", "203.0.113.9:80 wg0": "keep"},
 		"No stray packets with a container's address": {out: "masquerade drop invalid"},
 		"An address for one namespace or job":         {out + " K8S_POD_NAMESPACE=billing": "snat 192.0.2.40", "10.50.0.1:80 eth0 NOMAD_NAMESPACE=prod;NOMAD_JOB_ID=backup-1": "keep"},
-		"Let pods ask":                                {"10.7.0.1:80 eth0 IP_MASQ_NON_MASQUERADE_CIDRS=10.7.0.0/16": "keep", out + " IP_MASQ_SNAT_TO=192.0.2.9": "refused"},
-		"Know who it was, days later":                 {out: "masquerade"},
-		"Thousands of ranges":                         {out: "keep", "192.168.0.1:80 eth0": "keep"},
+		"Follow a Kubernetes cluster as it grows":     {"10.244.2.1:80 eth0": "keep", "[fd00:1::9]:80 eth0": "keep", "192.0.2.2:80 eth0": "keep", "192.0.2.3:80 eth0": "masquerade"},
+		"An address for pods with a label": {
+			out + " K8S_POD_UID=u;K8S_POD_NAMESPACE=billing;K8S_POD_NAME=sftp": "snat 192.0.2.40", out + " K8S_POD_UID=u;K8S_POD_NAMESPACE=shop;K8S_POD_NAME=sftp": "masquerade",
+			out + " K8S_POD_UID=u;K8S_POD_NAMESPACE=shop-eu;IP_MASQ_SNAT_TO=192.0.2.50": "snat 192.0.2.50", out + " K8S_POD_UID=u;K8S_POD_NAMESPACE=lab;IP_MASQ_SNAT_TO=192.0.2.50": "refused",
+		},
+		"Let pods ask":                {"10.7.0.1:80 eth0 IP_MASQ_NON_MASQUERADE_CIDRS=10.7.0.0/16": "keep", out + " IP_MASQ_SNAT_TO=192.0.2.9": "refused"},
+		"Know who it was, days later": {out: "masquerade"},
+		"Thousands of ranges":         {out: "keep", "192.168.0.1:80 eth0": "keep"},
 	}
 	g := NewWithT(t)
 	for section := range strings.SplitSeq(readDoc(t, "recipes.md"), "\n## ") {

@@ -22,6 +22,7 @@ func (s *Settings) Ineffective(subnets []netip.Prefix) []Warning {
 			return subnet.Bits() <= prefix.Bits() && subnet.Contains(prefix.Addr())
 		})
 		switch {
+		case isStandIn(prefix):
 		case i >= 0:
 			r.warn(at, fmt.Sprintf("%s in %s has no effect: the container's own subnet, %s, always sees its address", prefix, key, subnets[i]))
 		case prefix.Addr().Is6() && !s.Base.EnableIPv6:
@@ -58,23 +59,37 @@ func (s *Settings) Ineffective(subnets []netip.Prefix) []Warning {
 }
 
 func (w Workload) isShadowedBy(earlier Workload) bool {
-	return !slices.ContainsFunc(earlier.Match, func(wide Condition) bool { return !slices.ContainsFunc(w.Match, wide.includes) })
+	return allIncluded(earlier.Match, w.Match, Condition.includes) && allIncluded(earlier.Selectors, w.Selectors, Selector.includes)
+}
+
+// allIncluded reports whether each of wide follows from one of narrow.
+func allIncluded[T any](wide, narrow []T, includes func(wide, narrow T) bool) bool {
+	return !slices.ContainsFunc(wide, func(one T) bool {
+		return !slices.ContainsFunc(narrow, func(other T) bool { return includes(one, other) })
+	})
+}
+
+// includes reports whether s surely holds wherever narrow does. An empty one asks only for a pod.
+func (s Selector) includes(narrow Selector) bool {
+	return (s.Of == narrow.Of || len(s.Requirements) == 0) && s.Requirements.Includes(narrow.Requirements)
 }
 
 // includes reports whether c surely holds wherever narrow does.
 func (c Condition) includes(narrow Condition) bool {
+	return c.Key == narrow.Key && allIncluded(narrow.Globs, c.Globs, func(narrow, wide string) bool { return globIncludes(wide, narrow) })
+}
+
+func globIncludes(wide, narrow string) bool {
 	const special = `*?[\`
 	switch {
-	case c.Key != narrow.Key:
-		return false
-	case c.Glob == narrow.Glob:
+	case wide == narrow:
 		return true
-	case !strings.ContainsAny(c.Glob, special):
+	case !strings.ContainsAny(wide, special):
 		return false
-	case !strings.ContainsAny(narrow.Glob, special):
-		matched, _ := matchGlob(c.Glob, narrow.Glob) // the glob was checked when it was read
+	case !strings.ContainsAny(narrow, special):
+		matched, _ := matchGlob(wide, narrow) // the glob was checked when it was read
 		return matched
 	}
-	start, isOpen := strings.CutSuffix(c.Glob, "*")
-	return isOpen && !strings.ContainsAny(start, special) && strings.HasPrefix(narrow.Glob, start)
+	start, isOpen := strings.CutSuffix(wide, "*")
+	return isOpen && !strings.ContainsAny(start, special) && strings.HasPrefix(narrow, start)
 }

@@ -41,7 +41,12 @@ func checkPrefix(t *testing.T, p netip.Prefix) {
 }
 
 func FuzzPolicy(f *testing.F) {
-	f.Add([]byte(everyKey))
+	for _, text := range []string{everyKey, selecting, namingCluster} {
+		f.Add([]byte(text))
+	}
+	for text := range badSelectors() {
+		f.Add([]byte("workloads:\n- " + text))
+	}
 	for _, form := range formsOfOnePolicy() {
 		f.Add([]byte(form))
 	}
@@ -58,7 +63,7 @@ func FuzzPolicy(f *testing.F) {
 		for _, w := range warnings {
 			checkInert(t, w.String())
 		}
-		p, err := settings.Policy(Container{Args: map[string]string{"K8S_POD_NAMESPACE": "billing"}})
+		p, err := settings.Policy(Container{Args: set{argPodNamespace: "billing", argPodUID: "uid"}, Labels: Labels{Pod: {}}, Ranges: twoNodes()})
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -62,6 +62,8 @@ func (r *reader) readFrom(f field, g *egress.Gateway) error {
 		switch g.From = append(g.From, prefixes...); {
 		case err != nil:
 			return err
+		case slices.ContainsFunc(prefixes, isStandIn):
+			return errors.New("write out the nodes' ranges, such as 10.1.0.0/16: a gateway admits senders without the cluster's help")
 		case len(prefixes) == 0 || prefixes[0].Addr().Is6():
 			return errors.New("use an IPv4 range such as 10.1.0.0/16: the tunnel runs between the nodes' IPv4 addresses")
 		case len(g.From) > maxFromRanges:
@@ -243,7 +245,13 @@ func (a Allowance) allowsGateway(name string) bool {
 	return slices.ContainsFunc(a.Gateways, func(allowed AllowedGateway) bool { return allowed.Name == name })
 }
 
-func (s *Settings) allowedGateways() []AllowedGateway { return s.AllowRequests.Gateways }
+func (s *Settings) allowedGateways() []AllowedGateway {
+	all := slices.Clone(s.AllowRequests.Gateways)
+	for _, w := range s.Workloads {
+		all = append(all, w.AllowRequests.Gateways...)
+	}
+	return all
+}
 
 // Senders returns policies that together send to a gateway all that some
 // container under these settings could. Each has only that gateway's entries.
@@ -264,8 +272,9 @@ func (s *Settings) Senders(gateway string) []policy.Policy {
 		p := s.Base
 		p.Workload, p.SNAT = w.Lists, join(w.SNAT, p.SNAT)
 		// Any other sends no more than the network's own policy.
-		if len(w.Lists.Masquerade) > 0 || slices.ContainsFunc(w.SNAT, func(entry policy.SNAT) bool { return entry.Gateway == gateway }) {
-			add(p, s.AllowRequests)
+		if len(w.Lists.Masquerade)+len(w.AllowRequests.Masquerade)+len(w.AllowRequests.Gateways) > 0 ||
+			slices.ContainsFunc(w.SNAT, func(entry policy.SNAT) bool { return entry.Gateway == gateway }) {
+			add(p, s.AllowRequests.joined(w.AllowRequests))
 		}
 	}
 	return senders

@@ -14,7 +14,7 @@ import (
 
 // ParserRevision is part of each stored revision's name. Raise it whenever the
 // same input comes to be read differently, so that stored results are not reused.
-const ParserRevision = 4
+const ParserRevision = 5
 
 const (
 	keyKeep        = "nonMasqueradeCIDRs"
@@ -36,7 +36,7 @@ var (
 	}
 	snatKeys      = []string{"to", keyGateway, "interface", "destinations", "protocol", "ports"}
 	allowanceKeys = []string{keyKeep, keyMasquerade, keySNATTo, keyGateways}
-	workloadKeys  = []string{"match", keyKeep, keyMasquerade, "snat", "randomFully"}
+	workloadKeys  = []string{"match", Pod.Key(), Namespace.Key(), Node.Key(), keyKeep, keyMasquerade, "snat", "randomFully", "allowRequests"}
 )
 
 func (r *reader) readSettings(tree *yaml.Node) error {
@@ -92,7 +92,7 @@ func (r *reader) readSetting(name string, f field) error {
 	case "workloads":
 		return r.eachItem(f, r.readWorkload)
 	case "allowRequests":
-		return r.readAllowance(f)
+		return r.readAllowance(f, &s.AllowRequests)
 	case keyConfigPaths:
 		return r.readConfigPaths(f)
 	case "backend":
@@ -177,6 +177,7 @@ func (r *reader) readRanges(f field, ranges *[]policy.Range) error {
 		}
 		for _, prefix := range prefixes {
 			*ranges = append(*ranges, policy.Range{Prefix: prefix, Origin: r.At(item.node)})
+			r.source.NamesCluster = r.source.NamesCluster || isStandIn(prefix)
 		}
 		r.source.Ranges += len(prefixes) - 1 // eachWord counts one
 		return nil
@@ -217,8 +218,7 @@ func (r *reader) readToPorts(f field) error {
 	return nil
 }
 
-func (r *reader) readAllowance(f field) error {
-	allowed := &r.source.AllowRequests
+func (r *reader) readAllowance(f field, allowed *Allowance) error {
 	return r.eachKey(f, allowanceKeys, func(name string, f field) error {
 		switch name {
 		case keyKeep:
@@ -288,7 +288,7 @@ func (r *reader) readSNATEntry(item field) (policy.SNAT, error) {
 // keepOwnFamily drops the destinations that entry can never match.
 func (r *reader) keepOwnFamily(item field, entry *policy.SNAT) error {
 	written := len(entry.Destinations)
-	entry.Destinations = slices.DeleteFunc(entry.Destinations, func(p netip.Prefix) bool { return p.Addr().Is4() != entry.To.Is4() })
+	entry.Destinations = slices.DeleteFunc(entry.Destinations, func(p netip.Prefix) bool { return !isStandIn(p) && p.Addr().Is4() != entry.To.Is4() })
 	switch len(entry.Destinations) {
 	case written:
 	case 0:
@@ -309,6 +309,10 @@ func (r *reader) readWorkload(item field) error {
 			hasMatch = !f.null()
 			w.Match, err = r.readMatch(f)
 			return err
+		case Pod.Key(), Namespace.Key(), Node.Key():
+			return r.readSelector(f, Object(strings.TrimSuffix(name, "Selector")), &w)
+		case "allowRequests":
+			return r.readAllowance(f, &w.AllowRequests)
 		case keyKeep:
 			return r.readRanges(f, &w.Lists.Keep)
 		case keyMasquerade:
@@ -321,42 +325,9 @@ func (r *reader) readWorkload(item field) error {
 	if err != nil {
 		return err
 	}
-	if !hasMatch {
-		return invalid(w.Origin, item.key+" has no match", "add one, as in match: {K8S_POD_NAMESPACE: billing}; {} matches every container")
+	if !hasMatch && len(w.Selectors) == 0 {
+		return invalid(w.Origin, item.key+" has no match", "add one, as in match: {K8S_POD_NAMESPACE: billing}, or a selector; match: {} takes every container")
 	}
 	r.source.Workloads = append(r.source.Workloads, w)
 	return checkDisjoint(w.Lists)
-}
-
-func (r *reader) readMatch(match field) ([]Condition, error) {
-	members, err := r.members(match, 0)
-	if err != nil {
-		return nil, err
-	}
-	var conditions []Condition
-	seen := map[string]*yaml.Node{}
-	for _, m := range members {
-		// Only the policy's spelling is forgiven. In CNI_ARGS case must count,
-		// or a job could pass off its own nomad_job_id as Nomad's.
-		if hasPrefixFold(m.key, "K8S_") || hasPrefixFold(m.key, "NOMAD_") {
-			m.key = strings.ToUpper(m.key)
-		}
-		condition := Condition{Key: m.key, Glob: m.text()}
-		m.key = match.key + "." + quote(m.key)
-		if first := seen[condition.Key]; first != nil {
-			return nil, r.repeatedKey(condition.Key, first, m.keyNode)
-		}
-		if m.null() || m.node.Kind != yaml.ScalarNode {
-			return nil, r.wrongShape(m, `one name, or a glob such as "billing-*"`)
-		}
-		if strings.Contains(condition.Glob, "${") || strings.Contains(condition.Glob, "{{") {
-			return nil, badValue(r.At(m.node), m.key, condition.Glob, "nothing is expanded here: fill in the template")
-		}
-		if _, err := matchGlob(condition.Glob, ""); err != nil {
-			return nil, badValue(r.At(m.node), m.key, condition.Glob, `use a glob with *, ? and [a-z]; write \[ for a bracket`)
-		}
-		seen[condition.Key] = m.keyNode
-		conditions = append(conditions, condition)
-	}
-	return conditions, nil
 }

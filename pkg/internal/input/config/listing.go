@@ -55,12 +55,7 @@ func Values(entry, files *Source, wrapped bool) []Value {
 	for i, w := range s.Workloads {
 		l.workload(fmt.Sprintf("workloads[%d].", i), w, i < len(entry.Workloads))
 	}
-	l.joined("allowRequests."+keyKeep, showPrefixes(entry.AllowRequests.Keep), showPrefixes(files.AllowRequests.Keep))
-	l.joined("allowRequests."+keyMasquerade, showPrefixes(entry.AllowRequests.Masquerade), showPrefixes(files.AllowRequests.Masquerade))
-	l.joined("allowRequests."+keySNATTo, showPrefixes(entry.AllowRequests.SNATTo), showPrefixes(files.AllowRequests.SNATTo))
-	for _, allowed := range s.AllowRequests.Gateways {
-		l.add("allowRequests."+keyGateways, allowed.Name, allowed.Origin)
-	}
+	l.allowance("", "", entry.AllowRequests, files.AllowRequests)
 	for _, g := range s.Egress.Gateways {
 		l.add(keyGateways, showGateway(g), g.Origin)
 	}
@@ -128,10 +123,10 @@ func (l *valueList) joined(key string, inEntry, inFiles []string) {
 
 func (l *valueList) lists(parent string, lists policy.Lists) {
 	for _, r := range lists.Keep {
-		l.add(parent+keyKeep, r.Prefix.String(), r.Origin)
+		l.add(parent+keyKeep, showRange(r.Prefix), r.Origin)
 	}
 	for _, r := range lists.Masquerade {
-		l.add(parent+keyMasquerade, r.Prefix.String(), r.Origin)
+		l.add(parent+keyMasquerade, showRange(r.Prefix), r.Origin)
 	}
 }
 
@@ -158,24 +153,61 @@ func (l *valueList) snat(parent string, entries []policy.SNAT) {
 	}
 }
 
+// allowance lists under parent the values that were written under writtenUnder.
+func (l *valueList) allowance(parent, writtenUnder string, inEntry, inFiles Allowance) {
+	list := func(key string, inEntry, inFiles []netip.Prefix) {
+		for i, prefix := range join(inEntry, inFiles) {
+			l.add(parent+"allowRequests."+key, showRange(prefix), l.next(writtenUnder+"allowRequests."+key, i < len(inEntry)))
+		}
+	}
+	list(keyKeep, inEntry.Keep, inFiles.Keep)
+	list(keyMasquerade, inEntry.Masquerade, inFiles.Masquerade)
+	list(keySNATTo, inEntry.SNATTo, inFiles.SNATTo)
+	for _, allowed := range join(inEntry.Gateways, inFiles.Gateways) {
+		l.add(parent+"allowRequests."+keyGateways, allowed.Name, allowed.Origin)
+	}
+}
+
 func (l *valueList) workload(parent string, w Workload, inEntry bool) {
 	var conditions []string
 	for _, c := range w.Match {
-		conditions = append(conditions, c.Key+": "+strconv.Quote(c.Glob))
+		conditions = append(conditions, c.Key+": "+showTexts(c.Globs))
 	}
-	l.add(parent+"match", "{"+strings.Join(conditions, ", ")+"}", w.Origin)
+	if len(conditions) > 0 || len(w.Selectors) == 0 {
+		l.add(parent+"match", "{"+strings.Join(conditions, ", ")+"}", w.Origin)
+	}
+	for _, s := range w.Selectors {
+		l.add(parent+s.Of.Key(), s.Requirements.String(), s.Origin)
+	}
 	l.lists(parent, w.Lists)
 	l.snat(parent, w.SNAT)
 	if w.RandomFully.Set {
 		l.add(parent+"randomFully", strconv.FormatBool(w.RandomFully.Value), l.next("workloads.randomFully", inEntry))
 	}
+	if inEntry {
+		l.allowance(parent, "workloads.", w.AllowRequests, Allowance{})
+	} else {
+		l.allowance(parent, "workloads.", Allowance{}, w.AllowRequests)
+	}
+}
+
+// showTexts leaves a lone one out of a list.
+func showTexts(texts []string) string {
+	quoted := make([]string, len(texts))
+	for i, text := range texts {
+		quoted[i] = strconv.Quote(text)
+	}
+	if len(quoted) == 1 {
+		return quoted[0]
+	}
+	return showList(quoted)
 }
 
 func showList(items []string) string { return "[" + strings.Join(items, ", ") + "]" }
 
 func showPrefixes(prefixes []netip.Prefix) (items []string) {
 	for _, prefix := range prefixes {
-		items = append(items, prefix.String())
+		items = append(items, showRange(prefix))
 	}
 	return items
 }

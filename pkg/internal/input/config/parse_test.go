@@ -111,7 +111,7 @@ func TestEveryKey(t *testing.T) {
 			Interfaces: []string{"eth0", "ens*", "wg*"}, DropInvalid: true, YieldMark: 0x80,
 		},
 		Workloads: []Workload{{
-			Match: []Condition{{"K8S_POD_NAMESPACE", "bill*"}}, Lists: policy.Lists{Keep: one("172.20.0.0/16", 15)},
+			Match: []Condition{{"K8S_POD_NAMESPACE", []string{"bill*"}}}, Lists: policy.Lists{Keep: one("172.20.0.0/16", 15)},
 			SNAT:        []policy.SNAT{{To: netip.MustParseAddr("2001:db8::9"), Layer: policy.WorkloadLayer, Origin: at(16)}},
 			RandomFully: some(true), Origin: at(14),
 		}},
@@ -301,7 +301,7 @@ func badPolicies() []struct{ text, want string } {
 		{`masqueradeInterfaces: [sixteen-letters-]`, "at most 15"},
 		{"workloads: [{randomFully: true}]", "workloads[0] has no match"},
 		{"workloads: [{match: {A: 'x['}}]", "use a glob"},
-		{"workloads: [{match: {A: [x, y]}}]", "is a list"},
+		{"workloads: [{match: {A: [x, [y]]}}]", "is a list"},
 		{"workloads: [{match: {A: x, A: y}}]", "given twice"},
 		{"workloads: [{match: {A: '${TEAM}'}}]", "nothing is expanded"},
 		{"workloads: [{match: {}, dropInvalid: true}]", "move it to the top level"},

@@ -27,6 +27,14 @@ type Container struct {
 	// Args holds CNI_ARGS, less the requests.
 	Args    map[string]string `json:"args,omitempty"`
 	Request Request           `json:"request,omitzero"`
+	// Static is set if an annotation says that the pod is a static one.
+	Static bool `json:"static,omitempty"`
+
+	// The rest is what the cluster said, as far as the policy needs it.
+	Labels   Labels `json:"labels,omitempty"`
+	RangesID string `json:"ranges,omitempty"`
+	// Ranges are those of RangesID. They are stored apart, as containers share them.
+	Ranges *ClusterRanges `json:"-"`
 }
 
 // Identity is a container as people know it: its pod or its job.
@@ -37,10 +45,10 @@ type Identity struct {
 
 // Identity prefers Nomad's names, since a job may set Kubernetes' keys itself.
 func (c Container) Identity() Identity {
-	if namespace, nomad := c.Args["NOMAD_NAMESPACE"]; nomad {
+	if namespace, nomad := c.Args[argNomadNamespace]; nomad {
 		return Identity{Namespace: namespace, Name: c.Args["NOMAD_JOB_ID"]}
 	}
-	return Identity{Namespace: c.Args["K8S_POD_NAMESPACE"], Name: c.Args["K8S_POD_NAME"]}
+	return Identity{Namespace: c.Args[argPodNamespace], Name: c.Args[argPodName]}
 }
 
 // Qualified returns namespace/name, or as much of it as is known.
@@ -53,8 +61,8 @@ func (i Identity) Qualified() string {
 
 // Request is what a container's owner, who may be untrusted, asks for.
 type Request struct {
-	Keep       []netip.Prefix `json:"nonMasqueradeCIDRs,omitempty"`
-	Masquerade []netip.Prefix `json:"masqueradeCIDRs,omitempty"`
+	Keep       RangeList `json:"nonMasqueradeCIDRs,omitempty"`
+	Masquerade RangeList `json:"masqueradeCIDRs,omitempty"`
 	// SNATTo holds at most one address of each family.
 	SNATTo  []netip.Addr `json:"snatTo,omitempty"`
 	Gateway string       `json:"gateway,omitempty"`
@@ -77,7 +85,9 @@ func (c Call) Container(cniArgs string) (Container, error) {
 		return Container{}, err
 	}
 	for key, value := range c.annotations.ForEach {
-		if hasPrefixFold(key.Str, annotationPrefix) {
+		if key.Str == sourceAnnotation {
+			container.Static = value.Str == "file" || value.Str == "http"
+		} else if hasPrefixFold(key.Str, annotationPrefix) {
 			if err := container.Request.takeJSON(annotationKeys, key.Str, value); err != nil {
 				return Container{}, err
 			}
@@ -239,8 +249,8 @@ func checkWithin(key string, asked, allowed []netip.Prefix) error {
 	}
 	set, _ := builder.IPSet() // an invalid prefix is left out, and so allows nothing
 	for _, prefix := range asked {
-		if !set.ContainsPrefix(prefix) {
-			text := prefix.String()
+		if isStandIn(prefix) && !slices.Contains(allowed, prefix) || !isStandIn(prefix) && !set.ContainsPrefix(prefix) {
+			text := showRange(prefix)
 			if prefix.IsSingleIP() && key == keySNATTo {
 				text = prefix.Addr().String()
 			}

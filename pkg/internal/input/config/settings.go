@@ -5,9 +5,7 @@ package config
 import (
 	"iter"
 	"log/slog"
-	"path"
 	"slices"
-	"strings"
 	"time"
 
 	"ip-masq/pkg/internal/rules/egress"
@@ -44,6 +42,11 @@ type Settings struct {
 	Workloads     []Workload
 	AllowRequests Allowance
 	Egress        egress.Settings
+
+	// NamesCluster is set if a list has kubernetes-pods or kubernetes-nodes. Its
+	// ranges are then fit for use only after WithRanges, which Policy calls.
+	NamesCluster bool
+	expanded     map[*ClusterRanges]*Settings
 }
 
 // Merge lays files over entry. With wrapped, the defaults are those that make
@@ -62,13 +65,9 @@ func Merge(entry, files *Source, wrapped bool) (*Settings, []Warning) {
 		Files:          files.Files,
 		Base:           basePolicy(entry, files, wrapped),
 		Workloads:      join(entry.Workloads, files.Workloads),
-		AllowRequests: Allowance{
-			Keep:       join(entry.AllowRequests.Keep, files.AllowRequests.Keep),
-			Masquerade: join(entry.AllowRequests.Masquerade, files.AllowRequests.Masquerade),
-			SNATTo:     join(entry.AllowRequests.SNATTo, files.AllowRequests.SNATTo),
-			Gateways:   join(entry.AllowRequests.Gateways, files.AllowRequests.Gateways),
-		},
-		Egress: mergeEgress(entry, files),
+		AllowRequests:  entry.AllowRequests.joined(files.AllowRequests),
+		NamesCluster:   entry.NamesCluster || files.NamesCluster,
+		Egress:         mergeEgress(entry, files),
 	}
 	warnings := join(entry.Warnings, files.Warnings)
 	if files.AgentFile != "" && !entry.NamesExemptions && !files.NamesExemptions {
@@ -129,16 +128,18 @@ func random(setting Option[bool], fallback policy.Random) policy.Random {
 // Policy returns c's policy, or an error if c asks for more than allowRequests
 // allows. The result shares its slices with s, so neither may be changed.
 func (s *Settings) Policy(c Container) (policy.Policy, error) {
-	if err := s.AllowRequests.check(c.Request); err != nil {
-		return policy.Policy{}, err
-	}
-	p := s.Base
+	s = s.WithRanges(c.Ranges)
+	p, allowed := s.Base, s.AllowRequests
 	if w := s.Workload(c); w != nil {
+		allowed = allowed.joined(w.AllowRequests)
 		p.Workload = w.Lists
 		p.SNAT = join(w.SNAT, p.SNAT)
 		p.RandomFully = random(w.RandomFully, p.RandomFully)
 	}
-	p.Request = c.Request.lists()
+	if err := allowed.check(c.Request); err != nil {
+		return policy.Policy{}, err
+	}
+	p.Request = c.Ranges.inLists(c.Request.lists())
 	p.SNAT = join(c.Request.snat(), p.SNAT)
 	return p, nil
 }
@@ -150,25 +151,4 @@ func (s *Settings) SNATEntries() iter.Seq[policy.SNAT] {
 		all = append(all, w.SNAT...)
 	}
 	return slices.Values(all)
-}
-
-// Workload returns the first entry of workloads that matches c, or nil.
-func (s *Settings) Workload(c Container) *Workload {
-	fails := func(condition Condition) bool {
-		value, present := c.Args[condition.Key]
-		matched, _ := matchGlob(condition.Glob, value) // the glob was checked when it was read
-		return !present || !matched
-	}
-	for i := range s.Workloads {
-		if !slices.ContainsFunc(s.Workloads[i].Match, fails) {
-			return &s.Workloads[i]
-		}
-	}
-	return nil
-}
-
-// matchGlob hides slashes from path.Match, whose * would stop at one. The IDs
-// of Nomad's periodic and dispatched jobs hold a slash.
-func matchGlob(glob, value string) (bool, error) {
-	return path.Match(strings.ReplaceAll(glob, "/", "\x00"), strings.ReplaceAll(value, "/", "\x00"))
 }

@@ -52,6 +52,8 @@ type Source struct {
 
 	// NamesExemptions is set by the key nonMasqueradeCIDRs, even with no items.
 	NamesExemptions bool
+	// NamesCluster is set if any list has kubernetes-pods or kubernetes-nodes.
+	NamesCluster bool
 	// AgentFile is the first file with a key that ip-masq-agent has too.
 	AgentFile string
 	// Bytes and Ranges count toward the limits.
@@ -87,22 +89,14 @@ func (o Option[T]) Or(fallback T) T {
 	return fallback
 }
 
-// Workload is the policy of the containers whose CNI_ARGS match.
-type Workload struct {
-	Match       []Condition
-	Lists       policy.Lists
-	SNAT        []policy.SNAT
-	RandomFully Option[bool]
-	Origin      policy.Origin
-}
-
-// Condition holds when CNI_ARGS has Key, with a value that fits Glob.
-type Condition struct{ Key, Glob string }
-
 // Allowance is allowRequests: the ranges within which a container may ask.
 type Allowance struct {
 	Keep, Masquerade, SNATTo []netip.Prefix
 	Gateways                 []AllowedGateway
+}
+
+func (a Allowance) joined(b Allowance) Allowance {
+	return Allowance{Keep: join(a.Keep, b.Keep), Masquerade: join(a.Masquerade, b.Masquerade), SNATTo: join(a.SNATTo, b.SNATTo), Gateways: join(a.Gateways, b.Gateways)}
 }
 
 // CheckTogether reports what is wrong only in the sum of an entry and its files.
@@ -137,7 +131,7 @@ func checkDisjoint(lists policy.Lists) error {
 	}
 	for _, r := range lists.Keep {
 		if other, both := masqueraded[r.Prefix]; both {
-			message := fmt.Sprintf("%s is in both %s and %s (%s)", r.Prefix, keyKeep, keyMasquerade, Place(other))
+			message := fmt.Sprintf("%s is in both %s and %s (%s)", showRange(r.Prefix), keyKeep, keyMasquerade, Place(other))
 			return invalid(r.Origin, message, "remove it from one list, or make one of the two narrower")
 		}
 	}

@@ -31,7 +31,7 @@ func parseRange(text string) (prefixes []netip.Prefix, hadHostBits bool, err err
 		case strings.Contains(text, "${") || strings.Contains(text, "{{"):
 			return nil, false, errors.New("nothing is expanded here: fill in the template, with a range such as 10.0.0.0/8")
 		case addrErr != nil:
-			return nil, false, errors.New("use a range such as 10.0.0.0/8, an address, rfc1918 or reserved")
+			return nil, false, errors.New("use a range such as 10.0.0.0/8, an address, rfc1918, reserved, " + podsName + " or " + nodesName)
 		case addr.Zone() != "":
 			return nil, false, errors.New("leave out the zone, from the % on")
 		}
@@ -46,6 +46,10 @@ func parseRange(text string) (prefixes []netip.Prefix, hadHostBits bool, err err
 func namedRanges(word string) []netip.Prefix {
 	var ranges string
 	switch strings.ToLower(word) {
+	case podsName:
+		return []netip.Prefix{podsStandIn}
+	case nodesName:
+		return []netip.Prefix{nodesStandIn}
 	case "rfc1918":
 		ranges = "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16"
 	case "reserved":

@@ -58,10 +58,12 @@ func (s *Store) PolicyOf(record *records.Record) (policy.Policy, error) {
 	if err != nil {
 		return policy.Policy{}, err
 	}
-	p, err := r.Settings.Policy(record.Container)
+	c := s.WithRanges(record.Container)
+	p, err := r.Settings.Policy(c)
 	if err != nil {
 		// allowRequests was narrowed after the ADD, which withdraws the request.
-		return r.Settings.Policy(config.Container{Args: record.Container.Args})
+		c.Request = config.Request{}
+		return r.Settings.Policy(c)
 	}
 	return p, nil
 }

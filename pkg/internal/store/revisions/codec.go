@@ -5,6 +5,7 @@ import (
 	"net/netip"
 
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/input/selector"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/policy"
 )
@@ -151,11 +152,31 @@ func gateway(c *codec, g *egress.Gateway) {
 	origin(c, &g.Origin)
 }
 
+func allowance(c *codec, a *config.Allowance) {
+	list(c, &a.Keep, prefix)
+	list(c, &a.Masquerade, prefix)
+	list(c, &a.SNATTo, prefix)
+	list(c, &a.Gateways, func(c *codec, allowed *config.AllowedGateway) {
+		text(c, &allowed.Name)
+		origin(c, &allowed.Origin)
+	})
+}
+
 func workload(c *codec, w *config.Workload) {
 	list(c, &w.Match, func(c *codec, condition *config.Condition) {
 		text(c, &condition.Key)
-		text(c, &condition.Glob)
+		list(c, &condition.Globs, text)
 	})
+	list(c, &w.Selectors, func(c *codec, s *config.Selector) {
+		text(c, &s.Of)
+		list(c, (*[]selector.Requirement)(&s.Requirements), func(c *codec, r *selector.Requirement) {
+			text(c, &r.Key)
+			text(c, &r.Operator)
+			list(c, &r.Values, text)
+		})
+		origin(c, &s.Origin)
+	})
+	allowance(c, &w.AllowRequests)
 	lists(c, &w.Lists)
 	list(c, &w.SNAT, snat)
 	option(c, &w.RandomFully, flag)
@@ -182,13 +203,7 @@ func source(c *codec, s *config.Source) {
 	list(c, &s.SNAT, snat)
 	list(c, &s.Interfaces, text)
 	list(c, &s.Workloads, workload)
-	list(c, &s.AllowRequests.Keep, prefix)
-	list(c, &s.AllowRequests.Masquerade, prefix)
-	list(c, &s.AllowRequests.SNATTo, prefix)
-	list(c, &s.AllowRequests.Gateways, func(c *codec, allowed *config.AllowedGateway) {
-		text(c, &allowed.Name)
-		origin(c, &allowed.Origin)
-	})
+	allowance(c, &s.AllowRequests)
 	list(c, &s.Gateways, gateway)
 	option(c, &s.GatewayPort, number)
 	option(c, &s.GatewayMark, number)
@@ -212,6 +227,7 @@ func source(c *codec, s *config.Source) {
 		origin(c, &w.Origin)
 	})
 	flag(c, &s.NamesExemptions)
+	flag(c, &s.NamesCluster)
 	text(c, &s.AgentFile)
 	number(c, &s.Bytes)
 	number(c, &s.Ranges)

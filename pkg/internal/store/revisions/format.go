@@ -74,7 +74,7 @@ func cacheHeader() []byte {
 	blank := codec{}
 	source(&blank, &config.Source{
 		Files: make([]config.FileSummary, 1), SNAT: make([]policy.SNAT, 1),
-		Workloads: []config.Workload{{Match: make([]config.Condition, 1)}},
+		Workloads: []config.Workload{{Match: make([]config.Condition, 1), Selectors: make([]config.Selector, 1)}},
 	})
 	c.bytes(blank.data)
 	return c.data

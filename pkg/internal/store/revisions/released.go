@@ -37,7 +37,7 @@ func releasedSNAT(c *codec, s *policy.SNAT) {
 func releasedWorkload(c *codec, w *config.Workload) {
 	list(c, &w.Match, func(c *codec, condition *config.Condition) {
 		text(c, &condition.Key)
-		text(c, &condition.Glob)
+		condition.Globs = []string{string(c.bytes(nil))}
 	})
 	lists(c, &w.Lists)
 	list(c, &w.SNAT, releasedSNAT)

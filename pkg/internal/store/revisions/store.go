@@ -30,11 +30,13 @@ type Store struct {
 	Dir string
 	// loaded holds revisions by ID, which is a digest, so none goes stale.
 	loaded map[string]*Revision
+	ranges map[string]*rangesVersion
+	today  todaysRanges
 }
 
 // Open returns the store in a dataDir. It touches nothing.
 func Open(dataDir string) *Store {
-	return &Store{Dir: filepath.Join(dataDir, "policies"), loaded: map[string]*Revision{}}
+	return &Store{Dir: filepath.Join(dataDir, "policies"), loaded: map[string]*Revision{}, ranges: map[string]*rangesVersion{}}
 }
 
 func (s *Store) revisionPath(id string) string { return filepath.Join(s.Dir, id+revisionSuffix) }
@@ -135,8 +137,8 @@ func (s *Store) Put(r *Revision) error {
 }
 
 func (s *Store) write(path string, data []byte) error {
-	temporary := filepath.Join(s.Dir, temporaryName)
-	err := os.MkdirAll(s.Dir, 0o700)
+	temporary := filepath.Join(filepath.Dir(path), temporaryName)
+	err := os.MkdirAll(filepath.Dir(path), 0o700)
 	if err == nil {
 		err = os.WriteFile(temporary, data, 0o600)
 	}
@@ -208,7 +210,7 @@ func (s *Store) Prune(all []*records.Record) error {
 			}
 		}
 	}
-	return nil
+	return s.pruneRanges(all)
 }
 
 // mark says which revision is a network's last good one.

@@ -168,11 +168,13 @@ func TestPrune(t *testing.T) {
 // A field added to config.Source fails here until the codec stores it.
 func TestTheCodecStoresEveryField(t *testing.T) {
 	g := NewWithT(t)
-	entry, err := config.ParseEntry([]byte(`{"nonMasqueradeCIDRs": "10.0.0.1/8, fd00::/8", "masqueradeCIDRs": "10.1.0.0/16",
+	entry, err := config.ParseEntry([]byte(`{"nonMasqueradeCIDRs": "10.0.0.1/8, fd00::/8, kubernetes-pods", "masqueradeCIDRs": "10.1.0.0/16",
 		"masquerade": true, "masqLinkLocal": true, "masqLinkLocalIPv6": false, "enableIPv6": true, "randomFully": false,
 		"toPorts": "1-9,65535", "masqueradeInterfaces": "a,b*", "dropInvalid": true, "backend": "nftables", "comments": "on",
 		"snat": {"to": "192.0.2.9", "destinations": "10.0.0.0/8", "protocol": "sctp", "ports": "9"},
-		"workloads": {"match": {"A": "b"}, "masqueradeCIDRs": "::/0", "snat": [{"to": "fd00::9", "interface": "a"}, {"gateway": "g"}], "randomFully": true},
+		"workloads": {"match": {"A": ["b", "c"]}, "allowRequests": {"snatTo": "10.0.0.4", "gateways": "g"},
+			"podSelector": {"matchLabels": {"a": "b"}, "matchExpressions": {"key": "c", "operator": "Exists"}}, "nodeSelector": {},
+			"masqueradeCIDRs": "::/0", "snat": [{"to": "fd00::9", "interface": "a"}, {"gateway": "g"}], "randomFully": true},
 		"allowRequests": {"nonMasqueradeCIDRs": "10.0.0.1", "masqueradeCIDRs": "10.0.0.2", "snatTo": "10.0.0.3", "gateways": "g"},
 		"gateways": {"name": "g", "from": "10.1.0.0/16", "nodes": {"address": "10.2.1.2", "to": "192.0.2.1"}, "check": "192.0.2.7:443"},
 		"gatewayPort": 9, "gatewayMark": "0xf0000000",

@@ -1,15 +1,20 @@
 package adopt
 
 import (
+	"cmp"
+
 	"ip-masq/pkg/internal/core/outdated"
+	"ip-masq/pkg/internal/core/pods"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/store/records"
+	"ip-masq/pkg/internal/store/revisions"
 )
 
 // Affected returns the containers' open connections whose like get another
 // source once they are adopted. It changes nothing.
-func (n Network) Affected(containers []Container, settings *config.Settings) ([]outdated.Group, error) {
+func (n Network) Affected(containers []Container, store *revisions.Store, settings *config.Settings) ([]outdated.Group, error) {
 	flows := outdated.Flows{}
+	var unknown error
 	for _, c := range containers {
 		call, err := n.List.Call(c.capabilityArgs)
 		if err != nil {
@@ -19,13 +24,21 @@ func (n Network) Affected(containers []Container, settings *config.Settings) ([]
 		if r.ReadResult(c.result) != nil {
 			continue // nor can it be adopted
 		}
-		r.Container, err = call.Container(c.cniArgs)
-		p, refused := settings.Policy(r.Container)
-		if err != nil || refused != nil {
+		if r.Container, err = call.Container(c.cniArgs); err != nil {
 			r.Container = namesOnly(c.cniArgs)
+		}
+		r.Container, err = pods.Describe(store, settings, r.Container)
+		if err = cmp.Or(err, pods.RequireRanges(store, settings, r.Container)); err != nil {
+			unknown = err
+			continue
+		}
+		p, refused := settings.Policy(r.Container)
+		if refused != nil {
+			r.Container.Request = config.Request{}
 			p, _ = settings.Policy(r.Container) // only a request can be refused
 		}
 		flows.Adopting(r, &p)
 	}
-	return flows.List()
+	groups, err := flows.List()
+	return groups, cmp.Or(err, unknown)
 }

@@ -26,6 +26,9 @@ type Answer struct {
 	Port        uint16     `json:"port,omitempty"`
 	Interface   string     `json:"outInterface,omitempty"`
 
+	// Workload is the entry of workloads that the container has.
+	Workload *Workload `json:"workload,omitempty"`
+
 	Outcome
 	// Otherwise is what becomes of a marked connection that no other rule takes.
 	Otherwise *Outcome `json:"otherwise,omitempty"`
@@ -92,10 +95,13 @@ func (a *Answer) compareWithToday(n *inventory.Snapshot, r *records.Record) {
 	if err != nil {
 		return // Running has reported it
 	}
-	if _, err := rev.Settings.Policy(r.Container); err != nil {
+	given := n.Policies().WithRanges(r.Container)
+	a.addWorkload(rev.Settings, given)
+	if _, err := rev.Settings.Policy(given); err != nil {
 		a.note("the container's request is no longer allowed, and is not in force: %v", err)
 	}
-	switch today, err := n.Today(r); {
+	today, err := n.Today(r)
+	switch {
 	case err != nil || today.Fault != nil:
 		if err == nil {
 			err = today.Fault
@@ -103,6 +109,9 @@ func (a *Answer) compareWithToday(n *inventory.Snapshot, r *records.Record) {
 		a.note("the policy files are bad: %v", err)
 	case !today.SameInput(rev):
 		a.note("the policy files have changed since this container got its rules; ip-masq sync applies them")
+	}
+	if err == nil {
+		a.compareWithCluster(n.Policies(), r, rev, today)
 	}
 }
 
@@ -119,6 +128,10 @@ func WhatIf(network *conflist.Loaded, own netip.Prefix, c config.Container, flow
 	}
 	a := decide(&p, policy.Container{Addresses: []netip.Prefix{own}, Routes: network.Routes}, flow)
 	a.Network, a.Identity = network.Name, c.Identity()
+	a.addWorkload(network.Settings, c)
+	if network.Settings.HasSelectors() && !c.IsPod() {
+		a.note("selectors match only pods; describe one with --pod-label, --namespace-label or --node-label")
+	}
 	if own.IsSingleIP() {
 		a.note("the conflist has no subnet that holds %s; write the address with its length, as in %[1]s/24", own.Addr())
 	}

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"ip-masq/pkg/internal/core/pods"
 	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/store/nodelock"
 )
@@ -46,11 +47,18 @@ func (in Installer) Install() (paths []string, err error) {
 		}
 		paths = append(paths, path, cmp.Or(j.Entry().Path, path), cmp.Or(j.wrapper.Path, path))
 		// This comes after the binary, which a DEL needs all the same.
-		if _, err := j.network.resolve(); err != nil {
+		rev, err := j.network.resolve()
+		if err == nil && !in.DryRun {
+			err = pods.AskForRanges(j.network.policies, rev.Settings)
+		}
+		if err != nil {
 			return nil, fmt.Errorf("the plugin is installed, but containers fail to start: %w", err)
 		}
 		if !j.source {
 			failures = append(failures, in.repairRecorded(j.network), in.adoptRunning(j))
+		}
+		if errors.Is(errors.Join(failures...), pods.ErrUnknown) {
+			paths = append(paths, j.network.policies.Cluster().StampPath())
 		}
 	}
 	if err := errors.Join(failures...); err != nil {

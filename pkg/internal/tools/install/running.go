@@ -42,7 +42,7 @@ func (in Installer) reportAffected(n network, running adopt.Network, containers 
 	if err != nil {
 		return err
 	}
-	groups, err := running.Affected(containers, rev.Settings)
+	groups, err := running.Affected(containers, n.policies, rev.Settings)
 	if len(groups) > 0 {
 		in.Report.Affected(groups)
 	}

@@ -22,7 +22,11 @@ import (
 
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/outdated"
+	"ip-masq/pkg/internal/core/pods"
+	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/store/cluster"
+	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/internal/tools/flows"
 )
 
@@ -44,6 +48,10 @@ type Watcher struct {
 	beat     atomic.Int64
 	paths    []string
 	interval time.Duration
+	// stamp is that of the cluster's store when it was last looked at.
+	stamp string
+	// hasSelectors is set if a network's policy went by labels at the last sync.
+	hasSelectors bool
 	// said holds the last sync's complaints, which are not repeated.
 	said []string
 }
@@ -90,7 +98,7 @@ func (w *Watcher) loop(ctx context.Context) {
 		edited := files != synced && files == previous
 		previous = files
 		flushed := probe.LooksFlushed()
-		if stuck = stuck && flushed; edited || time.Now().After(due) || flushed && !stuck {
+		if stuck = stuck && flushed; edited || time.Now().After(due) || flushed && !stuck || w.clusterMoved() {
 			err := w.sync()
 			stuck = probe.LooksFlushed()
 			if synced, due = files, time.Now().Add(w.interval); stuck || err != nil {
@@ -101,12 +109,27 @@ func (w *Watcher) loop(ctx context.Context) {
 	}
 }
 
+// clusterMoved spares a sync for the many changes that concern no running container.
+func (w *Watcher) clusterMoved() bool {
+	store := cluster.Open(w.DataDir)
+	stamp := store.Stamp()
+	if stamp == w.stamp || !w.hasSelectors && !store.RangesWanted() {
+		return false
+	}
+	w.stamp = stamp
+	behind, err := pods.AnyBehind(session.NewHost(w.DataDir, logging.ForCommand(slog.New(slog.DiscardHandler))))
+	return behind || err != nil
+}
+
 func (w *Watcher) sync() error {
+	w.stamp = cluster.Open(w.DataDir).Stamp()
 	// A new Node each time, so that old revisions do not pile up in memory.
 	report, err := node.Open(w.DataDir, slog.New(slog.DiscardHandler)).Sync(w.FlushFlows)
 	w.recorder.Reconfigure()
 	w.tell(report, err)
 
+	// After a failure nothing is known of the settings.
+	w.hasSelectors = err != nil || slices.ContainsFunc(report.Settings, (*config.Settings).HasSelectors)
 	var intervals []time.Duration
 	for _, settings := range report.Settings {
 		intervals = append(intervals, settings.ResyncInterval)

@@ -1,0 +1,77 @@
+package pods
+
+import (
+	"fmt"
+	"slices"
+
+	"ip-masq/pkg/internal/core/session"
+	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/store/records"
+	"ip-masq/pkg/internal/store/revisions"
+)
+
+// Moved returns the record as a sync to rev would leave it: r itself if that is no
+// change, or with an error if to move the container would be a guess.
+func Moved(store *revisions.Store, r *records.Record, rev *revisions.Revision) (moved *records.Record, err error) {
+	next := *r
+	rev.Assign(&next)
+	if next.Container, err = Describe(store, rev.Settings, r.Container); err != nil {
+		return r, fmt.Errorf("a running pod stays on its policy: %w", err)
+	}
+	// One that started without the ranges loses nothing by going on so.
+	if old, err := store.Of(r); err == nil && !old.Settings.NamesCluster {
+		if err := RequireRanges(store, rev.Settings, next.Container); err != nil {
+			return r, fmt.Errorf("running pods stay on their policy: %w", err)
+		}
+	}
+	if next.Revision == r.Revision && next.Layout == r.Layout &&
+		next.Container.RangesID == r.Container.RangesID && next.Container.Labels.Equal(r.Container.Labels) {
+		return r, nil
+	}
+	return &next, nil
+}
+
+// Save stores a moved record, after the ranges that it names.
+func Save(host session.Host, moved *records.Record) error {
+	if err := host.Revisions.PutRanges(moved.Container); err != nil {
+		return err
+	}
+	return host.Records.Update(moved)
+}
+
+// AnyBehind reports whether a sync would give a live container another workload,
+// other ranges or a policy that it has been waiting for. It takes the lock, and
+// so sees an ADD that read the labels just before they changed.
+func AnyBehind(host session.Host) (bool, error) {
+	s, err := host.BeginReading()
+	if err != nil {
+		return false, err
+	}
+	all, _, err := s.AllRecords()
+	s.End()
+	today := revisions.Today{Store: host.Revisions}
+	return slices.ContainsFunc(all, func(r *records.Record) bool { return isBehind(&today, r) && s.Liveness.IsLive(r) }), err
+}
+
+func isBehind(today *revisions.Today, r *records.Record) bool {
+	rev, err := today.Store.Of(r)
+	if err == nil {
+		rev, _, err = today.For(r.Network, rev)
+	}
+	if err != nil {
+		return false // a sync could not mend it, and the next one tells of it
+	}
+	moved, _ := Moved(today.Store, r, rev)
+	return moved.Revision != r.Revision || moved.Container.RangesID != r.Container.RangesID ||
+		rev.Settings.Workload(moved.Container) != rev.Settings.Workload(r.Container)
+}
+
+// FollowRanges has ip-masq-kube watch all Nodes just while one of the networks' settings names their ranges.
+func FollowRanges(store *revisions.Store, networks []*config.Settings, live []*records.Record) error {
+	// Older containers may have another conflist entry than their network's.
+	if slices.ContainsFunc(networks, func(s *config.Settings) bool { return s.NamesCluster }) ||
+		slices.ContainsFunc(live, func(r *records.Record) bool { return r.Container.RangesID != "" }) {
+		return store.Cluster().WantRanges()
+	}
+	return store.Cluster().ReleaseRanges(2 * longestWait)
+}

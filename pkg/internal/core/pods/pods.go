@@ -1,0 +1,91 @@
+// Package pods tells a container's policy what only the cluster knows: the labels
+// of its pod, namespace and node, and the ranges of all Nodes.
+//
+// What a container was told goes into its record, so its rules can be checked
+// and made again whatever the cluster has become.
+package pods
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/store/cluster"
+	"ip-masq/pkg/internal/store/revisions"
+)
+
+// NoRanges is what to tell of a container that does without the cluster's ranges.
+const NoRanges = "kubernetes-pods and kubernetes-nodes stand for nothing, until ip-masq-kube has listed the cluster's Nodes"
+
+// ErrUnknown is wrapped, beside CNI code 11, by each error that time may mend.
+var ErrUnknown = errors.New("not known on this node yet")
+
+type unknownError struct{ coded *types.Error }
+
+func (e unknownError) Error() string   { return e.coded.Error() }
+func (e unknownError) Unwrap() []error { return []error{e.coded, ErrUnknown} }
+
+func unknown(what string, cause error) error {
+	remedy := "ip-masq-kube, in the DaemonSet, brings them: check that it runs on this node and reaches the API server"
+	if cause != nil {
+		remedy = cause.Error()
+	}
+	return unknownError{types.NewError(types.ErrTryAgainLater, what+" are "+ErrUnknown.Error(), remedy)}
+}
+
+// Describe returns c with all that the settings need of today's cluster. For
+// what the store lacks, c keeps what it has. It is an error if labels that
+// could change c's workload are unknown, unless c is a static pod: the API
+// server may be waiting for that one.
+func Describe(store *revisions.Store, s *config.Settings, c config.Container) (config.Container, error) {
+	c, _ = withRanges(store, s, c) // RequireRanges tells of it
+	if !c.IsPod() || !s.HasSelectors() {
+		c.Labels = nil
+		return c, nil
+	}
+	from, name := store.Cluster(), c.Identity()
+	labels, faults := config.Labels{}, map[config.Object]error{}
+	maps.Copy(labels, c.Labels)
+	for object, read := range map[config.Object]func() (cluster.Labels, error){
+		config.Pod: func() (cluster.Labels, error) {
+			return from.Pod(cluster.PodID{UID: c.PodUID(), Namespace: name.Namespace, Name: name.Name})
+		},
+		config.Namespace: func() (cluster.Labels, error) { return from.Namespace(name.Namespace) },
+		config.Node:      from.Node,
+	} {
+		var today cluster.Labels
+		if today, faults[object] = read(); today != nil {
+			labels[object] = today
+		}
+	}
+	c.Labels = labels
+	if doubt := s.Choose(c).Doubt; doubt != nil && !c.IsStaticPod() {
+		what := fmt.Sprintf("the %s's labels, which the %s at %s needs for %q,", doubt.Of, doubt.Of.Key(), config.Place(doubt.Origin), name.Qualified())
+		return c, unknown(what, faults[doubt.Of])
+	}
+	return c, nil
+}
+
+func withRanges(store *revisions.Store, s *config.Settings, c config.Container) (config.Container, error) {
+	if !s.NamesCluster {
+		c.RangesID, c.Ranges = "", nil
+		return c, nil
+	}
+	today, err := store.TodaysRanges()
+	if today != nil {
+		c.RangesID = today.ID
+	}
+	return store.WithRanges(c), err
+}
+
+// RequireRanges returns an error if c is a pod of the API server's and the ranges that the settings name are unknown.
+func RequireRanges(store *revisions.Store, s *config.Settings, c config.Container) error {
+	c, cause := withRanges(store, s, c)
+	if !s.NamesCluster || c.Ranges != nil || !c.IsPod() || c.IsStaticPod() {
+		return nil
+	}
+	return unknown("the ranges of kubernetes-pods and kubernetes-nodes", cause)
+}
