@@ -85,6 +85,56 @@ var _ = Describe("C12: after a firewall reload, the wrapper", func() {
 		s.expectWorking(web)
 	}, allNftables)
 
+	// chain calls some of the network's plugins, for a container that has had bridge's ADD.
+	chain := func(s *site, c *lab.Container, plugins ...string) {
+		GinkgoHelper()
+		for _, plugin := range plugins {
+			call := c.Call("ADD", s.network)
+			call.Input = s.network.Input(plugin).With(lab.Config{"prevResult": call.Input["prevResult"], "runtimeConfig": c.Capabilities}.JSON())
+			command := s.Command(call)
+			if plugin != "ip-masq" {
+				command.Args[0] = filepath.Join(s.CNIPath[0], plugin)
+			}
+			Expect(s.Exec(command).Err()).To(Succeed())
+		}
+	}
+	// comeBack kills a job, and takes its ID through bridge's ADD again.
+	comeBack := func(s *site, old job, port int, address string) *lab.Container {
+		GinkgoHelper()
+		Expect(old.Kill()).To(Succeed())
+		s.wipeLeases()
+		c := must(s.NewContainer(old.ID)).Publish(lab.TCP, port).Pin(address)
+		Expect(c.Add(s.network.Without("ip-masq").Without("portmap"))).To(Succeed())
+		Expect(c.Listen(lab.Port)).To(Succeed())
+		s.forgetNeighbours()
+		return c
+	}
+
+	on("brings back the port of an ID that returned while its dead record was swept", func(s *site) {
+		asNomad(s, subnetV4)
+		web := comeBack(s, s.start("web", 443), 443, "10.244.1.9")
+		chain(s, web, "portmap")
+		Expect(s.run("gc")).To(ContainSubstring("record"))
+		chain(s, web, "ip-masq")
+		reload(s)
+		s.run("sync")
+		Expect(s.Outside.Probe(lab.Flow{To: lab.NodeV4 + ":443"})).To(HaveField("By", "web"))
+	}, allNftables)
+
+	on("does not bring back the port that an ID had before it returned to its address", func(s *site) {
+		asNomad(s, subnetV4)
+		old := s.start("web", 443)
+		chain(s, comeBack(s, old, 80, old.V4()), "ip-masq", "portmap")
+		expectAnswerer(s.Node, s.Name, 443, lab.NodeV4)
+	}, allNftables)
+
+	on("drops that port by itself, since our ADD may be killed before it sweeps", func(s *site) {
+		asNomad(s, subnetV4)
+		old := s.start("web", 443)
+		chain(s, comeBack(s, old, 80, old.V4()), "portmap")
+		expectAnswerer(s.Node, s.Name, 443, lab.NodeV4)
+	}, allNftables)
+
 	on("brings them back on sync, once, and DEL still removes them", func(s *site) {
 		asNomad(s, subnetV4, subnetV6)
 		web := s.start("web", 443)

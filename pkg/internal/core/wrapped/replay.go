@@ -29,7 +29,7 @@ func Replay(s *session.Session, checked names.Key) (replayed []records.Call, err
 	calls := slices.DeleteFunc(s.Host.Records.Calls(s.State.BootID), func(c records.Call) bool {
 		r, _ := s.Host.Records.Load(c.Key())
 		// It may be of an earlier container under the same names.
-		return r == nil || !s.Liveness.IsLive(r) || !slices.Equal(r.Owned(), c.Addresses)
+		return r == nil || !s.Liveness.IsLive(r) || !slices.Equal(r.Owned(), c.Addresses) || s.Host.Stack.Gone(c.HostLink)
 	})
 	if len(calls) == 0 {
 		return nil, nil

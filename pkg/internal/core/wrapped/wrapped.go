@@ -45,8 +45,9 @@ func remove(s *session.Session, unwanted func(backend.Claim) bool) error {
 // and removes the ports that its ID had at the same address and has no more:
 // portmap would leave them, and some iptables take one for its new rule.
 func (p Plugins) Prepare(call records.Call) error {
+	hadCall := p.Host.Records.HasCall(call.Key(), call.Plugin)
 	err := p.Forget(call.Attachment, call.Plugin)
-	if call.Plugin != backend.Portmap || !p.isWatched(call) {
+	if call.Plugin != backend.Portmap || !hadCall && !p.isWatched(call) {
 		return err
 	}
 	return errors.Join(err, p.Host.Locked("ADD "+call.ContainerID, func(s *session.Session) error {

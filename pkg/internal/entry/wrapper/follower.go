@@ -122,7 +122,7 @@ func (f follower) describe() (call records.Call, makesRules bool) {
 	if err != nil || attachment.ReadResult(result) != nil {
 		return call, false
 	}
-	call.Addresses = attachment.Addrs()
+	call.Addresses, call.HostLink = attachment.Addrs(), attachment.HostLink
 	call.Path, _ = filepath.Abs(f.inner.path)
 	call.Env = append(slices.DeleteFunc(os.Environ(), func(pair string) bool {
 		return !slices.ContainsFunc([]string{"CNI_", "PATH=", "XTABLES_"}, func(start string) bool { return strings.HasPrefix(pair, start) })

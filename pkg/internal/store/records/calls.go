@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
 )
 
@@ -26,6 +27,8 @@ type Call struct {
 	Env   []string        `json:"env"`
 	Input json.RawMessage `json:"input"`
 
+	// HostLink tells the container from an earlier or later one under the same names.
+	HostLink links.Link `json:"hostLink,omitzero"`
 	// Addresses and Ports say which rules it makes.
 	Addresses []netip.Addr       `json:"addresses"`
 	Ports     []backend.HostPort `json:"ports,omitempty"`
@@ -65,14 +68,33 @@ func (s Store) ForgetCalls(key names.Key) error {
 	return errors.Join(s.ForgetCall(key, backend.Firewall), s.ForgetCall(key, backend.Portmap))
 }
 
+// forgetCallsOf spares the calls of a later container. In a chain, portmap's ADD
+// comes before ours, so the record may still be that of the ID's last container.
+func (s Store) forgetCallsOf(gone Removal) (err error) {
+	for _, plugin := range []backend.Plugin{backend.Firewall, backend.Portmap} {
+		var c Call
+		if gone.Swept != nil {
+			c, _ = readCall(s.callPath(gone.Key, plugin))
+		}
+		if c.HostLink == (links.Link{}) || c.HostLink == gone.Swept.HostLink {
+			err = errors.Join(err, s.ForgetCall(gone.Key, plugin))
+		}
+	}
+	return err
+}
+
+func readCall(path string) (c Call, ok bool) {
+	data, _ := os.ReadFile(path)
+	ok = json.Unmarshal(data, &c) == nil && c.Version == Version
+	return c, ok
+}
+
 // Calls returns those of one boot that can be read. The wrapper's CHECK writes a lost one again.
 func (s Store) Calls(bootID string) (calls []Call) {
 	files, _ := os.ReadDir(s.callDir())
 	for _, file := range files {
 		path := filepath.Join(s.callDir(), file.Name())
-		data, _ := os.ReadFile(path)
-		var c Call
-		if json.Unmarshal(data, &c) == nil && c.Version == Version && c.BootID == bootID && path == s.callPath(c.Key(), c.Plugin) {
+		if c, ok := readCall(path); ok && c.BootID == bootID && path == s.callPath(c.Key(), c.Plugin) {
 			calls = append(calls, c)
 		}
 	}

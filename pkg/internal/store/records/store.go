@@ -170,6 +170,8 @@ func removeFile(path string) error {
 type Removal struct {
 	Key   names.Key
 	Addrs []netip.Addr
+	// Swept is its record, if it goes with no DEL, so that its ID may be back already.
+	Swept *Record
 }
 
 // Remove comes after the rules are gone: a kill must leave a trail.
@@ -181,7 +183,7 @@ func (s Store) Remove(all ...Removal) error {
 	})}
 	for _, gone := range all {
 		path := s.Path(gone.Key)
-		errs = append(errs, s.unclaim(gone.Key, gone.Addrs), s.ForgetCalls(gone.Key), removeFile(path+tempSuffix), removeFile(path))
+		errs = append(errs, s.unclaim(gone.Key, gone.Addrs), s.forgetCallsOf(gone), removeFile(path+tempSuffix), removeFile(path))
 	}
 	return errors.Join(errs...)
 }
