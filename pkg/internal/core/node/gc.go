@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/core/gap"
+	"ip-masq/pkg/internal/core/leases"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/core/wrapped"
@@ -81,7 +82,7 @@ func (n *Node) GC(request sweep.Request, entry []byte, isWrapped bool) error {
 }
 
 // Sweep is the gc command: it sweeps every network that has left a trace.
-func (n *Node) Sweep(request sweep.Request, dryRun bool) (sweep.Report, error) {
+func (n *Node) Sweep(request sweep.Request, withLeases, dryRun bool) (sweep.Report, error) {
 	begin := func() (*session.Session, error) { return n.host.Begin("gc") }
 	if dryRun {
 		begin = n.host.BeginReading
@@ -93,5 +94,11 @@ func (n *Node) Sweep(request sweep.Request, dryRun bool) (sweep.Report, error) {
 	defer s.End()
 	defer gap.Close(s)
 	request.Everywhere = true
-	return sweep.Run(s, request)
+	report, err := sweep.Run(s, request)
+	if !withLeases {
+		return report, err
+	}
+	released, leasesErr := leases.Release(s, report)
+	report.Findings = append(report.Findings, released.Findings...)
+	return report, errors.Join(err, leasesErr)
 }

@@ -6,31 +6,11 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/input/hostlocal"
 	"ip-masq/pkg/internal/rules/backend"
 )
 
-// judge returns the claims in scope with their verdicts, having probed where
-// the judge asks for it.
+// judge returns the claims in scope with their verdicts.
 func (g *gathering) judge() []Judged {
-	judged := g.verdicts()
-	wanted := map[netip.Addr]int{}
-	for _, c := range judged {
-		if c.Probes > 0 {
-			wanted[c.Addr] = max(wanted[c.Addr], c.Probes)
-		}
-	}
-	if len(wanted) > 0 {
-		g.probe(wanted)
-		// That took a while, and bridge and portmap do not wait for our lock.
-		g.look()
-		judged = g.verdicts()
-	}
-	g.settle(judged)
-	return append(judged, g.judgeOrphans(judged)...)
-}
-
-func (g *gathering) verdicts() (judged []Judged) {
 	var adding []backend.Claim
 	if o := g.ours[g.evidence.Adding.Key]; o != nil {
 		for _, addr := range o.addrs {
@@ -39,31 +19,37 @@ func (g *gathering) verdicts() (judged []Judged) {
 			}
 		}
 	}
-	f := index(g.claims, g.evidence)
-	for _, c := range g.claims {
-		if g.inScope(c, adding) {
-			judged = append(judged, Judged{c, f.judge(c), len(f.holders[c.Addr])})
-		}
-	}
-	return judged
+	judged := g.decide(slices.DeleteFunc(slices.Clone(g.evidence.Claims), func(c backend.Claim) bool { return !g.inScope(c, adding) }))
+	g.settle(judged)
+	return append(judged, g.judgeOrphans(judged)...)
 }
 
-// leaseGrace is longer than any ADD, which may take its lease before it makes a veth.
-const leaseGrace = 10 * time.Minute
+// decide is Judge, with the probes that it asks for.
+func (g *gathering) decide(claims []backend.Claim) []Judged {
+	g.findRoutes(claims)
+	judged, wanted := Judge(claims, g.evidence), map[netip.Addr]int{}
+	for _, c := range judged {
+		if c.Probes > 0 {
+			wanted[c.Addr] = max(wanted[c.Addr], c.Probes)
+		}
+	}
+	if len(wanted) == 0 {
+		return judged
+	}
+	g.probe(wanted)
+	// That took a while, and bridge and portmap do not wait for our lock.
+	g.look()
+	g.findRoutes(claims)
+	return Judge(claims, g.evidence)
+}
 
-// settle gives each of our attachments one fate, since it goes as a whole, and
-// spares young leases.
+// settle gives each of our attachments one fate, since it goes as a whole.
 func (g *gathering) settle(judged []Judged) {
 	doubts, othersKept := map[string]Verdict{}, map[string]bool{}
-	for i, c := range judged {
-		switch {
-		case c.Plugin == backend.Ours && !c.Dead:
+	for _, c := range judged {
+		if !c.Dead && c.Plugin == backend.Ours {
 			doubts[c.Object] = c.Verdict
-		case c.Plugin == backend.HostLocal && c.Dead:
-			if lease, err := hostlocal.Store(c.Object).Lease(c.Addr); err != nil || time.Since(lease.Written) < leaseGrace {
-				judged[i].Verdict = Verdict{Reason: c.Reason + ", but the lease is not ten minutes old", Young: true}
-			}
-		case c.Plugin != backend.HostLocal && !c.Dead:
+		} else if !c.Dead {
 			othersKept[c.Owner.ContainerID] = true
 		}
 	}

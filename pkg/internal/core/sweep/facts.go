@@ -26,7 +26,7 @@ type facts struct {
 // nowhere is the namespace of a container that the census cannot place.
 const nowhere links.Namespace = math.MinInt
 
-func index(claims []backend.Claim, e Evidence) facts {
+func index(e Evidence) facts {
 	f := facts{
 		Evidence: e, holders: map[netip.Addr][]links.Namespace{},
 		byID: map[string][]Container{}, byAddress: map[netip.Addr][]Container{}, claimants: map[netip.Addr][]string{},
@@ -52,10 +52,8 @@ func index(claims []backend.Claim, e Evidence) facts {
 		}
 	}
 	slices.SortFunc(f.blank, func(a, b links.Veth) int { return a.Index - b.Index })
-	for _, c := range claims {
-		if c.Plugin != backend.HostLocal {
-			f.claimants[c.Addr] = appendNew(f.claimants[c.Addr], c.Owner.ContainerID)
-		}
+	for _, c := range e.Claims {
+		f.claimants[c.Addr] = appendNew(f.claimants[c.Addr], c.Owner.ContainerID)
 	}
 	return f
 }
@@ -107,7 +105,7 @@ func (f facts) recordOf(c backend.Claim) (own Container) {
 		if c.Plugin == backend.Ours {
 			fits = r.Attachment == c.Owner && (r.has(c.Addr) || !c.Addr.IsValid())
 		}
-		if fits && !own.isWitness() {
+		if fits && !own.isWitness() && (own.ContainerID == "" || r.Death == "" || own.Death != "") {
 			own = r
 		}
 	}

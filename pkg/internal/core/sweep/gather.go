@@ -18,18 +18,17 @@ import (
 
 // gathering is what one sweep has read.
 type gathering struct {
-	session   *session.Session
-	others    backend.Others
-	conflists []conflist.Network
-	records   []*records.Record
-	ours      map[names.Key]*attachment
-	claims    []backend.Claim
-	orphans   []backend.Claim
+	session    *session.Session
+	others     backend.Others
+	conflists  []conflist.Network
+	records    []*records.Record
+	unreadable []records.Unreadable
+	ours       map[names.Key]*attachment
+	orphans    []backend.Claim
 	// leftovers lists the rule sets that hold objects of ours but no attachment.
 	leftovers []backend.RuleSet
 	evidence  Evidence
 	networks  map[string]settings
-	unlocks   []func()
 
 	// unread names our own rule sets that could not be read, and warnings others'.
 	unread   error
@@ -54,30 +53,28 @@ func gather(s *session.Session, request Request) (*gathering, error) {
 		return nil, err
 	}
 	g := &gathering{
-		session: s, others: s.Kernel.Others(), conflists: s.Host.Conflists(), records: all,
+		session: s, others: s.Kernel.Others(), conflists: s.Host.Conflists(), records: all, unreadable: unreadable,
 		ours: map[names.Key]*attachment{}, networks: map[string]settings{},
 		evidence: Evidence{Request: request, Answers: map[netip.Addr]bool{}},
 	}
-	g.readOurs(unreadable)
+	g.readOurs()
 	if !request.OnlyOurs {
 		traces, unread := g.others.Read()
-		g.claims, g.orphans, g.warnings = append(g.claims, traces.Claims...), traces.Orphans, unread
+		g.evidence.Claims, g.orphans, g.warnings = append(g.evidence.Claims, traces.Claims...), traces.Orphans, unread
 	}
 	g.look()
-	if request.Leases {
-		if err := g.claimLeases(); err != nil {
-			g.unlockStores()
-			return nil, err
-		}
-	}
+	directory := g.evidence.directory()
 	// Without the file, the records and leases still name most owners.
 	mapping, _ := s.Host.Records.Mapping()
-	g.evidence.attribute(g.claims, slices.Collect(maps.Values(mapping)))
-	g.evidence.attribute(g.orphans, slices.Collect(maps.Values(mapping)))
+	for _, owner := range mapping {
+		directory.Add(owner, netip.Addr{})
+	}
+	directory.Name(g.evidence.Claims)
+	directory.Name(g.orphans)
 	return g, nil
 }
 
-func (g *gathering) readOurs(unreadable []records.Unreadable) {
+func (g *gathering) readOurs() {
 	at := func(key names.Key) *attachment {
 		if g.ours[key] == nil {
 			g.ours[key] = &attachment{}
@@ -87,7 +84,7 @@ func (g *gathering) readOurs(unreadable []records.Unreadable) {
 	for _, r := range g.records {
 		*at(r.Key()) = attachment{names: r.Attachment, addrs: r.Addrs(), record: r, hasRecord: true, untouchable: g.session.Liveness.Elsewhere(r)}
 	}
-	for _, u := range unreadable {
+	for _, u := range g.unreadable {
 		if at(u.Key).hasRecord = true; !errors.Is(u.Err, records.ErrCorrupt) {
 			at(u.Key).untouchable = u.Err
 		}
@@ -113,41 +110,42 @@ func (g *gathering) readOurs(unreadable []records.Unreadable) {
 			if i < len(o.addrs) {
 				claim.Addr = o.addrs[i]
 			}
-			g.claims = append(g.claims, claim)
+			g.evidence.Claims = append(g.evidence.Claims, claim)
 		}
 	}
 }
 
 // look takes the census, and reads what else can change while we work.
 func (g *gathering) look() {
-	e, live := &g.evidence, g.session.Liveness
-	e.Census, e.Containers, e.Direct = live.TakeCensus(), nil, map[netip.Addr]int{}
+	e := &g.evidence
+	e.Census, e.Direct = g.session.Liveness.TakeCensus(), map[netip.Addr]int{}
 	e.Networks = g.describeNetworks()
-	for _, r := range append(slices.Clip(g.records), e.Adding.Replaced) {
-		if r == nil || live.Elsewhere(r) != nil {
+	e.Containers = e.describeContainers(g.records, g.session.Liveness)
+}
+
+func (e Evidence) describeContainers(all []*records.Record, live *records.Liveness) (containers []Container) {
+	for _, r := range append(slices.Clip(all), e.Adding.Replaced) {
+		if r == nil || live.Elsewhere(r) != nil || r == e.Adding.Replaced && live.IsLive(r) {
 			continue
 		}
 		c := Container{Attachment: r.Attachment, Addresses: r.Addresses, Death: live.Death(r), Deleted: r.Dead}
 		if _, isVeth := e.Census.Veths[int(r.HostLink.Index)]; isVeth || e.Census.Veths == nil {
 			c.Veth = int(r.HostLink.Index)
 		}
-		if r == e.Adding.Replaced && c.Death == "" {
-			continue
-		}
 		if r != e.Adding.Replaced && r.Key() == e.Adding.Key {
 			c.Adding, c.Death = true, ""
 		}
-		e.Containers = append(e.Containers, c)
+		containers = append(containers, c)
 	}
-	g.findRoutes()
+	return containers
 }
 
-func (g *gathering) findRoutes() {
+func (g *gathering) findRoutes(claims []backend.Claim) {
 	e := &g.evidence
 	if !slices.ContainsFunc(slices.Collect(maps.Values(e.Census.Veths)), func(v links.Veth) bool { return v.Empty }) {
 		return
 	}
-	for _, c := range g.claims {
+	for _, c := range claims {
 		if _, known := e.Direct[c.Addr]; !known && c.Addr.IsValid() && len(e.Census.Holders[c.Addr]) == 0 {
 			e.Direct[c.Addr] = g.session.Host.Stack.Direct(c.Addr)
 		}
@@ -193,7 +191,7 @@ func (g *gathering) describeNetworks() []Network {
 		known := state.Network(r.Network)
 		known.Veths, known.Subnets = all[r.Network].Veths, all[r.Network].Subnets
 	}
-	for _, c := range slices.Concat(g.claims, g.orphans, []backend.Claim{{Owner: names.Attachment{Network: g.evidence.Network}}}) {
+	for _, c := range slices.Concat(g.evidence.Claims, g.orphans, []backend.Claim{{Owner: names.Attachment{Network: g.evidence.Network}}}) {
 		if c.Owner.Network != "" {
 			at(c.Owner.Network).Veths = at(c.Owner.Network).Veths || c.Plugin == backend.Bridge
 		}
@@ -203,47 +201,6 @@ func (g *gathering) describeNetworks() []Network {
 		networks = append(networks, *all[name])
 	}
 	return networks
-}
-
-// claimLeases makes a claim of each lease, under host-local's lock if it may be released.
-func (g *gathering) claimLeases() error {
-	for _, n := range g.evidence.Networks {
-		for store := range n.Stores {
-			if g.session.ReadOnly {
-				continue
-			}
-			unlock, err := store.Lock()
-			if err != nil {
-				return err
-			}
-			g.unlocks = append(g.unlocks, unlock)
-		}
-	}
-	if len(g.unlocks) > 0 {
-		g.look()
-	}
-	for _, n := range g.evidence.Networks {
-		for store, leases := range n.Stores {
-			addrs := slices.SortedFunc(maps.Keys(leases), netip.Addr.Compare)
-			// From another namespace, every address would look vacant.
-			isHere := func(addr netip.Addr) bool { return g.session.Host.Stack.Direct(addr) != 0 }
-			if g.session.State.NetNS != g.session.Host.Stack.Namespace() && !slices.ContainsFunc(addrs, isHere) {
-				continue
-			}
-			for _, addr := range addrs {
-				owner := names.Attachment{Network: n.Name, ContainerID: leases[addr].ContainerID}
-				g.claims = append(g.claims, backend.Claim{Plugin: backend.HostLocal, Object: string(store), Owner: owner, Addr: addr})
-			}
-		}
-	}
-	g.findRoutes()
-	return nil
-}
-
-func (g *gathering) unlockStores() {
-	for _, unlock := range g.unlocks {
-		unlock()
-	}
 }
 
 // settings is what a network's policy says of the sweep.

@@ -17,8 +17,6 @@ type Verdict struct {
 	Reason string
 	// Ordered is set if it is dead by someone's word, whoever has its address.
 	Ordered bool
-	// Young is set for a lease that only its age saves.
-	Young bool
 	// Probes is how often the address must be asked before there is a verdict.
 	Probes int
 }
@@ -32,19 +30,19 @@ func kept(format string, args ...any) Verdict { return Verdict{Reason: fmt.Sprin
 func ordered(reason string) Verdict { return Verdict{Dead: true, Ordered: true, Reason: reason} }
 
 // Judge is pure: all that it knows of the node is in the evidence.
-func Judge(claims []backend.Claim, e Evidence) []Verdict {
-	f := index(claims, e)
-	verdicts := make([]Verdict, len(claims))
+func Judge(claims []backend.Claim, e Evidence) []Judged {
+	f := index(e)
+	judged := make([]Judged, len(claims))
 	for i, c := range claims {
-		verdicts[i] = f.judge(c)
+		judged[i] = Judged{c, f.judge(c), len(f.holders[c.Addr])}
 	}
-	return verdicts
+	return judged
 }
 
 func (f facts) judge(c backend.Claim) Verdict {
 	own := f.recordOf(c)
 	switch {
-	case f.Only != "" && c.Owner.ContainerID == f.Only && c.Plugin != backend.HostLocal:
+	case f.Only != "" && c.Owner.ContainerID == f.Only:
 		return ordered("it was named with --container")
 	case f.Only != "":
 		return Verdict{}
@@ -108,7 +106,7 @@ func (f facts) judgeHeld(c backend.Claim, own Container) Verdict {
 		return dead("its address %s was given to %s", c.Addr, others[0].ContainerID)
 	case len(holders) > 1:
 		return kept("%d namespaces hold %s", len(holders), c.Addr)
-	case heir != "" && (own.ContainerID == "" || own.Death != ""):
+	case heir != "" && (own.ContainerID == "" || own.Death != "") && f.blankVethFor(c) == "":
 		return dead("its address %s was given to %s, who has the lease", c.Addr, heir)
 	case own.Death != "":
 		return kept("%s, but a namespace holds %s", own.Death, c.Addr)
@@ -131,7 +129,7 @@ func (f facts) withoutCensus(c backend.Claim, own Container, doubt string) Verdi
 	case f.lacksLease(c):
 		suspicion = "host-local has no lease of " + c.Addr.String() + " for it"
 	case own.ContainerID != "":
-		return Verdict{}
+		return kept("its record names no veth, and %s", doubt)
 	case slices.ContainsFunc(homes, func(h Container) bool { return within(h.Addresses, c.Addr) }) && !f.isLeased(c):
 		suspicion = "its container now has another address than " + c.Addr.String()
 	default:

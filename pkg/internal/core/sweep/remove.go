@@ -4,11 +4,11 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/ruleset"
-	"ip-masq/pkg/internal/input/hostlocal"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
@@ -20,30 +20,24 @@ import (
 // their proof. It corrects the verdict of whatever stays after all.
 func (g *gathering) remove(judged []Judged) error {
 	var others, ours []*Judged
-	var errs []error
 	for i := range judged {
-		switch c := &judged[i]; {
-		case !c.Dead:
-		case c.Plugin == backend.HostLocal:
-			errs = append(errs, unless(hostlocal.Store(c.Object).Release(c.Addr), c))
-		case c.Plugin == backend.Ours:
+		if c := &judged[i]; c.Dead && c.Plugin == backend.Ours {
 			ours = append(ours, c)
-		default:
+		} else if c.Dead {
 			others = append(others, c)
 		}
 	}
-	othersErr := unless(g.removeOthers(others), others...)
-	oursErr := unless(g.removeOurs(ours), ours...)
+	err := errors.Join(unless(g.removeOthers(others), others), unless(g.removeOurs(ours), ours))
 	g.forgetFlows(slices.Concat(others, ours))
-	if othersErr == nil && oursErr == nil && g.unread == nil {
-		errs = append(errs, g.removeRecords(ours, judged))
+	if err == nil && g.unread == nil {
+		err = g.removeRecords(ours, judged)
 	}
 	g.watch(judged)
-	return errors.Join(append(errs, othersErr, oursErr, g.tidy(judged))...)
+	return errors.Join(err, g.session.Tidy(g.records, g.unreadable, g.mayRemain(judged)))
 }
 
 // unless takes back the verdicts if their removal failed.
-func unless(err error, claims ...*Judged) error {
+func unless(err error, claims []*Judged) error {
 	for _, c := range claims {
 		if err != nil && c.Dead {
 			c.Verdict = kept("%s, but the removal did not finish", c.Reason)
@@ -65,10 +59,10 @@ func (g *gathering) removeOthers(toRemove []*Judged) error {
 	if len(toRemove) == 0 {
 		return nil
 	}
-	before := index(g.claims, g.evidence)
+	before := index(g.evidence)
 	err := g.others.Remove(claimsOf(toRemove))
 	g.look()
-	after := index(g.claims, g.evidence)
+	after := index(g.evidence)
 	unseen := map[netip.Addr]int{}
 	for _, c := range toRemove {
 		if !c.Ordered && !after.censusSpeaks(c.Claim) && len(after.otherWitnesses(c.Claim)) == 0 {
@@ -102,7 +96,7 @@ func (g *gathering) removeOurs(toRemove []*Judged) error {
 
 // forgetFlows comes after the rules, or a stream of packets would bind to a dead DNAT again.
 func (g *gathering) forgetFlows(removed []*Judged) {
-	f := index(g.claims, g.evidence)
+	f := index(g.evidence)
 	free, misdirected := map[netip.Addr]bool{}, map[netip.AddrPort]bool{}
 	for _, c := range removed {
 		stays := c.Plugin != backend.Ours && f.recordOf(c.Claim).isWitness()
@@ -128,7 +122,7 @@ func (g *gathering) forgetFlows(removed []*Judged) {
 func (g *gathering) removeRecords(ours []*Judged, all []Judged) error {
 	inDoubt := map[netip.Addr][]string{}
 	for _, c := range all {
-		if !c.Dead && c.Reason != "" && c.Plugin != backend.HostLocal {
+		if !c.Dead && c.Reason != "" {
 			inDoubt[c.Addr] = append(inDoubt[c.Addr], c.Owner.ContainerID)
 		}
 	}
@@ -139,7 +133,7 @@ func (g *gathering) removeRecords(ours []*Judged, all []Judged) error {
 		o := g.ours[key]
 		isEvidence := g.isBlind() || slices.ContainsFunc(o.addrs, func(addr netip.Addr) bool { return slices.Contains(inDoubt[addr], c.Owner.ContainerID) })
 		if !gone[key] && (!isEvidence || o.record == nil || g.deathOf(o) == "") {
-			gone[key], removals = true, append(removals, records.Removal{Key: key, Addrs: o.addrs})
+			gone[key], removals = true, append(removals, records.Removal{Key: key, Addrs: o.addrs, Swept: o.record})
 		}
 	}
 	g.records = slices.DeleteFunc(g.records, func(r *records.Record) bool { return gone[r.Key()] })
@@ -148,7 +142,7 @@ func (g *gathering) removeRecords(ours []*Judged, all []Judged) error {
 
 // watch notes the addresses whose next owner could inherit a host port unawares.
 func (g *gathering) watch(judged []Judged) {
-	f := index(g.claims, g.evidence)
+	f := index(g.evidence)
 	for _, n := range g.session.State.Networks {
 		if g.evidence.Network != "" && n.Name != g.evidence.Network || g.evidence.Only != "" || g.isBlind() {
 			continue
@@ -169,30 +163,18 @@ func (g *gathering) watch(judged []Judged) {
 	}
 }
 
-// tidy gives twins their addresses back, and removes the files that nothing refers to.
-func (g *gathering) tidy(judged []Judged) error {
-	host, present := g.session.Host, map[string]bool{}
-	for _, c := range slices.Concat(g.claims, g.orphans) {
-		present[c.Object], present[names.Key(c.Object).Chain()] = true, true
+// mayRemain returns a test of whether a chain can still be in the kernel.
+func (g *gathering) mayRemain(judged []Judged) func(chain string) bool {
+	claims := map[string]int{}
+	for _, c := range slices.Concat(g.evidence.Claims, g.orphans) {
+		claims[c.Object]++
 	}
 	for _, c := range judged {
-		present[c.Object] = present[c.Object] && !c.Dead
-	}
-	for _, c := range judged {
-		present[c.Object] = present[c.Object] || !c.Dead
-	}
-	needed := func(chain string, owner names.Attachment) bool {
-		return present[chain] || g.isBlind() || g.evidence.OnlyOurs || slices.ContainsFunc(g.records, func(r *records.Record) bool { return r.Attachment == owner })
-	}
-	errs := []error{g.session.Reinstate(g.session.Liveness.Live(g.records)), host.Records.Tidy(), host.Records.Remap(g.records, needed)}
-	if inUse, err := host.Networks(g.records); err == nil {
-		errs = append(errs, host.Revisions.Expire(inUse))
-	}
-	for _, o := range g.ours {
-		if o.untouchable != nil && o.record == nil {
-			// A newer release's record may name any revision.
-			return errors.Join(errs...)
+		if c.Dead {
+			claims[c.Object]--
 		}
 	}
-	return errors.Join(append(errs, host.Revisions.Prune(g.records))...)
+	return func(chain string) bool {
+		return claims[strings.TrimPrefix(chain, names.ChainPrefix)] > 0 || g.isBlind() || g.evidence.OnlyOurs
+	}
 }

@@ -26,8 +26,6 @@ type Request struct {
 	Everywhere bool
 	// OnlyOurs spares other plugins' rules in Network.
 	OnlyOurs bool
-	// Leases also judges host-local's leases.
-	Leases bool
 	// Valid is GC's list, if HasValid.
 	Valid    []types.GCAttachment
 	HasValid bool
@@ -75,6 +73,9 @@ type Report struct {
 	Warnings []error
 	// NoCensus says why there was none.
 	NoCensus error
+	Networks []Network
+	// Decide judges host-local's leases by the same evidence, until the session ends.
+	Decide func([]backend.Claim) []Judged
 }
 
 // Run sweeps. In a read-only session it only says what would go.
@@ -83,8 +84,7 @@ func Run(s *session.Session, request Request) (Report, error) {
 	if err != nil {
 		return Report{}, err
 	}
-	defer g.unlockStores()
-	report := Report{Claims: g.judge()}
+	report := Report{Claims: g.judge(), Networks: g.evidence.Networks, Decide: g.decide}
 	if !s.ReadOnly {
 		err = g.remove(report.Claims)
 	}
@@ -129,21 +129,18 @@ func (g *gathering) findings(claims []Judged) []Finding {
 }
 
 func (g *gathering) describe(c backend.Claim) string {
-	switch c.Plugin {
-	case backend.HostLocal:
-		return c.Object + "/" + c.Addr.String()
-	case backend.Ours:
-		var parts []string
-		o := g.ours[names.Key(c.Object)]
-		for _, set := range o.sets {
-			parts = append(parts, set.String())
-		}
-		if o.hasRecord {
-			parts = append(parts, "record")
-		}
-		return fmt.Sprintf("%s (%s)", c.Object, strings.Join(parts, ", "))
+	if c.Plugin != backend.Ours {
+		return fmt.Sprintf("%s (%s)", c.Object, c.RuleSet)
 	}
-	return fmt.Sprintf("%s (%s)", c.Object, c.RuleSet)
+	var parts []string
+	o := g.ours[names.Key(c.Object)]
+	for _, set := range o.sets {
+		parts = append(parts, set.String())
+	}
+	if o.hasRecord {
+		parts = append(parts, "record")
+	}
+	return fmt.Sprintf("%s (%s)", c.Object, strings.Join(parts, ", "))
 }
 
 // inScope reports whether the request covers a claim. An ADD also takes on what
@@ -157,7 +154,7 @@ func (g *gathering) inScope(c backend.Claim, adding []backend.Claim) bool {
 	}
 	spared := slices.ContainsFunc(owners, func(name string) bool { return g.settings(name).OnlyOurs })
 	switch request := g.evidence.Request; {
-	case spared && c.Plugin != backend.Ours && c.Plugin != backend.HostLocal && request.Only == "":
+	case spared && c.Plugin != backend.Ours && request.Only == "":
 		return false
 	case request.Everywhere:
 		return true

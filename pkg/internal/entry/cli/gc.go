@@ -24,7 +24,7 @@ type gcReport struct {
 
 func newGCCommand() *cobra.Command {
 	var request sweep.Request
-	var dryRun bool
+	var withLeases, dryRun bool
 	cmd := &cobra.Command{
 		Use:   "gc",
 		Short: "Remove the rules of containers that are proven dead",
@@ -40,7 +40,7 @@ that is kept with the reason. ip-masq need not be in any conflist.`,
 	asJSON := addJSONFlag(cmd)
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "only say what would be removed")
 	cmd.Flags().StringVar(&request.Only, "container", "", "remove the rules of the one container with this `ID`, short ID or name, even if it is alive")
-	cmd.Flags().BoolVar(&request.Leases, "leases", false, "also release host-local's leases that are over ten minutes old and whose address no namespace holds")
+	cmd.Flags().BoolVar(&withLeases, "leases", false, "also release host-local's leases that are over ten minutes old and whose address no namespace holds")
 	cmd.MarkFlagsMutuallyExclusive("container", "leases")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if cmd.Flags().Changed("container") && request.Only == "" {
@@ -49,13 +49,13 @@ that is kept with the reason. ip-masq need not be in any conflist.`,
 		if err := needNetAdmin(cmd); err != nil {
 			return err
 		}
-		swept, err := sweepByName(cmd, request, dryRun)
+		swept, err := sweepByName(cmd, request, withLeases, dryRun)
 		findings, warnings := swept.Findings, []string{}
 		for _, warning := range swept.Warnings {
 			warnings = append(warnings, warning.Error())
 			cmd.PrintErrln(colorsFor(cmd.ErrOrStderr()).yellow("warning:"), safe(warning.Error()))
 		}
-		if request.Leases && swept.NoCensus != nil {
+		if withLeases && swept.NoCensus != nil {
 			err = errors.Join(err, fmt.Errorf("no lease was judged: %w", swept.NoCensus))
 		}
 		switch {
@@ -75,9 +75,9 @@ that is kept with the reason. ip-masq need not be in any conflist.`,
 
 // sweepByName takes request.Only for a name only if nothing has it as its whole
 // ID: other plugins' rules may belong to a container that has no record.
-func sweepByName(cmd *cobra.Command, request sweep.Request, dryRun bool) (sweep.Report, error) {
+func sweepByName(cmd *cobra.Command, request sweep.Request, withLeases, dryRun bool) (sweep.Report, error) {
 	n := node.Open(dataDir(cmd), stderrLogger(cmd, slog.LevelWarn))
-	swept, err := n.Sweep(request, dryRun)
+	swept, err := n.Sweep(request, withLeases, dryRun)
 	if request.Only == "" || err != nil || len(swept.Findings) > 0 || len(swept.Warnings) > 0 {
 		return swept, err
 	}
@@ -88,7 +88,7 @@ func sweepByName(cmd *cobra.Command, request sweep.Request, dryRun bool) (sweep.
 	if request.Only, err = known.FindExactly(request.Only); err != nil || request.Only == "" {
 		return swept, err
 	}
-	return n.Sweep(request, dryRun)
+	return n.Sweep(request, withLeases, dryRun)
 }
 
 func (r gcReport) print(w io.Writer) error {

@@ -106,3 +106,17 @@ func (s Store) Lock() (unlock func(), err error) {
 }
 
 func (s Store) file(name string) string { return filepath.Join(string(s), name) }
+
+// ReleaseUnchanged frees an address under the lock, if its lease is still as it was read.
+func (s Store) ReleaseUnchanged(addr netip.Addr, read Lease) (released bool, err error) {
+	unlock, err := s.Lock()
+	if err != nil {
+		return false, err
+	}
+	defer unlock()
+	if now, err := s.Lease(addr); err != nil || now.ContainerID != read.ContainerID || !now.Written.Equal(read.Written) {
+		return false, nil
+	}
+	err = s.Release(addr)
+	return err == nil, err
+}

@@ -9,7 +9,6 @@ import (
 
 	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/core/sweep"
-	"ip-masq/pkg/internal/rules/backend"
 )
 
 const staleCheck = "stale"
@@ -20,11 +19,9 @@ func (e *exam) checkStale() {
 	var dead int
 	var doubts []string
 	for _, f := range e.Sweep.Findings {
-		switch {
-		case f.Plugin == backend.HostLocal:
-		case f.Removed:
+		if f.Removed {
 			dead++
-		default:
+		} else {
 			doubts = append(doubts, fmt.Sprintf("%s of %s: %s", f.Object, containerName(f.ContainerID), f.Reason))
 		}
 	}
@@ -117,14 +114,7 @@ func (e *exam) checkTwins() {
 
 func (e *exam) checkLeases() {
 	const check = "leases"
-	var old, young int
-	for _, c := range e.Sweep.Claims {
-		if c.Plugin == backend.HostLocal && c.Dead {
-			old++
-		} else if c.Young {
-			young++
-		}
-	}
+	old, young := e.Leases.Old, e.Leases.Young
 	message := "host-local has " + count(old+young, "lease") + " of an address that no namespace holds"
 	switch {
 	case e.Sweep.NoCensus != nil:

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/core/inventory"
+	"ip-masq/pkg/internal/core/leases"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/linux/links"
@@ -21,6 +22,7 @@ type Survey struct {
 	Drifts map[backend.RuleSet][]string
 	// Sweep is what a sweep would find.
 	Sweep  sweep.Report
+	Leases leases.Report
 	Kernel backend.Survey
 	Census links.Census
 	// Taken is when the records were read.
@@ -68,11 +70,12 @@ func takeSurvey(host session.Host) (*Survey, error) {
 	if err := s.Liveness.AtHome(survey.Records); err != nil {
 		return nil, err
 	}
-	var sweepErr, kernelErr error
-	survey.Sweep, sweepErr = sweep.Run(s, sweep.Request{Everywhere: true, Leases: true})
+	var sweepErr, leasesErr, kernelErr error
+	survey.Sweep, sweepErr = sweep.Run(s, sweep.Request{Everywhere: true})
+	survey.Leases, leasesErr = leases.Release(s, survey.Sweep)
 	survey.Kernel, kernelErr = s.Kernel.Survey()
 	survey.Census = s.Liveness.TakeCensus()
-	errs := []error{sweepErr, kernelErr, survey.addNetworks(s), survey.addInstallation()}
+	errs := []error{sweepErr, leasesErr, kernelErr, survey.addNetworks(s), survey.addInstallation()}
 	for _, set := range s.Rules.InUse(survey.Live) {
 		drift, err := s.Rules.Drift(set, survey.Live)
 		survey.Drifts[set], errs = drift.All(), append(errs, err)

@@ -43,6 +43,12 @@ func (s *Stack) Plug(v Veth) links.Link {
 	return v.Link
 }
 
+// Configure gives a veth its addresses.
+func (s *Stack) Configure(link links.Link, hidden bool, addrs ...netip.Addr) {
+	v := &s.veths[slices.IndexFunc(s.veths, func(v Veth) bool { return v.Link == link })]
+	v.Addrs, v.Hidden = addrs, hidden
+}
+
 // Unplug removes a veth and its addresses.
 func (s *Stack) Unplug(link links.Link) {
 	s.veths = slices.DeleteFunc(s.veths, func(v Veth) bool { return v.Link == link })

@@ -1,0 +1,26 @@
+package session
+
+import (
+	"errors"
+	"slices"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/store/records"
+)
+
+// Tidy follows the removal of records, and takes all that are left. It gives
+// twins their addresses back, and removes from the files what nothing refers to.
+func (s *Session) Tidy(all []*records.Record, unreadable []records.Unreadable, mayRemain func(chain string) bool) error {
+	needed := func(chain string, owner names.Attachment) bool {
+		return mayRemain(chain) || slices.ContainsFunc(all, func(r *records.Record) bool { return r.Attachment == owner })
+	}
+	errs := []error{s.Reinstate(s.Liveness.Live(all)), s.Host.Records.Tidy(), s.Host.Records.Remap(all, needed)}
+	if inUse, err := s.Host.Networks(all); err == nil {
+		errs = append(errs, s.Host.Revisions.Expire(inUse))
+	}
+	// A newer release's record may name any revision.
+	if !slices.ContainsFunc(unreadable, func(u records.Unreadable) bool { return !errors.Is(u.Err, records.ErrCorrupt) }) {
+		errs = append(errs, s.Host.Revisions.Prune(all))
+	}
+	return errors.Join(errs...)
+}
