@@ -62,6 +62,10 @@ var _ = onEachBackend("N2: a result", func(backend lab.Backend) {
 		Expect(node.Leftovers()).To(BeEmpty())
 	},
 		Entry("its interface but no sandbox, as kindnet's", `[{"name": "eth0"}]`, `, "interface": 0`),
+		Entry("the same, and addresses that name no interface, as Azure's", `[{"name": "eth0"}]`, ``),
+		Entry("the host's end first, as Calico's", `[{"name": "HOST"}, {"name": "eth0", "sandbox": "NETNS"}]`, `, "interface": 1`),
+		Entry("a last interface that only carries numbers, as Amazon's",
+			`[{"name": "HOST"}, {"name": "eth0", "mac": "254", "sandbox": "NETNS"}, {"name": "dummy0", "mac": "0", "sandbox": "0"}]`, `, "interface": 1`),
 		Entry("both ends and no sandbox", `[{"name": "HOST"}, {"name": "eth0"}]`, `, "interface": 1`),
 		Entry("the addresses on the host's end", `[{"name": "HOST"}]`, `, "interface": 0`),
 		Entry("the host's end last", `[{"name": "eth0", "sandbox": "NETNS"}, {"name": "HOST"}]`, `, "interface": 0`),
