@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -77,11 +78,24 @@ func (w *world) ask(p hostPort, ipv6 bool, timeout time.Duration) (lab.Answer, e
 	if ipv6 {
 		from, to = lab.OutsideV6, lab.NodeV6
 	}
-	return w.node.Outside.Probe(lab.Flow{
+	flow := lab.Flow{
 		Protocol: p.protocol(), Timeout: timeout,
 		From: net.JoinHostPort(from, fmt.Sprint(first+clientPortsUsed.Add(1)%count)),
 		To:   netip.AddrPortFrom(netip.MustParseAddr(to), uint16(p)).String(),
-	})
+	}
+	// bridge's ADD sets the bridge's MAC address, which makes the kernel drop its
+	// neighbours and any packet that waits for one. Like TCP's SYN, the datagram is
+	// sent again on the same flow, so a wrong binding stays wrong.
+	const resendAfter = 3 * time.Second
+	if flow.Protocol == lab.UDP && timeout > resendAfter {
+		firstTry := flow
+		firstTry.Timeout = resendAfter
+		if answer, err := w.node.Outside.Probe(firstTry); !errors.Is(err, os.ErrDeadlineExceeded) {
+			return answer, err
+		}
+		w.datagramsResent.Add(1)
+	}
+	return w.node.Outside.Probe(flow)
 }
 
 // verifyPort proves that a port reaches its owner, and no other container. The
