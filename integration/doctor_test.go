@@ -88,6 +88,11 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 			Expect(c.try(d, "").Stdout).To(Equal("-n kube-system edit configmap/ip-masq\n"))
 		}
 		Expect(c.Glob(lab.PolicyDir + "/*")).To(ConsistOf(copied))
+
+		By("a node on the DaemonSet's default, which has no ConfigMap yet")
+		c.sh("mv " + copied + " " + lab.PolicyDir + "/configmap-+default.yaml")
+		Expect(c.try(c.find("warning", "policy", "host bits"), "").Stdout).To(Equal(
+			"-n kube-system create configmap ip-masq --from-literal=policy.yaml=masqueradeCIDRs: [10.240.1.1/24]\n-n kube-system edit configmap/ip-masq\n"))
 	})
 
 	It("opens the conflist for a warning about it", func() {

@@ -31,7 +31,7 @@ func (e *exam) writePolicy(network, name, content string) string {
 	var lastFile policy.Origin
 	for _, path := range paths {
 		if copies, _ := filepath.Glob(filepath.Join(path, mirrored+"*")); copies != nil {
-			return editConfigMap + " # add " + content
+			return editCopiesIn(path) + " # add " + content
 		}
 		if isFolder(path) {
 			return fmt.Sprintf("mkdir -p %s && echo %s > %s && %s", words.Quote(path), words.Quote(content), words.Quote(filepath.Join(path, name)), e.command("sync"))
@@ -40,6 +40,15 @@ func (e *exam) writePolicy(network, name, content string) string {
 	}
 	// The network reads no folder, so a new file would go unseen.
 	return e.edit(network, lastFile) + " # add " + content
+}
+
+// editCopiesIn first makes the ConfigMap, if the node is on the DaemonSet's default.
+func editCopiesIn(dir string) string {
+	text, err := os.ReadFile(filepath.Join(dir, mirrored+"+default.yaml"))
+	if err != nil {
+		return editConfigMap
+	}
+	return "kubectl -n kube-system create configmap ip-masq " + words.Quote("--from-literal=policy.yaml="+strings.TrimSpace(string(text))) + " && " + editConfigMap
 }
 
 // isFolder goes by the name if nothing is there yet.
@@ -56,7 +65,7 @@ func (e *exam) edit(network string, at policy.Origin) string {
 		return e.editConflistOf(network)
 	}
 	if strings.HasPrefix(filepath.Base(at.File), mirrored) {
-		return editConfigMap
+		return editCopiesIn(filepath.Dir(at.File))
 	}
 	if _, err := os.Lstat(at.File); err != nil && isFolder(at.File) {
 		return "mkdir -p " + words.Quote(at.File) + " && " + e.command("sync")
