@@ -31,7 +31,9 @@ func (a *addition) lookAfterOthers(s *session.Session) {
 		return
 	}
 	network.Swept = time.Now().UTC()
-	if store := a.findLeases(hostlocal.Store(network.LeaseDir)); store != "" {
+	// The store that holds this container's lease is certain to be the network's.
+	stores := append([]hostlocal.Store{a.request.Leases, hostlocal.Store(network.LeaseDir)}, hostlocal.UsualStores(r.Network)...)
+	if store := hostlocal.Leasing(stores, r.ContainerID, r.Addrs()); store != "" {
 		network.LeaseDir = string(store)
 	}
 	report, err := sweep.Run(s, sweep.Request{
@@ -44,18 +46,6 @@ func (a *addition) lookAfterOthers(s *session.Session) {
 	if _, err := wrapped.Replay(s, ""); err != nil {
 		a.log.Warn("cannot put back other plugins' rules", "error", err)
 	}
-}
-
-// findLeases returns the store that holds the container's lease, which makes it certain.
-func (a *addition) findLeases(known hostlocal.Store) hostlocal.Store {
-	for _, store := range append([]hostlocal.Store{a.request.Leases, known}, hostlocal.UsualStores(a.record.Network)...) {
-		for _, addr := range a.record.Addrs() {
-			if lease, err := store.Lease(addr); err == nil && lease.ContainerID == a.record.ContainerID {
-				return store
-			}
-		}
-	}
-	return ""
 }
 
 // GC is the CNI's verb: it sweeps request.Network, by the runtime's list if there is one.

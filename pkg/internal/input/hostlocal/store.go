@@ -120,3 +120,15 @@ func (s Store) ReleaseUnchanged(addr netip.Addr, read Lease) (released bool, err
 	err = s.Release(addr)
 	return err == nil, err
 }
+
+// Leasing returns the first store that leases one of the addresses to a container, or "".
+func Leasing(stores []Store, containerID string, addrs []netip.Addr) Store {
+	for _, store := range stores {
+		for _, addr := range addrs {
+			if lease, err := store.Lease(addr); err == nil && lease.ContainerID == containerID {
+				return store
+			}
+		}
+	}
+	return ""
+}
