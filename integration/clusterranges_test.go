@@ -53,6 +53,7 @@ workloads: [{match: {K8S_POD_NAME: api-0}, nonMasqueradeCIDRs: [kubernetes-pods]
 allowRequests: {nonMasqueradeCIDRs: [kubernetes-nodes]}`)).To(Succeed())
 		c := payPod.start(node, network)
 		expectSources(c, map[string]string{farNodeV4: lab.NodeV4, farPodV4: lab.NodeV4, elsewhereV4: lab.NodeV4})
+		Expect(node.Tool("doctor").Stdout).To(ContainSubstring("for 1 pod, kubernetes-pods and kubernetes-nodes stand for nothing"))
 
 		view.setRanges(podRanges, nodeRanges)
 		Expect(node.Tool("sync").Err()).To(Succeed())
@@ -82,6 +83,11 @@ allowRequests: {nonMasqueradeCIDRs: [kubernetes-nodes]}`)).To(Succeed())
 		Expect(node.Tool("sync").Err()).To(Succeed())
 		Expect(c.SeenBy(farPodV4)).To(Equal(podV4))
 		Expect(node.Glob(rangesWanted)).To(HaveLen(1))
+
+		Expect(node.WriteFile(lab.DataDir+"/cluster/ranges.json", `{"version": 2}`)).To(Succeed())
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		Expect(c.SeenBy(farPodV4)).To(Equal(podV4))
+		Expect(node.Tool("doctor").Stdout).To(ContainSubstring("ranges.json has format version 2"))
 	})
 
 	It("keep a running pod on its old policy until they are known, and are released when no policy names them", func() {

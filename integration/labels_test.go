@@ -84,6 +84,7 @@ var _ = onEachBackend("Labels", func(backend lab.Backend) {
 		Expect(node.Tool("explain", "pay/api-0", elsewhereV4).Stdout).To(And(
 			ContainSubstring("workloads[0] ("+policyFile+":2): the namespace's labels fit team=billing; the pod's labels fit app in (export,sftp)"),
 			ContainSubstring("by today's labels this container has another workload")))
+		Expect(node.Tool("doctor").Stdout).To(And(ContainSubstring("have changed for 1 pod"), ContainSubstring("ip-masq-kube is not running")))
 		Expect(node.Tool("list", "--json").Stdout).To(MatchRegexp(`"app": *"export"`))
 
 		Expect(node.Tool("sync", "--dry-run").Err()).To(Succeed())
@@ -117,6 +118,21 @@ var _ = onEachBackend("Labels", func(backend lab.Backend) {
 		Expect(node.Sh("flock --nonblock " + nodeLock + " true")).To(Succeed())
 
 		view.setPod(returning)
+		Expect(add.Wait().Err()).To(Succeed())
+		Expect(c.SeenBy(elsewhereV4)).To(Equal(billingSource))
+	})
+
+	It("that change while an ADD queues for the lock are the ones that it gets", func() {
+		startExporting()
+		queued := knownPod{UID: "uid-2", Namespace: "pay", Name: "api-1"}
+		view.setPod(queued.with(exporting))
+		c := queued.sandbox(node)
+		Expect(c.Add(network.Without("ip-masq"))).To(Succeed())
+		holder := holdLock(node, nodeLock)
+		add := must(node.Start(node.Command(c.Call("ADD", network))))
+		Consistently(add.Exited, "300ms").Should(BeFalse())
+		view.setPod(queued)
+		holder.Kill()
 		Expect(add.Wait().Err()).To(Succeed())
 		Expect(c.SeenBy(elsewhereV4)).To(Equal(billingSource))
 	})
@@ -166,8 +182,11 @@ var _ = onEachBackend("Labels", func(backend lab.Backend) {
 		Expect(node.WriteFile(policyFile, selectingFile)).To(Succeed())
 		Eventually(watcher.Output).Should(ContainSubstring("stays on its policy"))
 		Expect(c.SeenBy(elsewhereV4)).To(Equal(podV4))
+		Expect(node.Tool("doctor").Stdout).To(MatchRegexp(`fault +cluster +1 pod cannot have the policy`))
 		view.setPod(payPod.with(exporting))
 		Eventually(c.SeenBy).WithArguments(elsewhereV4).Should(Equal(exportSource))
+		holdLock(node, lab.DataDir+"/cluster/lock")
+		Expect(node.Tool("doctor").Stdout).To(MatchRegexp(`ok +cluster +ip-masq-kube is running`))
 	})
 
 	It("that concern no running pod cause no sync", func() {

@@ -3,8 +3,6 @@ package main
 import (
 	"fmt"
 	"log"
-	"os"
-	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -56,7 +54,7 @@ func fillFlowLog(n ourNode) flowLogFigures {
 		time.Sleep(10 * time.Millisecond)
 	}
 	elapsed := sendPaced(n.pod, perSecond*seconds, time.Second/perSecond)
-	_, status, _ := strings.Cut(string(must(os.ReadFile("/proc/"+strconv.Itoa(watcher.Pid())+"/status"))), "VmHWM:")
+	peak := peakMiB(watcher)
 	check(watcher.Signal(syscall.SIGTERM))
 	check(watcher.Wait().Err())
 
@@ -64,7 +62,7 @@ func fillFlowLog(n ourNode) flowLogFigures {
 	for _, part := range must(n.Glob(path + "*")) {
 		lines += float64(strings.Count(must(n.ReadFile(part)), `"event":"flow"`))
 	}
-	return flowLogFigures{lines / (perSecond * seconds), lines / elapsed.Seconds(), must(strconv.ParseFloat(strings.Fields(status)[0], 64)) / 1024}
+	return flowLogFigures{lines / (perSecond * seconds), lines / elapsed.Seconds(), peak}
 }
 
 func sendPaced(pod *lab.Container, flows int, interval time.Duration) time.Duration {

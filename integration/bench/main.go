@@ -16,9 +16,10 @@ func main() {
 	rounds := flag.Int("rounds", 100, "samples of each ADD and DEL")
 	write := flag.Bool("write", true, "update docs/performance.md and its chart")
 	onlyFlowLog := flag.Bool("flow-log", false, "measure the flow log alone, and update nothing")
+	onlyCluster := flag.Bool("cluster", false, "measure a node of a large cluster alone, and update only its figures")
 	flag.Parse()
 	log.SetFlags(0)
-	if err := run(*rounds, *write, *onlyFlowLog); err != nil {
+	if err := run(*rounds, *write, *onlyFlowLog, *onlyCluster); err != nil {
 		log.Fatal(err)
 	}
 }
@@ -37,7 +38,7 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-func run(rounds int, write, onlyFlowLog bool) (err error) {
+func run(rounds int, write, onlyFlowLog, onlyCluster bool) (err error) {
 	b := &bench{checkout: must(lab.Checkout())}
 	defer func() {
 		b.closeNodes()
@@ -50,20 +51,32 @@ func run(rounds int, write, onlyFlowLog bool) (err error) {
 		}
 	}()
 	r := results{rounds: rounds}
-	b.measureFlowLog(&r)
 	if onlyFlowLog {
+		b.measureFlowLog(&r)
 		return r.printFlowLog()
 	}
-	b.measureCalls(&r)
-	b.measureFlows(&r)
-	b.measureBursts(&r)
-
-	text, missed := r.markdown()
-	fmt.Print(text)
-	if write {
-		check(replaceFigures(filepath.Join(b.checkout, "docs", "performance.md"), text))
-		check(os.WriteFile(filepath.Join(b.checkout, "docs", "performance.svg"), []byte(r.chart()), 0o644))
+	publish := func(mark, text string) {
+		fmt.Print(text)
+		if write {
+			check(replaceFigures(filepath.Join(b.checkout, "docs", "performance.md"), mark, text))
+		}
 	}
+	var text string
+	var missed int
+	if !onlyCluster {
+		b.measureFlowLog(&r)
+		b.measureCalls(&r)
+		b.measureFlows(&r)
+		b.measureBursts(&r)
+		text, missed = r.markdown()
+		if publish("make bench", text); write {
+			check(os.WriteFile(filepath.Join(b.checkout, "docs", "performance.svg"), []byte(r.chart()), 0o644))
+		}
+	}
+	// Last, since the fake API server's objects make this process large.
+	text, missedInCluster := b.clusterReport()
+	publish("make bench, cluster", text)
+	missed += missedInCluster
 	if missed > 0 {
 		return fmt.Errorf("%d targets were missed", missed)
 	}

@@ -42,6 +42,8 @@ type target struct {
 	measure func(backend string) float64
 	limits  [2]float64
 	atLeast bool
+	// never is for a count that must be 0.
+	never bool
 }
 
 func (r *results) targets() []target {
@@ -96,7 +98,10 @@ func writeTargets(out *strings.Builder, targets []target) (missed int) {
 			if t.atLeast {
 				bound, met = fmt.Sprintf("≥ %.3g", limit), value >= limit
 			}
-			if limit == 0 {
+			if t.never {
+				bound = "0"
+			}
+			if limit == 0 && !t.never {
 				bound = "none"
 			} else if !met {
 				bound, missed = bound+", **missed**", missed+1
@@ -161,8 +166,8 @@ func machine() string {
 	return fmt.Sprintf("%d cores (%s), Linux %s, %s", runtime.NumCPU(), model, release, runtime.Version())
 }
 
-func replaceFigures(path, figures string) error {
-	const begin, end = "<!-- make bench: begin -->\n", "<!-- make bench: end -->\n"
+func replaceFigures(path, mark, figures string) error {
+	begin, end := "<!-- "+mark+": begin -->\n", "<!-- "+mark+": end -->\n"
 	page, err := os.ReadFile(path)
 	if err != nil {
 		return err

@@ -50,10 +50,10 @@ func AnyBehind(host session.Host) (bool, error) {
 	all, _, err := s.AllRecords()
 	s.End()
 	today := revisions.Today{Store: host.Revisions}
-	return slices.ContainsFunc(all, func(r *records.Record) bool { return isBehind(&today, r) && s.Liveness.IsLive(r) }), err
+	return slices.ContainsFunc(all, func(r *records.Record) bool { return needsSync(&today, r) && s.Liveness.IsLive(r) }), err
 }
 
-func isBehind(today *revisions.Today, r *records.Record) bool {
+func needsSync(today *revisions.Today, r *records.Record) bool {
 	rev, err := today.Store.Of(r)
 	if err == nil {
 		rev, _, err = today.For(r.Network, rev)
@@ -62,8 +62,12 @@ func isBehind(today *revisions.Today, r *records.Record) bool {
 		return false // a sync could not mend it, and the next one tells of it
 	}
 	moved, _ := Moved(today.Store, r, rev)
-	return moved.Revision != r.Revision || moved.Container.RangesID != r.Container.RangesID ||
-		rev.Settings.Workload(moved.Container) != rev.Settings.Workload(r.Container)
+	return moved.Revision != r.Revision || IsBehind(rev.Settings, r, moved)
+}
+
+// IsBehind reports whether a move under the same settings brings another workload or other ranges.
+func IsBehind(s *config.Settings, r, moved *records.Record) bool {
+	return moved.Container.RangesID != r.Container.RangesID || s.Workload(moved.Container) != s.Workload(r.Container)
 }
 
 // FollowRanges has ip-masq-kube watch all Nodes just while one of the networks' settings names their ranges.

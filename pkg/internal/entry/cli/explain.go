@@ -142,12 +142,17 @@ func (o *explainOptions) whatIf(dataDir, container string, flow policy.Flow) (*e
 	if err := o.labels.describe(&c); err != nil {
 		return nil, err
 	}
-	c.Ranges, _ = revisions.Open(dataDir).TodaysRanges() // the answer says if they are needed and unknown
+	var unreadable error
+	c.Ranges, unreadable = revisions.Open(dataDir).TodaysRanges()
 	network, err := o.network()
 	if err != nil {
 		return nil, err
 	}
-	return explain.WhatIf(network, own, c, flow)
+	answer, err := explain.WhatIf(network, own, c, flow)
+	if err == nil && unreadable != nil && network.Settings.NamesCluster {
+		answer.Notes = append(answer.Notes, unreadable.Error())
+	}
+	return answer, err
 }
 
 func (o *explainOptions) network() (*conflist.Loaded, error) {

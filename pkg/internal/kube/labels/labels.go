@@ -149,7 +149,7 @@ func (f *follower) openWriter() (err error) {
 // writeNode keeps the last labels of a Node that is deleted: its pods may still run.
 func (f *follower) writeNode(nodes []labelled) error {
 	if len(nodes) == 0 {
-		f.Log.Warn("the cluster has no Node of this name, so its pods' labels stay unknown", "node", f.NodeName)
+		f.Log.Warn("the cluster has no Node of this name", "node", f.NodeName)
 		return nil
 	}
 	return f.writer.SetNode(f.NodeName, nodes[0].labels)

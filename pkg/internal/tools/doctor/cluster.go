@@ -1,0 +1,48 @@
+package doctor
+
+import (
+	"ip-masq/pkg/internal/core/pods"
+)
+
+const seeDaemonSet = "kubectl -n kube-system get pods -l app.kubernetes.io/name=ip-masq -o wide"
+
+// checkCluster says nothing unless a running pod's policy goes by labels or by the cluster's ranges.
+func (e *exam) checkCluster() {
+	const check = "cluster"
+	var concerned, held, behind, rangeless int
+	var reason error
+	for _, r := range e.Live {
+		today, err := e.Today(r)
+		if err != nil || !r.Container.IsPod() || !today.Settings.HasSelectors() && !today.Settings.NamesCluster {
+			continue
+		}
+		concerned++
+		switch moved, err := pods.Moved(e.Policies(), r, today); {
+		case err != nil:
+			held, reason = held+1, err
+		case today.Settings.NamesCluster && moved.Container.RangesID == "":
+			rangeless++
+		case moved.Revision == r.Revision && pods.IsBehind(today.Settings, r, moved):
+			behind++
+		}
+	}
+	if concerned == 0 {
+		return
+	}
+	if held > 0 {
+		e.add(Fault, check, count(held, "pod")+" cannot have the policy that the files give: "+reason.Error(), seeDaemonSet)
+	}
+	if rangeless > 0 {
+		e.add(Warning, check, "for "+count(rangeless, "pod")+", "+pods.NoRanges, seeDaemonSet)
+	}
+	if _, err := e.Policies().TodaysRanges(); err != nil {
+		e.add(Warning, check, "the cluster's ranges cannot be read: "+err.Error(), seeDaemonSet)
+	}
+	if behind > 0 {
+		e.add(Warning, check, "the labels or Nodes have changed for "+count(behind, "pod"), e.command("sync"))
+	}
+	if !e.Policies().Cluster().HasWriter() {
+		e.add(Warning, check, "ip-masq-kube is not running, so no change of labels or Nodes arrives, and new pods that a selector may concern cannot start", seeDaemonSet)
+	}
+	e.otherwise(check, "ip-masq-kube is running, and what it last stored is in force for "+count(concerned, "pod"))
+}
