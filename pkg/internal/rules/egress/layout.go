@@ -1,0 +1,208 @@
+package egress
+
+import (
+	"bytes"
+	"encoding/binary"
+	"encoding/json"
+	"net/netip"
+	"slices"
+	"strconv"
+
+	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/policy"
+)
+
+// DevicePrefix and a slot make a tunnel's name.
+const DevicePrefix = "ipmasq"
+
+// Layout is all that one node needs for its ways out. The boot's state keeps it,
+// so that the slots stay and the usual ADD has only to compare.
+type Layout struct {
+	Port uint16 `json:"port"`
+	Mask Mask   `json:"mask"`
+	// Network is the one whose port and mask those are.
+	Network string `json:"network"`
+	// Revisions names the stored policies that it was made from.
+	Revisions []string `json:"revisions"`
+	// IPv6 is set unless the node has turned that off.
+	IPv6 bool `json:"ipv6,omitempty"`
+
+	Groups  []Group  `json:"groups,omitempty"`
+	Tunnels []Tunnel `json:"tunnels,omitempty"`
+	Uplinks []Uplink `json:"uplinks,omitempty"`
+	// Ends holds every address at which a tunnel may end, on any node.
+	Ends []netip.Prefix `json:"ends,omitempty"`
+	// Containers holds the ranges of the node's containers, if it serves a tunnel.
+	Containers []netip.Prefix `json:"containers,omitempty"`
+	// NamesCluster is set if what a tunnel admits goes by the cluster's ranges, and RangesID says which.
+	NamesCluster bool   `json:"namesCluster,omitempty"`
+	RangesID     string `json:"rangesID,omitempty"`
+}
+
+// Group is a gateway as the node's own containers use it.
+type Group struct {
+	Slot Slot   `json:"slot"`
+	ID   string `json:"id"`
+	Name string `json:"name"`
+	// Own holds those of its nodes that this node is.
+	Own []Node `json:"own,omitempty"`
+	// Tunnels holds the VNIs of those that lead to the others.
+	Tunnels []uint32 `json:"tunnels,omitempty"`
+}
+
+// Tunnel is one VXLAN device: to a gateway's node, or on it.
+type Tunnel struct {
+	Slot    Slot   `json:"slot"`
+	VNI     uint32 `json:"vni"`
+	Gateway string `json:"gateway"`
+	Node    Node   `json:"node"`
+	// Local is this node's end.
+	Local netip.Addr `json:"local"`
+	MTU   int        `json:"mtu"`
+
+	// The rest is for a tunnel that this node serves.
+	From  []netip.Prefix `json:"from,omitempty"`
+	Check netip.AddrPort `json:"check,omitzero"`
+	// Revisions names the stored policies that say what it admits.
+	Revisions []string `json:"revisions,omitempty"`
+}
+
+// Uplink is an interface that an snat entry names.
+type Uplink struct {
+	Slot      Slot   `json:"slot"`
+	Interface string `json:"interface"`
+}
+
+// Families lists those that the node has.
+func (l *Layout) Families() []plan.Family {
+	if l.IPv6 {
+		return plan.Families()
+	}
+	return []plan.Family{plan.IPv4}
+}
+
+// Equal compares two layouts as they are stored. Either may be nil.
+func (l *Layout) Equal(other *Layout) bool {
+	a, _ := json.Marshal(l) // addresses, numbers and names always encode
+	b, _ := json.Marshal(other)
+	return bytes.Equal(a, b)
+}
+
+// Slots lists those in use. l may be nil.
+func (l *Layout) Slots() (slots []Slot) {
+	for _, slot := range l.slotsByID() {
+		slots = append(slots, slot)
+	}
+	slices.Sort(slots)
+	return slots
+}
+
+// Served lists the tunnels of which this node is the gateway.
+func (l *Layout) Served() []Tunnel {
+	return slices.DeleteFunc(slices.Clone(l.Tunnels), func(t Tunnel) bool { return !t.IsServed() })
+}
+
+// Exits lists the tunnels among which a group's flows of a family are spread.
+func (l *Layout) Exits(g Group, f plan.Family) []Tunnel {
+	if _, own := g.OwnSource(f); own {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(l.Tunnels), func(t Tunnel) bool { return !slices.Contains(g.Tunnels, t.VNI) || !l.Carries(t, f) })
+}
+
+// Carries reports whether a family goes through a tunnel.
+func (l *Layout) Carries(t Tunnel, f plan.Family) bool {
+	_, served := t.Node.Source(f)
+	return served && slices.Contains(l.Families(), f)
+}
+
+// Reaches reports whether the layout has a way out for an snat entry. l may be nil.
+func (l *Layout) Reaches(s *Settings, entry policy.SNAT) bool {
+	id := pathID(s, entry)
+	refuses := func(g Group) bool {
+		return g.ID == id && len(g.Own)+len(l.Exits(g, plan.IPv4))+len(l.Exits(g, plan.IPv6)) == 0
+	}
+	return l.slotsByID()[id] != 0 && !slices.ContainsFunc(l.Groups, refuses)
+}
+
+// PathOf returns an snat entry's path. Where the layout, which may be nil, lacks
+// that, the mark is the one that it would most likely get.
+func (l *Layout) PathOf(s *Settings, entry policy.SNAT) plan.Path {
+	id := pathID(s, entry)
+	if slot := l.slotsByID()[id]; slot != 0 {
+		return plan.Path{ID: id, Mark: l.Mask.Mark(slot)}
+	}
+	return plan.Path{ID: id, Mark: s.Mask.Mark(s.Mask.preferred(id))}
+}
+
+// OwnSource is Node.Source for the node itself, if it is one of the group's.
+func (g Group) OwnSource(f plan.Family) (to netip.Addr, served bool) {
+	for _, n := range g.Own {
+		if to, served = n.Source(f); served {
+			break
+		}
+	}
+	return to, served
+}
+
+// IsServed reports whether this node is the tunnel's gateway.
+func (t Tunnel) IsServed() bool { return t.Local == t.Node.Address }
+
+// Device returns the device's name.
+func (t Tunnel) Device() string { return DevicePrefix + strconv.Itoa(int(t.Slot)) }
+
+// What follows is the same at both ends of a tunnel, and so in every release.
+
+// MACOf returns the tunnel MAC of the node that has an address. A gateway finds
+// its way back by that.
+func MACOf(node netip.Addr) [6]byte { return [6]byte(append([]byte{0x02, 0x69}, node.AsSlice()...)) }
+
+// GatewayEnd returns the address that senders probe.
+func (t Tunnel) GatewayEnd(f plan.Family) netip.Addr {
+	if f == plan.IPv6 {
+		return netip.MustParseAddr("fe80::1")
+	}
+	// 254.0.0.0/8 is routed nowhere, and has a pair of addresses for each VNI.
+	const reserved, hostBits = 254 << 24, 1<<24 - 1
+	return netip.AddrFrom4([4]byte(binary.BigEndian.AppendUint32(nil, reserved|t.VNI<<1&hostBits)))
+}
+
+// AnySender returns the next hop that stands for all senders on a gateway.
+func (t Tunnel) AnySender(f plan.Family) netip.Addr { return t.GatewayEnd(f).Next() }
+
+// LinkAddress returns this node's address on the device.
+func (t Tunnel) LinkAddress(f plan.Family) netip.Prefix {
+	addr, bits := t.AnySender(f), 31
+	if f == plan.IPv6 {
+		addr, bits = endingIn(addr, t.Local), 64
+	}
+	if t.IsServed() {
+		addr = t.GatewayEnd(f)
+	}
+	return netip.PrefixFrom(addr, bits)
+}
+
+// Senders6 returns the range from which senders take their IPv6 source in the tunnel.
+func (t Tunnel) Senders6() netip.Prefix {
+	addr := netip.MustParseAddr("fd69:706d:6173::").As16()
+	binary.BigEndian.PutUint32(addr[8:], t.VNI)
+	return netip.PrefixFrom(netip.AddrFrom16(addr), 96)
+}
+
+// InnerSource returns the source that a sender gives its containers' packets.
+func (t Tunnel) InnerSource(f plan.Family) netip.Addr {
+	if f == plan.IPv6 {
+		return endingIn(t.Senders6().Addr(), t.Local)
+	}
+	return t.Local
+}
+
+// SenderOf undoes InnerSource.
+func SenderOf(inner netip.Addr) netip.Addr {
+	whole := inner.As16()
+	return netip.AddrFrom4([4]byte(whole[12:]))
+}
+
+func endingIn(start, node netip.Addr) netip.Addr {
+	return netip.AddrFrom16([16]byte(append(start.AsSlice()[:12], node.AsSlice()...)))
+}
