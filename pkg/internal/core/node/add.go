@@ -244,6 +244,9 @@ func (a *addition) write(s *session.Session) error {
 	if err := s.Host.Records.Put(a.record, a.old); err != nil {
 		return err
 	}
+	if err := s.Rules.OpenPaths(a.record, a.revision, &a.policy); err != nil {
+		return err
+	}
 	if a.isNew {
 		return s.Rules.AddNew(a.record)
 	}
@@ -291,7 +294,7 @@ func (a *addition) warnAboutPolicy(state *records.State) {
 		}
 	}
 	for _, entry := range a.policy.SNAT {
-		if (a.revision.Fresh || entry.Layer != policy.NetworkLayer) && !links.IsLocal(entry.To) {
+		if (a.revision.Fresh || entry.Layer != policy.NetworkLayer) && entry.To.IsValid() && !links.IsLocal(entry.To) {
 			a.log.Warn("the node does not hold this snat address; replies come back only if it is routed here", "to", entry.To)
 		}
 	}

@@ -27,6 +27,9 @@ func Open(dataDir string, log *slog.Logger) *Node {
 // On returns the node of any host.
 func On(host session.Host) *Node { return &Node{host: host} }
 
+// Host returns the node's files and kernel.
+func (n *Node) Host() session.Host { return n.host }
+
 // Inventory returns what the node holds now.
 func (n *Node) Inventory() (*inventory.Snapshot, error) { return inventory.On(n.host) }
 

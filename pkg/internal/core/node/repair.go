@@ -20,7 +20,8 @@ func (n *Node) Repair(a names.Attachment) error {
 		}
 		faults, err := s.Rules.Faults(r)
 		if len(faults) > 0 {
-			if err = s.Rules.Repair(s.Rules.Needed(r), faults); err == nil {
+			_, pathErr := s.Rules.SettlePaths()
+			if err = errors.Join(pathErr, s.Rules.Repair(s.Rules.Needed(r), faults)); err == nil {
 				n.host.Logs.About(a, r.Log()).Info("repaired", "drift", words.Summary(faults))
 			}
 		}

@@ -10,6 +10,7 @@ import (
 	"ip-masq/pkg/internal/core/gap"
 	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/core/pods"
+	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/core/wrapped"
@@ -27,6 +28,8 @@ type SyncReport struct {
 	Swept    []sweep.Finding    `json:"swept"`
 	// Affected lists the open connections whose like now get another source.
 	Affected []outdated.Group `json:"affected"`
+	// Serves names the gateways of which this node is a part.
+	Serves []string `json:"serves,omitempty"`
 	// FlushedFlows counts the conntrack entries that were deleted.
 	FlushedFlows int      `json:"flushedFlows"`
 	Warnings     []string `json:"warnings"`
@@ -140,8 +143,18 @@ func (y *syncing) run(s *session.Session) error {
 	for _, network := range networks {
 		y.markGood(s, network)
 	}
-	for _, set := range s.Rules.InUse(y.after) {
-		y.report.fault(y.reconcile(s, set))
+	y.findRole(s, networks)
+	// Drift is told from a move by comparing with the records and the marks as they were.
+	sets := s.Rules.InUse(y.after)
+	drifts, errs := make([]ruleset.Drift, len(sets)), make([]error, len(sets))
+	for i, set := range sets {
+		drifts[i], errs[i] = s.Rules.Drift(set, y.before)
+	}
+	y.settlePaths(s)
+	for i, set := range sets {
+		if y.report.fault(errs[i]); errs[i] == nil {
+			y.report.fault(y.reconcile(s, set, drifts[i]))
+		}
 	}
 	if !s.ReadOnly {
 		gap.Review(s, y.before, y.after)
@@ -176,9 +189,12 @@ func (y *syncing) markGood(s *session.Session, network string) {
 	if err != nil {
 		return // the next ADD writes a torn one again
 	}
-	if rev := y.current(s, network, latest); rev != nil && !s.ReadOnly {
+	rev := y.current(s, network, latest)
+	if rev == nil {
+		return
+	}
+	if y.report.Settings = append(y.report.Settings, rev.Settings); !s.ReadOnly {
 		y.report.fault(s.Host.Revisions.MarkGood(network, rev))
-		y.report.Settings = append(y.report.Settings, rev.Settings)
 	}
 }
 
@@ -243,11 +259,9 @@ func (y *syncing) move(s *session.Session, r *records.Record) (*records.Record, 
 	return moved, nil
 }
 
-// reconcile tells drift from a move by comparing with the records as they were.
-func (y *syncing) reconcile(s *session.Session, set backend.RuleSet) error {
-	drift, err := s.Rules.Drift(set, y.before)
-	if err != nil || len(drift.All()) == 0 && drift.Intact && len(y.report.Moved) == 0 {
-		return err
+func (y *syncing) reconcile(s *session.Session, set backend.RuleSet, drift ruleset.Drift) (err error) {
+	if len(drift.All()) == 0 && drift.Intact && len(y.report.Moved) == 0 {
+		return nil
 	}
 	if !s.ReadOnly {
 		err = s.Rules.Repair([]backend.RuleSet{set}, drift.All())

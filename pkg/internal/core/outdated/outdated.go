@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/linux/nfnetlink"
@@ -21,6 +22,8 @@ type owner struct {
 	record *records.Record
 	// old is nil for a container that has had no rules of ours.
 	old, now *policy.Policy
+	// flag is in the mark of each flow that has a gateway or an interface.
+	flag uint32
 }
 
 // Between compares two versions of the same records, which may be equal.
@@ -34,6 +37,11 @@ func Between(store *revisions.Store, before, after []*records.Record) Flows {
 		o := &owner{record: r, old: &now, now: &now}
 		if old, err := store.PolicyOf(before[i]); err == nil {
 			o.old = &old
+		}
+		for _, version := range []*records.Record{before[i], r} {
+			if rev, err := store.Of(version); err == nil && (paths.Uses(o.old) || paths.Uses(o.now)) {
+				o.flag |= rev.Settings.Egress.Mask.Flag()
+			}
 		}
 		for _, addr := range r.Owned() {
 			owners[addr] = o
@@ -68,10 +76,10 @@ func (o *owner) judge(f conntrack.Flow) (now policy.Decision, outdated bool) {
 	}
 	now = o.now.Decide(o.record.Subject(), flow)
 	if o.old != nil {
-		outdated = differs(f, o.old.Decide(o.record.Subject(), flow), now)
+		outdated = o.differs(f, o.old.Decide(o.record.Subject(), flow), now)
 	} else {
 		// One that was DNATed and translated may carry a yieldMark.
-		outdated = !fits(f, now) && (!f.DNATed || f.Reply.Destination.Addr() == flow.Source)
+		outdated = !o.fits(f, now) && (!f.DNATed || f.Reply.Destination.Addr() == flow.Source)
 	}
 	// A flow to the node itself never passes POSTROUTING.
 	return now, outdated && !links.IsLocal(flow.Destination)
@@ -93,17 +101,20 @@ func (owners Flows) Flush() ([]Group, int, error) {
 	return found.sorted(), deleted, err
 }
 
-func differs(f conntrack.Flow, old, now policy.Decision) bool {
-	if old.Verdict != now.Verdict || old.To != now.To || !slices.Equal(old.Ports, now.Ports) {
+func (o *owner) differs(f conntrack.Flow, old, now policy.Decision) bool {
+	if old.Verdict != now.Verdict || old.To != now.To || old.Gateway != now.Gateway || old.Interface != now.Interface || !slices.Equal(old.Ports, now.Ports) {
 		// One that does not fit the old verdict was another rule's doing, or is new.
-		return fits(f, old) || !f.DNATed && !fits(f, now)
+		return o.fits(f, old) || !f.DNATed && !o.fits(f, now)
 	}
 	// conntrack does not show a yieldMark, which DNATed flows are the ones to carry.
-	return !f.DNATed && !fits(f, now)
+	return (!f.DNATed || now.Verdict == policy.Gateway) && !o.fits(f, now)
 }
 
 // fits reports whether the source that the far end sees could come from d.
-func fits(f conntrack.Flow, d policy.Decision) bool {
+func (o *owner) fits(f conntrack.Flow, d policy.Decision) bool {
+	if diverted := f.Mark&o.flag != 0; diverted != (d.Gateway != "" || d.Interface != "") {
+		return false
+	}
 	seen := f.Reply.Destination
 	inRange := func(r policy.PortRange) bool { return r.First <= seen.Port() && seen.Port() <= r.Last }
 	portFits := d.Ports == nil || slices.ContainsFunc(d.Ports, inRange)

@@ -3,10 +3,10 @@ package ruleset
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/containernetworking/cni/pkg/types"
 
+	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
@@ -101,7 +101,7 @@ func (rs *Rules) CheckFeatures(r *records.Record, settings *config.Settings, p *
 		}
 		*r.Missing(f) = missing
 	}
-	return nil
+	return rs.Paths.Check(r.Network, &settings.Egress, p)
 }
 
 // CanAdd returns an error if no container with these settings could be served.
@@ -117,8 +117,9 @@ func (rs *Rules) missing(set backend.RuleSet, settings *config.Settings, p *poli
 	if err := config.CheckSize(p); err != nil {
 		return backend.Missing{}, err
 	}
-	if slices.ContainsFunc(p.SNAT, plan.Diverts) {
-		return backend.Missing{}, cannot("snat's gateway or interface", errors.New("this build makes no routes"), "leave them out")
+	if set.Backend != backend.NFTables && paths.Uses(p) {
+		return backend.Missing{}, cannot("snat's gateway or interface", fmt.Errorf("it needs the nftables back end, not %s", set.Backend),
+			`set "backend": "nftables" on Linux 5.16 or later, and restart running containers; or keep the entry from this node`)
 	}
 	missing, err := rs.Kernel.Table(set).Probe()
 	switch {

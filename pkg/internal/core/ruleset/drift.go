@@ -62,6 +62,9 @@ func (rs *Rules) Faults(r *records.Record) (faults []string, err error) {
 	if _, err := rs.Revisions.Of(r); err != nil {
 		return nil, err
 	}
+	if faults, err = rs.Paths.FaultsOf(r); err != nil {
+		return nil, err
+	}
 	for _, set := range rs.Needed(r) {
 		drift, err := rs.Drift(set, []*records.Record{r})
 		if err != nil {

@@ -54,5 +54,5 @@ func (rs *Rules) tryFastPath(set backend.RuleSet, e *backend.Entry, otherwise Go
 
 // LookFlushed reports, with no child process, whether a rule set has lost our rules.
 func (rs *Rules) LookFlushed() bool {
-	return slices.ContainsFunc(rs.State.Stamps, func(s backend.Stamp) bool { return rs.Kernel.Table(s.RuleSet).LooksFlushed(s) })
+	return rs.Paths.LookLost() || slices.ContainsFunc(rs.State.Stamps, func(s backend.Stamp) bool { return rs.Kernel.Table(s.RuleSet).LooksFlushed(s) })
 }

@@ -30,6 +30,7 @@ type Goal struct {
 func (rs *Rules) Reconcile(sets []backend.RuleSet, goal Goal) error {
 	// Other programs may change or flush rules between our reading and writing.
 	const attempts = 3
+	rs.pathsInDoubt = rs.pathsInDoubt || len(goal.Remove) > 0 && (rs.State.Paths != nil || len(rs.State.Stamps) == 0)
 	for _, set := range sets {
 		err := backend.ErrRefused
 		for attempt := 0; attempt < attempts && errors.Is(err, backend.ErrRefused); attempt++ {
@@ -124,7 +125,7 @@ func (rs *Rules) addRecords(change *backend.Change, set backend.RuleSet, oldestF
 }
 
 func (rs *Rules) noteLoss(before backend.View, stamp backend.Stamp, live []*records.Record) {
-	rs.WereLost, rs.State.ReplayDue = true, true
+	rs.WereLost, rs.State.ReplayDue, rs.pathsInDoubt = true, true, true
 	if len(before.Installed()) > 0 {
 		// Restored rules may be those of dead containers.
 		for _, network := range rs.State.Networks {

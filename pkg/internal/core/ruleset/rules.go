@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/store/logging"
@@ -22,12 +23,15 @@ type Rules struct {
 	State     *records.State
 	Liveness  *records.Liveness
 	Logs      logging.Logs
+	Paths     *paths.Keeper
 
 	// WereLost is set once a rule set was not as its stamp says, or had none.
 	WereLost bool
 	// Repaired is set once rules that had been there were put back.
 	Repaired bool
 	sets     plan.Sets
+	// pathsInDoubt is set once a path may have lost its last user, or have been flushed.
+	pathsInDoubt bool
 }
 
 // families returns the families in which a record needs rules.
@@ -57,7 +61,7 @@ func (rs *Rules) entry(r *records.Record, set backend.RuleSet) (*backend.Entry, 
 		}
 		e.Missing = *r.Missing(f)
 		target := set.Target(f, e.Missing)
-		target.Network, target.Layout = r.Network, r.Layout
+		target.Network, target.Layout, target.PathOf = r.Network, r.Layout, rs.Paths.PathOf(r)
 		program := plan.Compile(&p, r.Subject(), target, &rs.sets)
 		for _, addr := range r.Owned() {
 			if plan.FamilyOf(addr) == f {

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/linux/conntrack"
@@ -99,6 +100,7 @@ func (h Host) open(lock *nodelock.Lock, readOnly bool) (*Session, error) {
 		Warn: func(message string, err error) { s.Host.Logs.Own.Warn(message, "error", err) },
 	})
 	s.Rules = &ruleset.Rules{Kernel: s.Kernel, Records: h.Records, Revisions: h.Revisions, State: s.State, Liveness: s.Liveness, Logs: h.Logs}
+	s.Rules.Paths = &paths.Keeper{Kernel: s.Kernel, Records: h.Records, Revisions: h.Revisions, State: s.State, Liveness: s.Liveness, Networks: h.Networks}
 	return s, nil
 }
 
@@ -112,6 +114,9 @@ func (s *Session) LogTo(d logging.Destination) {
 // End releases the lock before the waits that do not need it.
 func (s *Session) End() {
 	if !s.ReadOnly {
+		if err := s.Rules.ClosePaths(); err != nil {
+			s.Host.Logs.Own.Warn("the "+ruleset.PathsPlace+" are left to the next call", "error", err)
+		}
 		if err := s.Host.Records.SaveState(s.State); err != nil {
 			s.Host.Logs.Own.Warn("the next call will have to read all rules", "error", err)
 		}
@@ -141,7 +146,7 @@ func (s *Session) ForgetFlows(addrs []netip.Addr) {
 func (h Host) Networks(all []*records.Record) ([]string, error) {
 	marked, err := h.Revisions.Networks()
 	// Nomad's conflist is in no file.
-	inUse := map[string]bool{}
+	inUse := map[string]bool{revisions.NodeNetwork: true}
 	if rev, err := h.Revisions.LastGood("nomad"); err == nil {
 		inUse["nomad"] = rev.Wrapped
 	}

@@ -6,6 +6,7 @@ import (
 	"io"
 	"log/slog"
 	"os/signal"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -94,9 +95,9 @@ func syncOnce(cmd *cobra.Command, flushFlows, dryRun, asJSON bool) (err error) {
 }
 
 func (report syncReport) print(stdout, stderr io.Writer) {
-	moved, repaired, removed := "Moved", "Repaired", "Removed"
+	moved, repaired, removed, serves := "Moved", "Repaired", "Removed", "This node is a gateway of"
 	if report.DryRun {
-		moved, repaired, removed = "Would move", "Would repair", "Would remove"
+		moved, repaired, removed, serves = "Would move", "Would repair", "Would remove", "This node would be a gateway of"
 		defer fmt.Fprintln(stdout, dryRunNote)
 	}
 	if len(report.Moved) > 0 {
@@ -112,6 +113,9 @@ func (report syncReport) print(stdout, stderr io.Writer) {
 	}
 	for _, f := range report.Swept {
 		fmt.Fprintf(stdout, "%s %s's %s of %s: %s\n", removed, f.Plugin, safe(f.Object), safe(f.ContainerID), safe(f.Reason))
+	}
+	if len(report.Serves) > 0 && len(report.Faults) == 0 {
+		fmt.Fprintf(stdout, "%s: %s.\n", serves, strings.Join(report.Serves, ", "))
 	}
 	printAffected(stdout, stderr, report.Affected, report.DryRun)
 	if report.FlushedFlows > 0 {

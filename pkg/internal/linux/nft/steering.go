@@ -54,18 +54,15 @@ func (e Exprs) fib(result, flags uint32) Exprs {
 	return e.add("fib", attrs{}.PutUint32(unix.NFTA_FIB_DREG, unix.NFT_REG_1).PutUint32(unix.NFTA_FIB_RESULT, result).PutUint32(unix.NFTA_FIB_FLAGS, flags))
 }
 
-// DestinationType compares the destination's RTN_ type.
-func (e Exprs) DestinationType(op, routeType uint32) Exprs {
-	return e.fib(unix.NFT_FIB_RESULT_ADDRTYPE, unix.NFTA_FIB_F_DADDR).Cmp(op, Number(routeType))
+// ToLocal matches if the destination is one of the node's addresses.
+func (e Exprs) ToLocal() Exprs {
+	return e.fib(unix.NFT_FIB_RESULT_ADDRTYPE, unix.NFTA_FIB_F_DADDR).Equals(Number(unix.RTN_LOCAL)...)
 }
 
 // NoWayBack matches if the route to the source is not by the link that the packet came in on.
 func (e Exprs) NoWayBack() Exprs {
 	return e.fib(unix.NFT_FIB_RESULT_OIF, unix.NFTA_FIB_F_SADDR|unix.NFTA_FIB_F_IIF).Equals(Number(0)...)
 }
-
-// Notrack keeps the packet out of conntrack.
-func (e Exprs) Notrack() Exprs { return e.add("notrack", nil) }
 
 // ClampMSS lowers a TCP packet's MSS option. The kernel never raises it.
 func (e Exprs) ClampMSS(size uint16) Exprs {

@@ -16,6 +16,7 @@ type Kernel interface {
 	// IPTables returns the variant behind the node's iptables command.
 	IPTables() (Name, error)
 	Others() Others
+	Paths() Paths
 	// Survey is for doctor, and changes nothing.
 	Survey() (Survey, error)
 	// ForgetFlows deletes conntrack entries in the background, since walking the
@@ -92,6 +93,9 @@ type Probes struct {
 	// NFTFeatures holds those that nftables was found to have.
 	NFTFeatures []plan.Feature `json:"nftFeatures,omitempty"`
 	Programs    []Program      `json:"programs,omitempty"`
+	// Steering and Tunnels are set once the kernel was found to have what Paths needs.
+	Steering bool `json:"steering,omitempty"`
+	Tunnels  bool `json:"tunnels,omitempty"`
 }
 
 // Program is what asking an iptables binary found out. It is remembered for as

@@ -46,10 +46,14 @@ func MissingModule(conn *nfnetlink.Conn, f plan.Feature) (string, error) {
 
 // try makes a table with the rules and removes it again, in one transaction.
 func try(conn *nfnetlink.Conn, rules ...plan.Rule) error {
-	b := nft.Batch{Table: nft.TableID{Family: unix.NFPROTO_INET, Name: "cni_ip_masq_probe"}}
+	return tryAt(conn, unix.NFPROTO_INET, baseChains[plan.Early].Hook, chainRules(&plan.Chain{Family: plan.IPv4, Rules: rules}))
+}
+
+func tryAt(conn *nfnetlink.Conn, family uint8, hook nft.Hook, rules []nft.Exprs) error {
+	b := nft.Batch{Table: nft.TableID{Family: family, Name: "cni_ip_masq_probe"}}
 	b.AddTable()
-	b.AddBaseChain(plan.Early.String(), baseChains[plan.Early].Hook)
-	b.AddRules(plan.Early.String(), chainRules(&plan.Chain{Family: plan.IPv4, Rules: rules}))
+	b.AddBaseChain("probe", hook)
+	b.AddRules("probe", rules)
 	b.DeleteTable()
 	return b.Commit(conn)
 }

@@ -70,7 +70,7 @@ func renderMatches(r plan.Rule, h header) nft.Exprs {
 		e = e.Meta(unix.NFT_META_MARK).Bits(r.Marked.Mask, r.Marked.Value)
 	}
 	if r.ToNode {
-		e = e.DestinationType(unix.NFT_CMP_EQ, unix.RTN_LOCAL)
+		e = e.ToLocal()
 	}
 	if r.To.Bits() > 0 {
 		e = renderPrefix(h.match(e), r.To, h)

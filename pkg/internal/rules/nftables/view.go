@@ -15,6 +15,7 @@ import (
 )
 
 type view struct {
+	table           nft.TableID
 	conn            *nfnetlink.Conn
 	exists, dormant bool
 	chains          map[string][]nft.Exprs
@@ -39,7 +40,7 @@ func perAddressSets(f plan.Family) []string {
 // Read implements backend.Table.
 func (t Table) Read() (backend.View, error) {
 	v := &view{
-		conn: t.Conn, chains: map[string][]nft.Exprs{}, sets: map[string]bool{},
+		table: Ours(), conn: t.Conn, chains: map[string][]nft.Exprs{}, sets: map[string]bool{},
 		members: map[string]map[string]nft.Element{}, faults: map[string][]string{},
 		misshapenChains: map[string]string{}, misshapenSets: map[string]string{},
 	}
@@ -256,7 +257,7 @@ func (v *view) setFaults(s *plan.Set) ([]string, error) {
 	if faults, compared := v.faults[name]; compared {
 		return faults, nil
 	}
-	elements, err := Ours().Elements(v.conn, name)
+	elements, err := v.table.Elements(v.conn, name)
 	if err != nil {
 		return nil, err
 	}

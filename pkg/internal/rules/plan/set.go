@@ -75,6 +75,11 @@ func prefixesOf(family Family, ranges []policy.Range) []netip.Prefix {
 	return prefixes
 }
 
+// SetOf returns the set of those masked prefixes that are of a family, or nil if none is.
+func SetOf(family Family, prefixes []netip.Prefix) *Set {
+	return newSet("", family, slices.DeleteFunc(slices.Clone(prefixes), func(p netip.Prefix) bool { return FamilyOf(p.Addr()) != family }), nil)
+}
+
 // newSet returns the addresses whose longest match is in members rather than
 // in rivals, or nil if there are none.
 func newSet(network string, family Family, members, rivals []netip.Prefix) *Set {

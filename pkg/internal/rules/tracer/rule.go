@@ -37,7 +37,7 @@ type ruleFinder struct {
 func (f *ruleFinder) find(event nft.TraceEvent) *Rule {
 	rule := &Rule{
 		Table: event.Table.String(), Chain: event.Chain, Handle: event.Handle,
-		Ours: event.Table == nftables.Ours() || strings.HasPrefix(event.Chain, iptables.Prefix),
+		Ours: event.Table == nftables.Ours() || event.Table == nftables.PathTable() || strings.HasPrefix(event.Chain, iptables.Prefix),
 	}
 	if event.Table.Family == unix.NFPROTO_BRIDGE {
 		rule.Table = "bridge " + event.Table.Name

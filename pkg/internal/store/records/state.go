@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/rules/egress"
 )
 
 // State is what is remembered for one boot. All of it can be found out again,
@@ -30,6 +31,8 @@ type State struct {
 	OlderFlows []netip.Addr `json:"olderFlows,omitempty"`
 	// ReplayDue is set from a loss of our rules until the wrapper's plugins have theirs back too.
 	ReplayDue bool `json:"replayDue,omitempty"`
+	// Paths is nil unless the node has gateways or an snat entry with an interface.
+	Paths *egress.Layout `json:"paths,omitempty"`
 
 	SweepRemovals uint64    `json:"sweepRemovals,omitempty"`
 	DriftRepairs  uint64    `json:"driftRepairs,omitempty"`

@@ -24,6 +24,9 @@ const (
 	temporaryName = ".new"
 )
 
+// NodeNetwork stands for the network of a gateway that has no conflist. CNI allows no such name.
+const NodeNetwork = "(node)"
+
 // Store is the folder of revisions. Methods that write need the node's lock.
 // It is not for concurrent use.
 type Store struct {

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/core/release"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/core/wrapped"
 	"ip-masq/pkg/internal/input/config"
@@ -60,6 +61,9 @@ func (in Installer) InstallNomad() error {
 // UninstallNomad hands each allocation back to bridge's ipMasq and removes the
 // links, whereupon Nomad finds the real plugins further along its path.
 func (in Installer) UninstallNomad() error {
+	if _, err := in.releaseGateway(); err != nil {
+		return err
+	}
 	dir, err := in.wrapperDir()
 	if err != nil {
 		return err
@@ -137,7 +141,7 @@ func (in Installer) handBack(host *node.Node) error {
 	}
 	for _, name := range networks {
 		text := fmt.Sprintf("Handing the allocations of the network %q back to bridge's ipMasq", name)
-		if err := in.change(text, "", func() error { return host.HandBack(name) }); err != nil {
+		if err := in.change(text, "", func() error { return release.HandBack(host.Host(), name) }); err != nil {
 			return err
 		}
 	}

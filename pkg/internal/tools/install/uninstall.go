@@ -1,6 +1,7 @@
 package install
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -8,8 +9,12 @@ import (
 	"strings"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/core/release"
+	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/store/records"
+	"ip-masq/pkg/internal/store/revisions"
 	"ip-masq/pkg/internal/tools/adopt"
 )
 
@@ -26,6 +31,9 @@ type leave struct {
 // and only when no runtime can call it again: a missing plugin fails a DEL.
 // Every network is checked before any is changed.
 func (in Installer) Uninstall() error {
+	if wasGateway, err := in.releaseGateway(); err != nil || wasGateway && len(in.Layout.Paths()) == 0 {
+		return err
+	}
 	files, err := in.chooseToLeave()
 	if err != nil {
 		return err
@@ -55,6 +63,16 @@ func (in Installer) Uninstall() error {
 		}
 	}
 	return in.removeBinary(leaves, staying)
+}
+
+// releaseGateway clears a node that is a gateway with no network of ours.
+func (in Installer) releaseGateway() (wasOne bool, err error) {
+	host := node.Open(cmp.Or(in.DataDir, config.DefaultDataDir), in.Log).Host()
+	if marked, err := host.Revisions.Networks(); len(in.Conflists) > 0 || !slices.Contains(marked, revisions.NodeNetwork) {
+		return false, err
+	}
+	in.Report.Note("The next sync makes this node a gateway again, unless the files in " + config.DefaultConfigPath + " change.")
+	return true, in.change("Removing the gateway's devices, routes and rules", "", func() error { return release.Network(host, revisions.NodeNetwork) })
 }
 
 // chooseToLeave takes lists with no entry too, so that a second run can finish
@@ -245,5 +263,5 @@ func (in Installer) release(n network) error {
 		return nil
 	}
 	// With no record too, since rules can outlive theirs.
-	return n.node.Release(n.list.Name())
+	return release.Network(n.node.Host(), n.list.Name())
 }

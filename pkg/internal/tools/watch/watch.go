@@ -28,6 +28,7 @@ import (
 	"ip-masq/pkg/internal/store/cluster"
 	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/internal/tools/flows"
+	"ip-masq/pkg/internal/tools/health"
 )
 
 const (
@@ -72,10 +73,11 @@ func (w *Watcher) Run(ctx context.Context) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		var both sync.WaitGroup
-		both.Go(func() { w.loop(ctx) })
-		both.Go(func() { w.recorder.Run(ctx, w.DataDir, w.Log) })
-		both.Wait()
+		var jobs sync.WaitGroup
+		jobs.Go(func() { w.loop(ctx) })
+		jobs.Go(func() { w.recorder.Run(ctx, w.DataDir, w.Log) })
+		jobs.Go(func() { health.Run(ctx, w.DataDir, w.Log) })
+		jobs.Wait()
 	}()
 	<-ctx.Done()
 	select {

@@ -92,3 +92,10 @@ func (o others) PutBack(claims []backend.Claim) error {
 func (others) Admits(netip.Addr) (bool, error) { return false, errors.ErrUnsupported }
 
 func (others) Masquerade(names.Attachment, []netip.Prefix) error { return errors.ErrUnsupported }
+
+// Paths implements backend.Kernel, for a node with no gateway: anything else that is asked of it panics.
+func (k *Kernel) Paths() backend.Paths { return noPaths{} }
+
+type noPaths struct{ backend.Paths }
+
+func (noPaths) Present() (bool, error) { return false, nil }

@@ -1,4 +1,5 @@
-package node
+// Package release takes a network's rules and records away, for uninstall.
+package release
 
 import (
 	"errors"
@@ -6,20 +7,21 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/ruleset"
+	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/records"
 )
 
-// Release removes our rules and records of a network, and leaves its flows
+// Network removes our rules and records of a network, and leaves its flows
 // alone. It spares wrapped containers: Nomad gives both kinds one network name.
-func (n *Node) Release(network string) error { return n.release(network, false) }
+func Network(host session.Host, network string) error { return release(host, network, false) }
 
 // HandBack gives the network's wrapped containers the rules that bridge's
 // ipMasq would have made, and then takes ours from them.
-func (n *Node) HandBack(network string) error { return n.release(network, true) }
+func HandBack(host session.Host, network string) error { return release(host, network, true) }
 
-func (n *Node) release(network string, wrapped bool) error {
-	s, err := n.host.Begin("uninstall " + network)
+func release(host session.Host, network string, wrapped bool) error {
+	s, err := host.Begin("uninstall " + network)
 	if err != nil {
 		return err
 	}
@@ -74,7 +76,9 @@ func (n *Node) release(network string, wrapped bool) error {
 		return err
 	}
 	if !slices.ContainsFunc(all, func(r *records.Record) bool { return r.Network == network && spared[r.Key()] }) {
-		err = n.host.Revisions.Forget(network)
+		err = host.Revisions.Forget(network)
 	}
-	return errors.Join(err, n.host.Records.Remove(removals...), n.host.Records.Tidy())
+	err = errors.Join(err, host.Records.Remove(removals...), host.Records.Tidy())
+	_, pathErr := s.Rules.SettlePaths()
+	return errors.Join(err, pathErr)
 }

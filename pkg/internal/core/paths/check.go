@@ -1,0 +1,105 @@
+package paths
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/rules/egress"
+	"ip-masq/pkg/internal/store/revisions"
+	"ip-masq/pkg/policy"
+)
+
+// need is what paths ask of the node as a whole.
+type need struct {
+	mask    egress.Mask
+	port    uint16
+	tunnels bool
+}
+
+func cannot(what, why, remedy string) error {
+	return types.NewError(types.ErrInvalidNetworkConfig, what+" cannot work on this node: "+why, remedy)
+}
+
+// Check returns why the node cannot give a container the paths of a policy, or nil.
+// It leaves nothing changed.
+func (k *Keeper) Check(network string, s *egress.Settings, p *policy.Policy) error {
+	l := k.State.Paths
+	for _, entry := range diverting(p) {
+		what := "snat's interface " + entry.Interface
+		if entry.Gateway != "" {
+			what = "the gateway " + entry.Gateway
+		}
+		n := need{mask: s.Mask, port: s.Port}
+		var err error
+		switch {
+		case entry.Gateway == "" && links.Find(entry.Interface) == links.Link{}:
+			return cannot(what, "there is no such interface", "correct the name, or keep the entry from this node")
+		case l.Reaches(s, entry) && l.Mask == s.Mask && l.Port == s.Port:
+			continue
+		case entry.Gateway != "":
+			if n.tunnels, err = s.Gateway(entry.Gateway).Reach(k.stack()); err != nil {
+				return cannot(what, err.Error(), "add this node's address there")
+			}
+		}
+		if len(l.Slots()) > 0 && l.Network != network && l.Network != revisions.NodeNetwork {
+			err = disagreement(l, s, network)
+		}
+		if err := cmp.Or(err, k.vet(n)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func disagreement(l *egress.Layout, s *egress.Settings, network string) error {
+	if s.Port == l.Port && s.Mask == l.Mask {
+		return nil
+	}
+	return cannot(fmt.Sprintf("gatewayPort %d with gatewayMark %#x of network %s", s.Port, s.Mask, network),
+		fmt.Sprintf("network %s has %d and %#x", l.Network, l.Port, l.Mask), "give all networks the same")
+}
+
+func (k *Keeper) vet(n need) error {
+	err, known := k.vetted[n]
+	if !known {
+		err = cmp.Or(k.checkOwner(), k.checkKernel(n))
+		if k.vetted == nil {
+			k.vetted = map[need]error{}
+		}
+		k.vetted[n] = err
+	}
+	return err
+}
+
+func (k *Keeper) checkOwner() error {
+	owner, err := k.Kernel.Paths().Owner()
+	if owner != "" && owner != k.owner() {
+		return cannot("snat's gateway or interface", "a network with another dataDir than "+k.Records.Dir+" has gateways or such entries", "give all networks one dataDir")
+	}
+	return err
+}
+
+func (k *Keeper) checkKernel(n need) error {
+	kernel, old := k.Kernel.Paths(), k.State.Paths
+	lack, err := kernel.Lacks(n.tunnels)
+	if lack != "" {
+		return cannot("snat's gateway or interface", "the kernel lacks "+lack, "use a kernel that has it, or keep such entries from this node's containers")
+	}
+	// A rule that came after ours does not take the mark from running containers.
+	if err == nil && (len(old.Slots()) == 0 || old.Mask != n.mask) {
+		var holder string
+		if holder, err = kernel.MarkTaken(n.mask); holder != "" {
+			return cannot(fmt.Sprintf("gatewayMark %#x", n.mask), "it shares bits with "+holder, "choose other bits")
+		}
+	}
+	if err == nil && n.tunnels {
+		var holder string
+		if holder, err = kernel.PortTaken(n.port); holder != "" {
+			return cannot(fmt.Sprintf("gatewayPort %d", n.port), holder+" has that UDP port", "choose another, on every node")
+		}
+	}
+	return err
+}

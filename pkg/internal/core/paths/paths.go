@@ -1,0 +1,242 @@
+// Package paths keeps the node's ways out, by gateways and by uplinks, in line
+// with its records and its networks' current policies.
+package paths
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"path/filepath"
+	"slices"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/rules/egress"
+	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/internal/store/records"
+	"ip-masq/pkg/internal/store/revisions"
+	"ip-masq/pkg/policy"
+)
+
+// Keeper lasts for one hold of the node lock.
+type Keeper struct {
+	Kernel    backend.Kernel
+	Records   records.Store
+	Revisions *revisions.Store
+	State     *records.State
+	Liveness  *records.Liveness
+	// Networks lists those in use, given all records.
+	Networks func([]*records.Record) ([]string, error)
+
+	host egress.Host
+	// vetted remembers the answers of Check.
+	vetted map[need]error
+	faults *[]string
+}
+
+func (k *Keeper) stack() egress.Host {
+	if k.host == nil {
+		k.host = k.Kernel.Paths().Host()
+	}
+	return k.host
+}
+
+// owner stands for the dataDir, since a node has one set of paths.
+func (k *Keeper) owner() string {
+	const digits = 12
+	return names.Hash([]byte(filepath.Clean(k.Records.Dir)), digits)
+}
+
+func diverting(p *policy.Policy) (entries []policy.SNAT) {
+	for _, entry := range p.SNAT {
+		if plan.Diverts(entry) {
+			entries = append(entries, policy.SNAT{Gateway: entry.Gateway, Interface: entry.Interface})
+		}
+	}
+	return entries
+}
+
+// Uses reports whether a policy has an entry with a gateway or an interface.
+func Uses(p *policy.Policy) bool { return slices.ContainsFunc(p.SNAT, plan.Diverts) }
+
+// PathOf is plan.Target's, for a record's policy.
+func (k *Keeper) PathOf(r *records.Record) func(policy.SNAT) plan.Path {
+	return func(entry policy.SNAT) plan.Path {
+		rev, _ := k.Revisions.Of(r) // the policy came from it
+		return k.State.Paths.PathOf(&rev.Settings.Egress, entry)
+	}
+}
+
+// Ready reports whether a record that is being added finds all that it needs, and
+// the rest is still in the kernel too. It lists nothing that grows with the node.
+func (k *Keeper) Ready(r *records.Record, rev *revisions.Revision, p *policy.Policy) bool {
+	l, settings := k.State.Paths, &rev.Settings.Egress
+	if len(settings.Gateways) > 0 && k.hasNFTables() && (l == nil || !slices.Contains(l.Revisions, rev.ID)) {
+		return false
+	}
+	if slices.ContainsFunc(diverting(p), func(entry policy.SNAT) bool { return !l.Reaches(settings, entry) }) {
+		return false
+	}
+	if l == nil {
+		return true
+	}
+	unknown := func(own netip.Prefix) bool { return !slices.Contains(l.Containers, own.Masked()) }
+	return (len(l.Served()) == 0 || !slices.ContainsFunc(r.Addresses, unknown)) && !k.LookLost()
+}
+
+// LookLost reports whether the kernel has lost some of the layout, by a quick look.
+func (k *Keeper) LookLost() bool {
+	if k.State.Paths == nil {
+		return false
+	}
+	faults, err := k.glance()
+	return err != nil || len(faults) > 0 || k.rangesMoved()
+}
+
+func (k *Keeper) glance() ([]string, error) {
+	return k.Kernel.Paths().Diff(backend.PathGoal{Layout: k.State.Paths, Owner: k.owner()})
+}
+
+// Settled reports, by a quick look, that Settle would change nothing.
+func (k *Keeper) Settled() bool {
+	next, _ := k.wanted()
+	if next == nil && k.State.Paths == nil {
+		present, _ := k.Kernel.Paths().Present() // what cannot be read cannot be removed
+		return !present
+	}
+	return next.Equal(k.State.Paths) && !k.LookLost()
+}
+
+// Due reports whether Settle would make another layout, and what it would have to leave out.
+func (k *Keeper) Due() (due bool, trouble error) {
+	next, trouble := k.wanted()
+	return len(next.Slots())+len(k.State.Paths.Slots()) > 0 && !next.Equal(k.State.Paths), trouble
+}
+
+// todaysRanges returns the cluster's, if they are known.
+func (k *Keeper) todaysRanges() (ranges *config.ClusterRanges, id string) {
+	if ranges, _ = k.Revisions.TodaysRanges(); ranges != nil { // sync and doctor say if they are not
+		id = ranges.ID
+	}
+	return ranges, id
+}
+
+// rangesMoved reports whether what a tunnel admits goes by ranges that the cluster has no more.
+func (k *Keeper) rangesMoved() bool {
+	if l := k.State.Paths; l.NamesCluster {
+		_, id := k.todaysRanges()
+		return id != l.RangesID
+	}
+	return false
+}
+
+// Faults names each way in which the kernel differs from the layout that was last made.
+func (k *Keeper) Faults() ([]string, error) {
+	if k.State.Paths == nil {
+		return nil, nil
+	}
+	if k.rangesMoved() {
+		return k.glance()
+	}
+	goal, err := k.goal(k.State.Paths)
+	if err != nil {
+		return []string{err.Error()}, nil
+	}
+	return k.Kernel.Paths().Diff(goal)
+}
+
+// FaultsOf is Faults for a record, which has none if it needs no path.
+func (k *Keeper) FaultsOf(r *records.Record) ([]string, error) {
+	p, err := k.Revisions.PolicyOf(r)
+	if err != nil || !Uses(&p) {
+		return nil, err
+	}
+	if k.State.Paths == nil {
+		// The state was lost, which need not mean that the paths were.
+		if k.State.Paths, err = k.wanted(); k.State.Paths == nil {
+			return nil, err
+		}
+	}
+	rev, _ := k.Revisions.Of(r) // the policy came from it
+	if slices.ContainsFunc(diverting(&p), func(entry policy.SNAT) bool { return !k.State.Paths.Reaches(&rev.Settings.Egress, entry) }) {
+		return []string{"the node has no path for one of its snat entries"}, nil
+	}
+	if k.faults == nil {
+		// doctor asks for each container in turn.
+		faults, err := k.Faults()
+		if err != nil {
+			return nil, err
+		}
+		k.faults = &faults
+	}
+	return slices.Clone(*k.faults), nil
+}
+
+// Settle gives the node the paths that it needs now, and takes away the others.
+// It reports whether containers' rules may have other marks than before.
+func (k *Keeper) Settle() (remarked bool, err error) {
+	old, kernel := k.State.Paths, k.Kernel.Paths()
+	k.faults = nil
+	next, trouble := k.wanted()
+	if next == nil && trouble != nil {
+		return false, trouble
+	}
+	if next == nil && old == nil {
+		if present, err := kernel.Present(); !present {
+			return false, err
+		}
+	}
+	if err := k.checkOwner(); err != nil {
+		if len(next.Slots()) == 0 {
+			return false, nil
+		}
+		return false, err
+	}
+	goal, err := k.goal(next)
+	if err != nil {
+		return false, err
+	}
+	if next != nil {
+		// First, so that whatever a kill leaves can be found.
+		k.State.Paths = next
+		if err := k.Records.SaveState(k.State); err != nil {
+			return false, err
+		}
+	}
+	err = kernel.Apply(goal)
+	if err == nil {
+		k.State.Paths = next
+	}
+	if ended := old.Ended(next); len(ended) > 0 {
+		// A keepalive would hold on to its dead path for ever.
+		k.Kernel.ForgetFlows(func(f conntrack.Flow) bool { return slices.Contains(ended, f.Mark&uint32(old.Mask)) })
+	}
+	return len(next.Slots()) > 0 && (len(old.Slots()) == 0 || old.Mask != next.Mask), errors.Join(trouble, err)
+}
+
+// goal adds what each served tunnel admits. l may be nil.
+func (k *Keeper) goal(l *egress.Layout) (backend.PathGoal, error) {
+	if l == nil {
+		l = &egress.Layout{}
+	}
+	goal := backend.PathGoal{Layout: l, Owner: k.owner(), Admission: map[egress.Slot][]*plan.Chain{}}
+	var sets plan.Sets
+	for _, t := range l.Served() {
+		target := plan.Target{PathOf: func(policy.SNAT) plan.Path { return plan.Path{Mark: l.Mask.Mark(t.Slot)} }}
+		for _, id := range t.Revisions {
+			rev, err := k.Revisions.Get(id)
+			if err != nil {
+				return goal, fmt.Errorf("the policy of the gateway %s is lost: %w", t.Gateway, err)
+			}
+			ranges, _ := k.todaysRanges()
+			for _, p := range rev.Settings.WithRanges(ranges).Senders(t.Gateway) {
+				for _, target.Family = range l.Families() {
+					goal.Admission[t.Slot] = append(goal.Admission[t.Slot], plan.Admission(&p, target, &sets))
+				}
+			}
+		}
+	}
+	return goal, nil
+}

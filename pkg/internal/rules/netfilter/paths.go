@@ -1,0 +1,103 @@
+package netfilter
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+
+	"ip-masq/pkg/internal/linux/routing"
+	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/rules/egress"
+	"ip-masq/pkg/internal/rules/nftables"
+	"ip-masq/pkg/internal/rules/plan"
+)
+
+type paths struct{ kernel *kernel }
+
+func (k *kernel) Paths() backend.Paths { return paths{k} }
+
+func (p paths) tables() nftables.PathTables { return nftables.PathTables{Conn: &p.kernel.conn} }
+
+func (paths) Host() egress.Host { return &routing.Host{} }
+
+func (p paths) Owner() (string, error) { return p.tables().Owner() }
+
+func (p paths) Present() (bool, error) {
+	if present, err := p.tables().Present(); present || err != nil {
+		return present, err
+	}
+	// A flush takes the tables and leaves the rest.
+	ours, _, err := routing.Rules()
+	return len(ours) > 0, err
+}
+
+// Lacks remembers a kernel that has all, since the trial takes some 50 ms.
+func (p paths) Lacks(tunnels bool) (lack string, err error) {
+	probes := p.kernel.access.Probes
+	if !probes.Steering {
+		if lack, err = p.tables().LacksForSteering(); lack != "" || err != nil {
+			return lack, err
+		}
+		probes.Steering = true
+	}
+	if !tunnels || probes.Tunnels || p.kernel.access.ReadOnly {
+		return "", nil
+	}
+	// Slot 0 is no tunnel's, and VNI 1 is in no gateway's range.
+	t := egress.Tunnel{VNI: 1, Local: netip.MustParseAddr("127.0.0.1")}
+	trial := routing.Device{
+		Name: t.Device(), MAC: egress.MACOf(t.Local), VNI: t.VNI, Port: egress.DefaultPort, Local: t.Local,
+		Neighbours: []routing.Neighbour{{Addr: t.GatewayEnd(plan.IPv4), Probed: true}},
+	}
+	lack, err = routing.Try(trial, func() (string, error) { return p.tables().LacksForTunnel(trial.Name) })
+	probes.Tunnels = lack == "" && err == nil
+	return lack, err
+}
+
+func (paths) MarkTaken(mask egress.Mask) (string, error) {
+	_, others, err := routing.Rules()
+	for _, r := range others {
+		// A rule for a whole mark never matches ours, but its packets must not look like ours.
+		if r.Mark&mask.Flag() != 0 || r.Mask != math.MaxUint32 && r.Mask&uint32(mask) != 0 {
+			return fmt.Sprintf("routing rule %d, with fwmark %#x/%#x", r.Priority, r.Mark, r.Mask), nil
+		}
+	}
+	return "", err
+}
+
+func (paths) PortTaken(port uint16) (string, error) {
+	return routing.PortTaken(port, egress.DevicePrefix)
+}
+
+func (p paths) Diff(goal backend.PathGoal) ([]string, error) {
+	inTables, err := p.tables().Diff(goal)
+	inRouting, routingErr := routingOf(goal.Layout).Diff(goal.Admission != nil)
+	return append(inTables, inRouting...), errors.Join(err, routingErr)
+}
+
+// Apply opens no tunnel that its rules do not guard, and removes the tables last,
+// since they say whose the rest is.
+func (p paths) Apply(goal backend.PathGoal) error {
+	if len(goal.Revisions) == 0 {
+		if err := routingOf(goal.Layout).Apply(); err != nil {
+			return err
+		}
+		return p.tables().Remove()
+	}
+	if err := p.tables().WriteInet(goal); err != nil {
+		return err
+	}
+	err := routingOf(goal.Layout).Apply()
+	return errors.Join(err, p.tables().WriteNetdev(goal))
+}
+
+func (p paths) Withhold(t egress.Tunnel, withheld bool) error {
+	return p.tables().Withhold(t, withheld)
+}
+
+func (p paths) IsWithheld(t egress.Tunnel) (bool, error) { return p.tables().IsWithheld(t) }
+
+func (paths) Answers(t egress.Tunnel, f plan.Family, wake bool) (bool, error) {
+	return routing.Answers(t.Device(), t.GatewayEnd(f), wake)
+}
