@@ -212,6 +212,13 @@ func printAnswer(w io.Writer, a *explain.Answer, protocol string) error {
 	row("Verdict", string(a.Verdict), paint.bold)
 	row("Seen as", describeSource(a.Outcome, a.Interface), plain)
 	row("Because", describeCause(a.Outcome), plain)
+	for _, node := range a.Nodes {
+		source := "its outgoing interface's address"
+		if node.To.IsValid() {
+			source = node.To.String()
+		}
+		row("Gateway", fmt.Sprintf("%s, as %s: %s", node.Address, source, node.State), plain)
+	}
 	if o := a.Otherwise; o != nil {
 		row("Otherwise", fmt.Sprintf("%s, if no other rule takes it", o.Verdict), paint.bold)
 		row("Seen as", describeSource(*o, a.Interface), plain)
@@ -240,6 +247,10 @@ func describeSource(a explain.Outcome, outInterface string) string {
 		text = "whatever the node's other rules make of it"
 	case policy.FixedSource:
 		text = a.SeenAs.String()
+	case policy.Gateway:
+		if text = "an address of the gateway " + a.Gateway; a.SeenAs.IsValid() {
+			text = a.SeenAs.String() + ", " + text
+		}
 	case policy.Masquerade:
 		if text = "the address of " + cmp.Or(outInterface, "the outgoing interface"); a.SeenAs.IsValid() {
 			text = a.SeenAs.String() + ", " + text

@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -118,7 +119,27 @@ func listFlows(cmd *cobra.Command, n *inventory.Snapshot, query flows.Query, sin
 		cmd.PrintErrf("No container has a %s connection from %s.\n", known, showEndpoint(query.Source))
 		return nil
 	}
-	return printFlows(cmd.OutOrStdout(), result.Flows, !since.IsZero())
+	if err := printFlows(cmd.OutOrStdout(), result.Flows, !since.IsZero()); err != nil {
+		return err
+	}
+	printSenders(cmd.OutOrStdout(), result.Flows, since)
+	return nil
+}
+
+// printSenders tells where to go on from a gateway, which knows nodes and not containers.
+func printSenders(w io.Writer, found []flows.Found, since time.Time) {
+	const few = 5
+	sent := slices.DeleteFunc(slices.Clone(found), func(f flows.Found) bool { return f.Passage == nil || !f.Sender.IsValid() })
+	for _, f := range sent[:min(len(sent), few)] {
+		ask := f.Ask
+		if f.Ended {
+			ask += " --since " + (time.Since(since).Truncate(time.Minute) + time.Minute).String()
+		}
+		fmt.Fprintf(w, "The node %s sent %s; to name the container, run there: %s\n", f.Sender, showEndpoint(f.TranslatedSource), safe(ask))
+	}
+	if len(sent) > few {
+		fmt.Fprintln(w, "Give one of the SEEN-AS addresses with its port for the command of another, or use --json.")
+	}
 }
 
 func printFlows(w io.Writer, found []flows.Found, withLog bool) error {
@@ -142,6 +163,9 @@ func printFlows(w io.Writer, found []flows.Found, withLog bool) error {
 		row := []string{
 			names.ShortID(f.ContainerID), f.Qualified(), f.Network, f.Protocol, showEndpoint(f.Source), showEndpoint(f.TranslatedSource),
 			showEndpoint(f.Destination), dnatTarget(f.Flow), string(f.Verdict), opened, state,
+		}
+		if f.Passage != nil && f.Sender.IsValid() {
+			row[1] = "node " + f.Sender.String()
 		}
 		t.add(row[:len(header)]...)
 	}
@@ -199,6 +223,12 @@ func printFlowEvent(w io.Writer, e flows.Event, asJSON bool) error {
 		line = fmt.Sprintf("%s source=%s seen-as=%s destination=%s dnat-to=%s verdict=%s network=%q container=%q name=%q",
 			f.Protocol, showEndpoint(f.Source), showEndpoint(f.TranslatedSource), showEndpoint(f.Destination),
 			cmp.Or(dnatTarget(*f), "-"), f.Verdict, f.Network, f.ContainerID, f.Qualified())
+		if f.Passage != nil {
+			line += fmt.Sprintf(" gateway=%q", f.Gateway)
+		}
+		if f.Passage != nil && f.Sender.IsValid() {
+			line += fmt.Sprintf(" sender=%s ask=%q", f.Sender, f.Ask)
+		}
 		if f.Uncertain {
 			line += " uncertain=true"
 		}

@@ -112,8 +112,15 @@ func printStory(w io.Writer, s traceReport) {
 	case trace.Local:
 		row("Seen as", paint.bold(s.SeenAs.String())+", by the node itself")
 	case trace.Left:
-		row("Seen as", paint.bold(s.SeenAs.String()))
-		row("Out by", safe(s.OutInterface))
+		seenAs, outBy := s.SeenAs.String(), s.OutInterface
+		if s.GatewayNode.IsValid() {
+			outBy += fmt.Sprintf(", to the gateway %s on %s", s.Expected.Gateway, s.GatewayNode)
+		}
+		if !s.SeenAs.IsValid() {
+			seenAs = "the address of that gateway's outgoing interface"
+		}
+		row("Seen as", paint.bold(seenAs))
+		row("Out by", safe(outBy))
 	}
 	expected := safe(fmt.Sprintf("%s, as %s", s.Expected.Verdict, describeCause(s.Expected)))
 	switch {

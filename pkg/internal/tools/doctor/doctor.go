@@ -70,6 +70,7 @@ func Examine(dataDir string, log *slog.Logger) ([]Finding, error) {
 	e.checkStale()
 	e.checkLeases()
 	e.checkSNAT()
+	e.checkGateways()
 	e.checkRivals()
 	e.checkAccepts()
 	return e.findings, survey.Unread

@@ -111,11 +111,23 @@ func admit(base backend.BaseChain, before *backend.OtherRule, all []member) stri
 	return strings.Join(lines, "\n")
 }
 
-func iptablesAdmissions(base backend.BaseChain, before *backend.OtherRule, subnet netip.Prefix) []string {
-	start := fmt.Sprintf("%s -t %s -A %s", base.Command, base.Table, base.Name)
-	if before != nil {
-		start = fmt.Sprintf("%s -t %s -I %s %d", base.Command, base.Table, base.Name, before.Number)
+// iptablesPlace and nftPlace start the command for a rule before another, or with nil for the last.
+func iptablesPlace(base backend.BaseChain, before *backend.OtherRule) string {
+	if before == nil {
+		return fmt.Sprintf("%s -t %s -A %s", base.Command, base.Table, base.Name)
 	}
+	return fmt.Sprintf("%s -t %s -I %s %d", base.Command, base.Table, base.Name, before.Number)
+}
+
+func nftPlace(base backend.BaseChain, before *backend.OtherRule) string {
+	if before == nil {
+		return fmt.Sprintf("add rule %s %s", base.Table, base.Name)
+	}
+	return fmt.Sprintf("insert rule %s %s position %d", base.Table, base.Name, before.Number)
+}
+
+func iptablesAdmissions(base backend.BaseChain, before *backend.OtherRule, subnet netip.Prefix) []string {
+	start := iptablesPlace(base, before)
 	return []string{
 		fmt.Sprintf("%s -s %s -j ACCEPT", start, subnet),
 		fmt.Sprintf("%s -d %s -m conntrack --ctstate RELATED,ESTABLISHED,DNAT -j ACCEPT", start, subnet),
@@ -123,10 +135,7 @@ func iptablesAdmissions(base backend.BaseChain, before *backend.OtherRule, subne
 }
 
 func nftAdmissions(base backend.BaseChain, before *backend.OtherRule, subnet netip.Prefix) (commands []string) {
-	start, ip := fmt.Sprintf("add rule %s %s", base.Table, base.Name), "ip"
-	if before != nil {
-		start = fmt.Sprintf("insert rule %s %s position %d", base.Table, base.Name, before.Number)
-	}
+	start, ip := nftPlace(base, before), "ip"
 	if subnet.Addr().Is6() {
 		ip = "ip6"
 	}

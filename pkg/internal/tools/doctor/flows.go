@@ -8,6 +8,7 @@ import (
 	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/tools/trace"
 	"ip-masq/pkg/policy"
 )
@@ -57,6 +58,9 @@ func (e *exam) checkFlows() {
 }
 
 func (c contradiction) String() string {
+	if !c.due.IsValid() {
+		return fmt.Sprintf("a connection from %s to %s takes no gateway", c.Source, c.Destination)
+	}
 	return fmt.Sprintf("a connection from %s to %s is seen as %s, not %s", c.Source, c.Destination, c.seen, c.due)
 }
 
@@ -83,7 +87,7 @@ func (e *exam) findContradictions() (found []contradiction, more bool, err error
 		if !isOurs || f.DNATed || more {
 			return
 		}
-		c, contradicts := m.judge(f)
+		c, contradicts := m.judge(f, e.State.Paths)
 		isAlike := func(other contradiction) bool { return other.Destination == c.Destination && other.due == c.due }
 		if !contradicts || slices.ContainsFunc(found, isAlike) || links.IsLocal(c.Destination) {
 			return
@@ -106,7 +110,7 @@ func (e *exam) noteTranslated(f conntrack.Flow) {
 	}
 }
 
-func (m member) judge(f conntrack.Flow) (c contradiction, contradicts bool) {
+func (m member) judge(f conntrack.Flow, paths *egress.Layout) (c contradiction, contradicts bool) {
 	c.Flow, c.seen = policy.Flow{Source: m.addr, Destination: f.Original.Destination.Addr()}, f.Reply.Destination.Addr()
 	if slices.Contains([]policy.Protocol{policy.TCP, policy.UDP, policy.SCTP}, f.Protocol) {
 		c.Protocol, c.Port = f.Protocol, f.Original.Destination.Port()
@@ -119,6 +123,8 @@ func (m member) judge(f conntrack.Flow) (c contradiction, contradicts bool) {
 		c.due = m.addr
 	case policy.FixedSource:
 		c.due = d.To
+	case policy.Gateway:
+		return c, paths == nil || f.Mark&paths.Mask.Flag() == 0
 	default:
 		return c, false
 	}

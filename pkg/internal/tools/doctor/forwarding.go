@@ -24,12 +24,20 @@ func (e *exam) checkForwarding() {
 // linksCrossed returns those by which containers' packets and their replies come in.
 func (e *exam) linksCrossed(family plan.Family) (names []string) {
 	for _, m := range e.members {
-		if plan.FamilyOf(m.addr) != family {
-			continue
+		if plan.FamilyOf(m.addr) == family {
+			names = appendNew(names, m.in)
 		}
-		for _, name := range append([]string{m.in}, e.uplinks[family]...) {
-			names = appendNew(names, name)
+	}
+	for _, exit := range e.Paths.Exits {
+		if exit.Family == family && (exit.IsServed() || names != nil) {
+			names = append(names, exit.Device())
 		}
+	}
+	if names == nil {
+		return nil
+	}
+	for _, name := range e.uplinks[family] {
+		names = appendNew(names, name)
 	}
 	return names
 }

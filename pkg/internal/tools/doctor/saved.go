@@ -26,7 +26,12 @@ func (e *exam) checkSavedRules() {
 	for _, pattern := range savedRuleFiles {
 		paths, _ := filepath.Glob(pattern) // the patterns are good
 		for _, path := range paths {
-			if !strings.HasSuffix(path, backupSuffix) && holdsOurNETMAP(path) {
+			text := readSaved(path)
+			if table := "table netdev cni_ip_masq_egress"; strings.Contains(text, table) {
+				e.add(Warning, check, path+" holds our "+table+", whose devices are not there at boot, so on most kernels nft will load none of that file; take it out",
+					"sed -i"+backupSuffix+` '/^`+table+` /,/^}/d' `+words.Quote(path))
+			}
+			if holdsOurNETMAP(text) {
 				e.add(Warning, check, path+" holds our iptables-nft rules, so nft will load none of that file; take them out, and save only your own tables",
 					"sed -i"+backupSuffix+` -E '/^\s*chain CNI-IPM/,/^\s*\}/d; /(jump|goto) CNI-IPM/d' `+words.Quote(path))
 			}
@@ -37,14 +42,18 @@ func (e *exam) checkSavedRules() {
 	}
 }
 
-func holdsOurNETMAP(path string) bool {
+func readSaved(path string) string {
 	// Reading a pipe or a device might never end.
-	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
-		return false
+	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() || strings.HasSuffix(path, backupSuffix) {
+		return ""
 	}
 	text, _ := os.ReadFile(path) // one that we cannot read tells nothing
+	return string(text)
+}
+
+func holdsOurNETMAP(text string) bool {
 	inOurChain := false
-	for line := range strings.Lines(string(text)) {
+	for line := range strings.Lines(text) {
 		if name, starts := strings.CutPrefix(strings.TrimSpace(line), "chain "); starts {
 			inOurChain = strings.HasPrefix(name, "CNI-IPM")
 		}

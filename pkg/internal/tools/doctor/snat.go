@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -23,7 +24,7 @@ func (e *exam) checkSNAT() {
 	said := map[netip.Addr]bool{}
 	for _, m := range e.members {
 		for _, entry := range m.policy.SNAT {
-			if entry.To.Is4() != m.addr.Is4() || said[entry.To] {
+			if entry.Gateway != "" || entry.To.Is4() != m.addr.Is4() || said[entry.To] {
 				continue
 			}
 			trouble := troubleWith(entry, m, held[entry.To])
@@ -61,8 +62,8 @@ func troubleWith(entry policy.SNAT, m member, holders []netlink.Link) string {
 		}
 	}
 	for _, to := range samples {
-		if out := explain.OutInterface(m.addr, to); out != "" && !slices.Contains(names, out) {
-			return fmt.Sprintf("which is on %s, but its connections to %s leave by %s; an snat does not choose the route. Add a routing rule, or name an address of %[3]s", names[0], to, out)
+		if out := cmp.Or(entry.Interface, explain.OutInterface(m.addr, to)); out != "" && !slices.Contains(names, out) {
+			return fmt.Sprintf("which is on %s, but its connections to %s leave by %s; to alone does not choose the route. Give the entry \"interface\": \"%[1]s\", or name an address of %[3]s", names[0], to, out)
 		}
 	}
 	return ""

@@ -25,6 +25,7 @@ type Survey struct {
 	Leases leases.Report
 	Kernel backend.Survey
 	Census links.Census
+	Paths  PathSurvey
 	// Taken is when the records were read.
 	Taken time.Time
 
@@ -75,7 +76,7 @@ func takeSurvey(host session.Host) (*Survey, error) {
 	survey.Leases, leasesErr = leases.Release(s, survey.Sweep)
 	survey.Kernel, kernelErr = s.Kernel.Survey()
 	survey.Census = s.Liveness.TakeCensus()
-	errs := []error{sweepErr, leasesErr, kernelErr, survey.addNetworks(s), survey.addInstallation()}
+	errs := []error{sweepErr, leasesErr, kernelErr, survey.addNetworks(s), survey.addPaths(s), survey.addInstallation()}
 	for _, set := range s.Rules.InUse(survey.Live) {
 		drift, err := s.Rules.Drift(set, survey.Live)
 		survey.Drifts[set], errs = drift.All(), append(errs, err)

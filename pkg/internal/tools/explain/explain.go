@@ -46,6 +46,9 @@ type Outcome struct {
 	Ports  []policy.PortRange `json:"sourcePorts,omitempty"`
 	// Late is set when another program's NAT rule would come first.
 	Late bool `json:"late"`
+	// Gateway and Nodes are set for that verdict.
+	Gateway string        `json:"gateway,omitempty"`
+	Nodes   []GatewayNode `json:"gatewayNodes,omitempty"`
 
 	Setting string       `json:"setting"`
 	Layer   policy.Layer `json:"layer,omitempty"`
@@ -97,6 +100,7 @@ func (a *Answer) compareWithToday(n *inventory.Snapshot, r *records.Record) {
 	}
 	given := n.Policies().WithRanges(r.Container)
 	a.addWorkload(rev.Settings, given)
+	a.addGateway(&rev.Settings.Egress, n)
 	if _, err := rev.Settings.Policy(given); err != nil {
 		a.note("the container's request is no longer allowed, and is not in force: %v", err)
 	}
@@ -129,6 +133,7 @@ func WhatIf(network *conflist.Loaded, own netip.Prefix, c config.Container, flow
 	a := decide(&p, policy.Container{Addresses: []netip.Prefix{own}, Routes: network.Routes}, flow)
 	a.Network, a.Identity = network.Name, c.Identity()
 	a.addWorkload(network.Settings, c)
+	a.addGateway(&network.Settings.Egress, nil)
 	if network.Settings.HasSelectors() && !c.IsPod() {
 		a.note("selectors match only pods; describe one with --pod-label, --namespace-label or --node-label")
 	}
@@ -151,8 +156,11 @@ func decide(p *policy.Policy, c policy.Container, flow policy.Flow) *Answer {
 	}
 	flow.OutInterface = w.device
 	d := p.Decide(c, flow)
-	if w.local { // it never passes POSTROUTING
+	switch {
+	case w.local: // it never passes POSTROUTING
 		d = policy.Decision{Verdict: policy.Keep, Setting: OwnAddress}
+	case d.Verdict == policy.Gateway || d.Interface != "":
+		w = way{device: d.Interface}
 	}
 	a := &Answer{
 		Source: flow.Source, Destination: flow.Destination, Port: flow.Port, Interface: w.device,
@@ -164,25 +172,25 @@ func decide(p *policy.Policy, c policy.Container, flow policy.Flow) *Answer {
 		otherwise := outcomeOf(d, flow, w)
 		a.Otherwise = &otherwise
 	}
-	translated := d.Verdict == policy.Masquerade || d.Verdict == policy.FixedSource
+	translated := d.Verdict == policy.Masquerade || d.Verdict == policy.FixedSource || d.Verdict == policy.Gateway
 	byPort := func(s policy.SNAT) bool { return len(s.Ports) > 0 && s.Protocol == flow.Protocol }
 	if translated && flow.Port == 0 && slices.ContainsFunc(p.SNAT, byPort) {
 		a.note("some snat entries go by port; give the destination's")
 	}
-	if w == (way{}) {
+	if w == (way{}) && d.Verdict != policy.Gateway {
 		a.note("this machine has no route to %s", flow.Destination)
 	}
 	return a
 }
 
 func outcomeOf(d policy.Decision, flow policy.Flow, w way) Outcome {
-	o := Outcome{Verdict: d.Verdict, Ports: d.Ports, Late: d.Late, Setting: d.Setting, Layer: d.Layer, Range: d.Range, Origin: d.Origin}
+	o := Outcome{Verdict: d.Verdict, Ports: d.Ports, Late: d.Late, Gateway: d.Gateway, Setting: d.Setting, Layer: d.Layer, Range: d.Range, Origin: d.Origin}
 	switch d.Verdict {
 	case policy.Keep:
 		o.SeenAs = flow.Source
 	case policy.Masquerade, policy.FixedSource:
 		o.SeenAs = cmp.Or(d.To, w.masqueradeAs)
-	case policy.Yield:
+	case policy.Yield, policy.Gateway:
 	}
 	return o
 }

@@ -28,19 +28,21 @@ type Flow struct {
 	TranslatedDestination netip.AddrPort `json:"translatedDestination"`
 	// Verdict is what happened, by whoever's rule. So it is never Yield.
 	Verdict policy.Verdict `json:"verdict"`
+	// Passage is set for the verdict Gateway. A sender's TranslatedSource is then what the gateway sees.
+	*Passage
 	// Uncertain is set if it was read so late that the address's previous owner may have opened it.
 	Uncertain bool `json:"uncertain,omitempty"`
 }
 
-// Each passes every tracked connection of a container to visit.
+// Each passes every tracked connection of a container to visit, and on a gateway those of its senders.
 func Each(n *inventory.Snapshot, visit func(Flow)) error {
 	owners := map[netip.Addr]*owner{}
 	for addr, r := range n.Owners() {
 		owners[addr] = newOwner(n, r)
 	}
 	return conntrack.Each(func(entry conntrack.Flow) {
-		if o := owners[entry.Original.Source.Addr()]; o != nil {
-			visit(o.flow(entry))
+		if flow := flowOf(owners[entry.Original.Source.Addr()], n.State.Paths, entry); flow != nil {
+			visit(*flow)
 		}
 	})
 }

@@ -1,6 +1,7 @@
 package flows
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -10,6 +11,7 @@ import (
 
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/rules/egress"
 )
 
 // promptly is how soon an event must be read for its owner to be taken as certain.
@@ -65,6 +67,9 @@ type follower struct {
 	onlyTranslated bool
 	// toldLate is the start of the last delay that was told of.
 	toldLate time.Time
+	// paths is the node's layout as it was at pathsRead.
+	paths     *egress.Layout
+	pathsRead time.Time
 }
 
 func newFollower(n *inventory.Snapshot) (*follower, error) {
@@ -90,14 +95,23 @@ func (f *follower) attribute(entry conntrack.Flow, visit func(Event)) {
 	earliest, now := f.events.Drained, time.Now()
 	late := now.Sub(earliest) > promptly
 	o := f.owners.find(entry.Original.Source.Addr(), earliest, now)
-	if o != nil {
-		flow := o.flow(entry)
-		flow.Uncertain = late && o.added.After(earliest)
-		visit(Event{Time: now.UTC(), Kind: KindFlow, Flow: &flow})
+	if flow := flowOf(o, f.pathsFor(entry, now), entry); flow != nil {
+		flow.Uncertain = late && o != nil && o.added.After(earliest)
+		visit(Event{Time: now.UTC(), Kind: KindFlow, Flow: flow})
 	} else if late && f.onlyTranslated && !f.toldLate.Equal(earliest) {
 		f.toldLate = earliest
 		visit(gapSince(earliest, "connections were read late, and some had no owner by then"))
 	}
+}
+
+// pathsFor reads the layout again when that may be newer than it, and the flow has a mark.
+func (f *follower) pathsFor(entry conntrack.Flow, now time.Time) *egress.Layout {
+	if entry.Mark != 0 && (now.Sub(f.pathsRead) > promptly || f.pathsRead.Before(f.events.Drained) && passageOf(f.paths, entry) == nil) {
+		node := f.owners.node
+		// A state that is just being written reads as empty, and the last is then the better.
+		f.paths, f.pathsRead = cmp.Or(node.Store().State(node.State.BootID).Paths, f.paths), now
+	}
+	return f.paths
 }
 
 // recentOwners finds owners while containers come and go. It asks the address

@@ -2,6 +2,7 @@ package metrics
 
 import (
 	"errors"
+	"fmt"
 	"log/slog"
 
 	"ip-masq/pkg/internal/base/buildinfo"
@@ -27,6 +28,10 @@ func Collect(dataDir string, findings []doctor.Finding) (string, error) {
 	if err != nil {
 		return "", err
 	}
+	exits, err := n.Exits()
+	if err != nil {
+		return "", err
+	}
 	state, lastSync := n.State, uint64(0)
 	if !state.LastGoodSync.IsZero() {
 		lastSync = uint64(state.LastGoodSync.Unix())
@@ -36,6 +41,7 @@ func Collect(dataDir string, findings []doctor.Finding) (string, error) {
 		countAttachments(n),
 		single("ip_masq_unreadable_records", gauge, "Records that are damaged, or from a newer version.", uint64(len(n.Unreadable))),
 		tracked,
+		gatewayStates(exits),
 		countFindings(findings),
 		policyRevisions(networks),
 		policyFaults(networks),
@@ -68,7 +74,7 @@ func countFlows(n *inventory.Snapshot) (*family, error) {
 		}
 	}
 	f := newFamily("ip_masq_flows", gauge, "Connections from containers that conntrack holds now.")
-	if len(n.Records) == 0 {
+	if len(n.Records) == 0 && n.State.Paths == nil {
 		return f, nil
 	}
 	err := flows.Each(n, func(flow flows.Flow) { counts[series{flow.Network, flow.Verdict}]++ })
@@ -79,6 +85,14 @@ func countFlows(n *inventory.Snapshot) (*family, error) {
 		f.add(count, "network", s.network, "verdict", string(s.verdict))
 	}
 	return f, err
+}
+
+func gatewayStates(exits []inventory.Exit) *family {
+	f := newFamily("ip_masq_gateway_up", gauge, "1 while a gateway's node answers this one's probes, or if it is this one, while its check passes.")
+	for _, e := range exits {
+		f.add(oneIf(e.State == inventory.Up || e.State == inventory.Serving), "family", fmt.Sprint("ipv", e.Family), "gateway", e.Gateway, "node", e.Node.Address.String())
+	}
+	return f
 }
 
 // countFindings gives zeros for each check that has run.

@@ -44,6 +44,8 @@ type Story struct {
 	Outcome      Outcome    `json:"outcome"`
 	SeenAs       netip.Addr `json:"seenAs,omitzero"`
 	OutInterface string     `json:"outInterface,omitempty"`
+	// GatewayNode is where the tunnel leads by which it left. SeenAs is then that node's to, if it has one.
+	GatewayNode netip.Addr `json:"gatewayNode,omitzero"`
 
 	// Rule dropped the packet, bound its source, or kept it from NAT.
 	Rule     *Rule `json:"rule,omitempty"`
@@ -86,6 +88,9 @@ func Run(node *inventory.Snapshot, query string, flow policy.Flow) (*Story, erro
 	}
 	s.Expected = after.Outcome
 	s.Agrees = s.Outcome != Dropped && agrees(after, journey.Source)
+	if after.Verdict == policy.Gateway {
+		s.followTunnel()
+	}
 	if len(after.Drift) > 0 {
 		s.note("our rules differ from the container's record; ip-masq sync repairs them")
 	}

@@ -1,0 +1,71 @@
+package inventory
+
+import (
+	"cmp"
+	"net/netip"
+
+	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/rules/egress"
+	"ip-masq/pkg/internal/rules/plan"
+)
+
+// ExitState says whether a gateway's node takes connections now.
+type ExitState string
+
+// The states: the first two as a sender sees another node, the others as a gateway sees itself.
+const (
+	Up       ExitState = "up"
+	Silent   ExitState = "silent"
+	Serving  ExitState = "serving"
+	Withheld ExitState = "withheld"
+)
+
+// Exit is one family of a tunnel.
+type Exit struct {
+	egress.Tunnel
+	Family plan.Family
+	State  ExitState
+}
+
+// To returns the fixed address, which is zero if the node masquerades.
+func (e Exit) To() netip.Addr {
+	to, _ := e.Node.Source(e.Family)
+	return to
+}
+
+// Exits asks the kernel about each of the node's tunnels.
+func (s *Snapshot) Exits() (exits []Exit, err error) {
+	l := s.State.Paths
+	if l == nil {
+		return nil, nil
+	}
+	now, err := s.host.Peek()
+	if err != nil {
+		return nil, err
+	}
+	defer now.End()
+	for _, t := range l.Tunnels {
+		for _, f := range plan.Families() {
+			if l.Carries(t, f) {
+				state, unread := stateOf(now.Kernel.Paths(), t, f)
+				exits, err = append(exits, Exit{t, f, state}), cmp.Or(err, unread)
+			}
+		}
+	}
+	return exits, err
+}
+
+func stateOf(kernel backend.Paths, t egress.Tunnel, f plan.Family) (ExitState, error) {
+	if t.IsServed() {
+		withheld, err := kernel.IsWithheld(t)
+		if withheld {
+			return Withheld, err
+		}
+		return Serving, err
+	}
+	answers, err := kernel.Answers(t, f, false)
+	if answers {
+		return Up, err
+	}
+	return Silent, err
+}

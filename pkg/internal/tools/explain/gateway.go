@@ -1,0 +1,69 @@
+package explain
+
+import (
+	"net/netip"
+	"slices"
+
+	"ip-masq/pkg/internal/core/inventory"
+	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/rules/egress"
+	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/policy"
+)
+
+// GatewayNode is one of the nodes by which a connection may leave.
+type GatewayNode struct {
+	Address netip.Addr `json:"address"`
+	// To is zero if the node masquerades.
+	To    netip.Addr          `json:"to,omitzero"`
+	State inventory.ExitState `json:"state"`
+	// Device is the tunnel that leads to it.
+	Device string `json:"device,omitempty"`
+}
+
+// The states that only an answer has.
+const (
+	ThisNode inventory.ExitState = "this node"
+	NotAsked inventory.ExitState = "not asked"
+)
+
+// addGateway lists the nodes that serve the connection's family. n is nil for a
+// container that does not exist.
+func (a *Answer) addGateway(s *egress.Settings, n *inventory.Snapshot) {
+	if a.Verdict != policy.Gateway {
+		return
+	}
+	g, family := s.Gateway(a.Gateway), plan.FamilyOf(a.Destination)
+	var exits []inventory.Exit
+	if n != nil {
+		var err error
+		if exits, err = n.Exits(); err != nil {
+			a.note("the gateways' state could not be read: %v", err)
+		}
+	}
+	for _, node := range g.Nodes {
+		to, served := node.Source(family)
+		found := GatewayNode{Address: node.Address, To: to, State: NotAsked}
+		i := slices.IndexFunc(exits, func(e inventory.Exit) bool { return e.VNI == g.VNI(node) && e.Family == family })
+		switch {
+		case !served:
+			continue
+		case n != nil && links.IsLocal(node.Address):
+			found.State = ThisNode
+			a.Nodes, a.SeenAs = []GatewayNode{found}, to
+			return
+		case i >= 0:
+			found.State, found.Device = exits[i].State, exits[i].Device()
+		}
+		a.Nodes = append(a.Nodes, found)
+	}
+	usable := slices.DeleteFunc(slices.Clone(a.Nodes), func(node GatewayNode) bool { return node.State == inventory.Silent })
+	switch {
+	case len(a.Nodes) == 0:
+		a.note("no node of the gateway has an IPv%d address, so the connection is refused", family)
+	case len(usable) == 0:
+		a.note("no node of the gateway answers, so the connection is dropped; ip-masq doctor says more")
+	case len(usable) == 1:
+		a.SeenAs = usable[0].To
+	}
+}

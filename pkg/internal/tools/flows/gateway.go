@@ -1,0 +1,66 @@
+package flows
+
+import (
+	"net/netip"
+
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/base/words"
+	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/rules/egress"
+	"ip-masq/pkg/policy"
+)
+
+// Passage is a flow's way through a gateway.
+type Passage struct {
+	Gateway string `json:"gateway"`
+	// Node is the gateway's node, once a TCP connection is tied to one.
+	Node netip.Addr `json:"gatewayNode,omitzero"`
+	// Sender is set on the gateway: it is the node whose container opened the flow.
+	Sender netip.Addr `json:"sender,omitzero"`
+	// Ask is the command that names the container there.
+	Ask string `json:"ask,omitempty"`
+}
+
+// passageOf reads a flow's mark. It is nil for one that takes no gateway. l may be nil.
+func passageOf(l *egress.Layout, entry conntrack.Flow) *Passage {
+	if l == nil || entry.Mark&l.Mask.Flag() == 0 {
+		return nil
+	}
+	has := func(slot egress.Slot) bool { return entry.Mark&uint32(l.Mask) == l.Mask.Mark(slot).Value }
+	for _, g := range l.Groups {
+		if has(g.Slot) {
+			return &Passage{Gateway: g.Name}
+		}
+	}
+	for _, t := range l.Tunnels {
+		if !has(t.Slot) {
+			continue
+		}
+		p := &Passage{Gateway: t.Gateway, Node: t.Node.Address}
+		if inner := entry.Original.Source; t.IsServed() {
+			p.Sender, p.Ask = egress.SenderOf(inner.Addr()), "ip-masq flows "+words.Quote(inner.String())
+			if inner.Port() == 0 {
+				p.Ask = "ip-masq flows " + inner.Addr().String()
+			}
+		}
+		return p
+	}
+	return nil
+}
+
+// flowOf returns an entry as the flow of its owner, who may be nil, or of another
+// node that sent it to this gateway. It is nil if it is neither.
+func flowOf(o *owner, l *egress.Layout, entry conntrack.Flow) *Flow {
+	passage := passageOf(l, entry)
+	if passage != nil && passage.Sender.IsValid() {
+		o = &owner{names: names.Attachment{Network: l.Network}}
+	}
+	if o == nil {
+		return nil
+	}
+	flow := o.flow(entry)
+	if passage != nil {
+		flow.Verdict, flow.Passage = policy.Gateway, passage
+	}
+	return &flow
+}
