@@ -1,8 +1,13 @@
 package lab
 
 import (
+	"errors"
 	"regexp"
+	"slices"
 	"strings"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 )
 
 var (
@@ -24,7 +29,33 @@ func (n *Node) Records() ([]string, error) {
 	return n.Glob(DataDir + "/attachments/*")
 }
 
-// Leftovers returns each chain, jump, table, record and index entry of the
+// Paths returns each tunnel, nexthop, route and routing rule of the product.
+func (n *Node) Paths() (paths []string, err error) {
+	err = n.Do(func() error {
+		links, linkErr := netlink.LinkList()
+		for _, l := range links {
+			if strings.HasPrefix(l.Attrs().Name, "ipmasq") {
+				paths = append(paths, "device "+l.Attrs().Name) // its nexthops go with it
+			}
+		}
+		routes, routeErr := netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{}, netlink.RT_FILTER_TABLE)
+		for _, r := range routes {
+			if r.Table > 1<<16 {
+				paths = append(paths, "route "+r.String())
+			}
+		}
+		rules, _ := netlink.RuleList(netlink.FAMILY_ALL) // a kernel may have none
+		for _, r := range rules {
+			if r.Protocol == unix.RTPROT_KERNEL && r.Priority > 0 && r.Priority < 1000 {
+				paths = append(paths, r.String())
+			}
+		}
+		return errors.Join(linkErr, routeErr)
+	})
+	return paths, err
+}
+
+// Leftovers returns each chain, jump, table, path, record and index entry of the
 // product. A node with no containers has none.
 func (n *Node) Leftovers() ([]string, error) {
 	rules, err := n.Rules()
@@ -36,5 +67,6 @@ func (n *Node) Leftovers() ([]string, error) {
 		return nil, err
 	}
 	index, err := n.Glob(DataDir + "/addresses/*")
-	return append(append(ourNames.FindAllString(rules, -1), records...), index...), err
+	paths, pathErr := n.Paths()
+	return slices.Concat(ourNames.FindAllString(rules, -1), paths, records, index), errors.Join(err, pathErr)
 }

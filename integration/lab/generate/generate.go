@@ -37,7 +37,8 @@ var areas = []netip.Prefix{
 	netip.MustParsePrefix("fd00:240::/122"),
 }
 
-var ports = []uint16{22, 7999, 8000, 8100, 8101}
+// Ports holds every port that a Trip may have.
+var Ports = []uint16{22, 7999, 8000, 8100, 8101}
 
 // marks holds the mark that MarkScript gives to packets for each port: a VPN's,
 // which shares a bit with the default yieldMark, and one that shares none.
@@ -61,15 +62,33 @@ type Case struct {
 	// Policy is what Settings and Args mean.
 	Policy policy.Policy
 
-	clusterRoute bool
+	clusterRoute, diverts bool
 	// edges are the addresses on both sides of each end of each range.
 	edges []netip.Addr
 }
 
 // Draw returns a random case that uses every layer and every key that decides
 // a source address.
-func Draw(t *rapid.T) *Case {
-	c := &Case{Settings: lab.Config{}, Policy: policy.Default(), clusterRoute: rapid.Bool().Draw(t, "cluster route")}
+func Draw(t *rapid.T) *Case { return draw(t, false) }
+
+// DrawDiverting is Draw with snat entries that name a gateway or an interface too.
+// The node needs a link to the gateway, and default routes by its second uplink.
+func DrawDiverting(t *rapid.T) *Case { return draw(t, true) }
+
+// The addresses on the link between a node and its gateway.
+const SenderAddress, GatewayAddress = "10.1.1.2", "10.1.1.3"
+
+// gatewaySources holds each gateway's fixed addresses. Both are on the one node.
+var gatewaySources = map[string][2]string{"a": {"192.0.2.21", "2001:db8:1::21"}, "b": {"192.0.2.22", "2001:db8:1::22"}}
+
+func draw(t *rapid.T, diverts bool) *Case {
+	c := &Case{Settings: lab.Config{}, Policy: policy.Default(), clusterRoute: rapid.Bool().Draw(t, "cluster route"), diverts: diverts}
+	if diverts {
+		gateway := func(name string) lab.Config {
+			return lab.Config{"name": name, "from": SenderAddress, "nodes": lab.Config{"address": GatewayAddress, "to": gatewaySources[name]}}
+		}
+		c.Settings["gateways"] = []lab.Config{gateway("a"), gateway("b")}
+	}
 	c.Args = [][2]string{{"K8S_POD_NAMESPACE", "billing"}}
 	c.Policy.Network = c.drawLists(t, c.Settings)
 	networkSNAT := c.drawSNAT(t, c.Settings, policy.NetworkLayer)
@@ -112,7 +131,7 @@ func (c *Case) DrawTrip(t *rapid.T, from *lab.Container) Trip {
 	if len(c.edges) > 0 && rapid.Bool().Draw(t, "at an edge") {
 		to = rapid.SampledFrom(c.edges).Draw(t, "edge")
 	}
-	port, protocol := rapid.SampledFrom(ports).Draw(t, "port"), drawProtocol(t)
+	port, protocol := rapid.SampledFrom(Ports).Draw(t, "port"), drawProtocol(t)
 
 	own, node, second, behindSecond := from.V4(), lab.NodeV4, lab.SecondV4, lab.BehindSecondV4
 	if to.Is6() {
@@ -137,6 +156,8 @@ func (c *Case) DrawTrip(t *rapid.T, from *lab.Container) Trip {
 		trip.Source = node
 	case policy.FixedSource:
 		trip.Source = trip.Alone.To.String()
+	case policy.Gateway:
+		trip.Source = gatewaySources[trip.Alone.Gateway][to.BitLen()/128]
 	case policy.Keep, policy.Yield:
 		trip.Source = own
 	}
@@ -204,8 +225,17 @@ func (c *Case) drawSNAT(t *rapid.T, settings lab.Config, layer policy.Layer) []p
 	for range rapid.IntRange(0, 2).Draw(t, "snat entries") {
 		to := rapid.SampledFrom([]string{lab.SpareV4, "192.0.2.10", lab.SpareV6, "2001:db8:1::10"}).Draw(t, "to")
 		entry, text := policy.SNAT{To: netip.MustParseAddr(to), Layer: layer}, lab.Config{"to": to}
+		if c.diverts {
+			switch way := rapid.SampledFrom([]string{"a", "b", lab.SecondUplink, ""}).Draw(t, "way out"); way {
+			case "":
+			case lab.SecondUplink:
+				entry.Interface, text["interface"] = way, way
+			default:
+				entry, text = policy.SNAT{Gateway: way, Layer: layer}, lab.Config{"gateway": way}
+			}
+		}
 		for range rapid.IntRange(0, 3).Draw(t, "destinations") {
-			if prefix := c.drawPrefix(t); prefix.Addr().Is4() == entry.To.Is4() {
+			if prefix := c.drawPrefix(t); entry.Gateway != "" || prefix.Addr().Is4() == entry.To.Is4() {
 				entry.Destinations = append(entry.Destinations, prefix)
 				text["destinations"] = entry.Destinations
 			}
@@ -239,11 +269,18 @@ func (c *Case) drawSwitches(t *rapid.T) {
 		c.Settings["toPorts"] = "2000-2999,5000-7999"
 	}
 	if sometimes(t, "masqueradeInterfaces") {
-		c.Policy.Interfaces = rapid.SampledFrom([][]string{{"eth0"}, {"ens*"}, {"eth", "ens1"}, {"e*"}}).Draw(t, "interfaces")
+		choices := [][]string{{"eth0"}, {"ens*"}, {"eth", "ens1"}, {"e*"}}
+		if c.diverts {
+			choices = choices[1:] // an entry's interface must be among them
+		}
+		c.Policy.Interfaces = rapid.SampledFrom(choices).Draw(t, "interfaces")
 		c.Settings["masqueradeInterfaces"] = c.Policy.Interfaces
 	}
 	if sometimes(t, "yieldMark") {
 		c.Policy.YieldMark = rapid.SampledFrom([]uint32{0, 0x100, 0xffffffff}).Draw(t, "bits")
+		if c.diverts {
+			c.Policy.YieldMark &^= 0x103f // gatewayMark's
+		}
 		c.Settings["yieldMark"] = c.Policy.YieldMark
 	}
 	if sometimes(t, "dropInvalid") {
@@ -283,6 +320,11 @@ func (c *Case) drawRequest(t *rapid.T) []policy.SNAT {
 	}
 	if !sometimes(t, "snatTo") {
 		return nil
+	}
+	if c.diverts && rapid.Bool().Draw(t, "a gateway instead") {
+		c.Settings["allowRequests"].(lab.Config)["gateways"] = "b"
+		c.Args = append(c.Args, [2]string{"IP_MASQ_GATEWAY", "b"})
+		return []policy.SNAT{{Gateway: "b", Layer: policy.RequestLayer}}
 	}
 	const to = "192.0.2.11"
 	c.Args = append(c.Args, [2]string{"IP_MASQ_SNAT_TO", to})
