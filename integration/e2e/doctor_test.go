@@ -13,14 +13,14 @@ import (
 
 const installedPlugin = "/opt/cni/bin/ip-masq"
 
+type finding struct{ Level, Check, Message, Remedy string }
+
 // expectHealthy proves that doctor has looked at running containers, finds no
 // fault, and would have no rule deleted.
 func expectHealthy(m *harness.Machine, tool string) {
 	GinkgoHelper()
 	const deletion = `(?m) -[DFX]\b|\b(delete|flush)\b|ip-masq gc$`
-	var report struct {
-		Findings []struct{ Level, Check, Message, Remedy string }
-	}
+	var report struct{ Findings []finding }
 	text := m.Run(tool, "doctor", "--json")
 	GinkgoWriter.Printf("doctor on %s: %s\n", m.Name, text)
 	Expect(json.Unmarshal([]byte(text), &report)).To(Succeed())

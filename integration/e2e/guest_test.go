@@ -166,6 +166,8 @@ var _ = Describe("a kernel without xt_comment", Label("guest"), func() {
 				Expect(guest.Run("ip-masq", "doctor")).To(And(ContainSubstring("xt_comment"), ContainSubstring("NETMAP")))
 				_, err := guest.Try("ip-masq", "flows")
 				Expect(err).To(MatchError(ContainSubstring("nf_conntrack_netlink")))
+				_, err = guest.Try("ip-masq", "trace", "web", harness.Internet)
+				Expect(err).To(MatchError(ContainSubstring("a trace needs nf_tables")))
 
 				guest.Sh(`iptables -t nat -A POSTROUTING -s 10.88.0.0/16 -j MASQUERADE`)
 				web.expectExempting("10.88.0.2")
@@ -204,6 +206,8 @@ var _ = Describe("a kernel without xt_comment", Label("guest"), func() {
 				expectChainedPluginWorks(chained(settings), backend, func(web *bareContainer) {
 					Eventually(web.seenBy).WithArguments(harness.Intranet6).Should(Equal("fd00:88::2"))
 					Expect(web.seenBy(harness.Internet6)).To(Equal(guest.Addr6))
+					_, err := guest.Try("ip-masq", "trace", "web", harness.Internet)
+					Expect(err).To(MatchError(ContainSubstring("nft_meta_bridge")))
 				})
 			},
 			Entry("on the back end of its choice", `{}`, "nftables"),

@@ -89,8 +89,11 @@ func (p packet) containerTable(link int) *nft.Batch {
 
 func commit(b *nft.Batch, conn *nfnetlink.Conn) error {
 	err := b.Commit(conn)
+	refused := errors.Is(err, unix.ENOENT) || nfnetlink.Unsupported(err)
 	switch {
-	case errors.Is(err, unix.ENOENT) || nfnetlink.Unsupported(err):
+	case refused && b.Table.Family == unix.NFPROTO_BRIDGE:
+		return fmt.Errorf("on a bridge without br_netfilter a trace needs the module nft_meta_bridge, and this kernel refuses its table (%w); load either", err)
+	case refused:
 		return fmt.Errorf("a trace needs nf_tables, as of Linux 5.12, and this kernel refuses its table (%w); explain and flows work without", err)
 	case err != nil:
 		return fmt.Errorf("making the trace's table: %w", err)

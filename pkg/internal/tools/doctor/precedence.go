@@ -24,19 +24,6 @@ const (
 	wins
 )
 
-// against also returns an exempt destination that the rule would take, if one can be traced.
-func (m member) against(base backend.BaseChain, h hit) (outcome, netip.Addr) {
-	result := m.orderOf(base, h)
-	if result == loses {
-		return loses, netip.Addr{}
-	}
-	witness, takes := m.lossTo(h)
-	if !takes {
-		result = spares
-	}
-	return result, witness
-}
-
 func (m member) orderOf(base backend.BaseChain, h hit) outcome {
 	const ourNFTPriority = backend.SourceNATPriority - 20
 	family := plan.FamilyOf(m.addr)
@@ -59,6 +46,7 @@ func (m member) orderOf(base backend.BaseChain, h hit) outcome {
 }
 
 // lossTo reports whether a hit takes any destination that the policy exempts, or has an snat for.
+// The witness is one of them that can be traced, if there is one.
 func (m member) lossTo(h hit) (witness netip.Addr, takes bool) {
 	if m.addr.Is6() && !m.policy.EnableIPv6 {
 		return witness, false

@@ -67,15 +67,25 @@ func (e *exam) rivalsIn(base backend.BaseChain) (rivals []*rival) {
 				i, rivals = len(rivals), append(rivals, &rival{author: author, where: base.Where, understood: understood, worst: m})
 			}
 			r := rivals[i]
-			if result, witness := m.against(base, h); result > r.outcome {
-				r.outcome, r.worst, r.witness = result, m, witness
-			}
+			r.weigh(m, m.orderOf(base, h), h)
 			yields := !m.policy.Masquerade || m.addr.Is6() && !m.policy.EnableIPv6
 			r.needed = r.needed || yields || othersNeed[h.rule().Remove] || h.rule().Effect != backend.Masquerades
 			r.removals = appendNew(r.removals, h.rule().Remove)
 		}
 	}
 	return rivals
+}
+
+// weigh keeps the worst outcome. It looks at destinations, which is slow, only where they can matter.
+func (r *rival) weigh(m member, order outcome, h hit) {
+	if order <= r.outcome {
+		return
+	}
+	if witness, takes := m.lossTo(h); takes {
+		r.outcome, r.worst, r.witness = order, m, witness
+	} else {
+		r.outcome = max(r.outcome, spares)
+	}
 }
 
 func (e *exam) reportRival(r *rival) {
