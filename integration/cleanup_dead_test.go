@@ -68,6 +68,15 @@ var _ = Describe("Cleanup of the dead:", func() {
 		expectExempting(web)
 	}, bridgeOnIptables, likeNomad)
 
+	on("C3: and one that returns with another port after our DEL, which portmap's never followed", func(s *site) {
+		old := s.start("web", 443)
+		Expect(old.Kill()).To(Succeed())
+		Expect(s.Plugin(old.Call("DEL", s.network)).Err()).To(Succeed())
+		s.wipeLeases()
+		s.expectWorking(s.start("web", 80, old.V4(), old.V6()))
+		s.expectFreePort(443)
+	}, allNftables, ptpOnIptables)
+
 	on("C1: also when a sweep takes its dead record between bridge's ADD and ours", func(s *site) {
 		old := s.start("web", 443)
 		Expect(old.Kill()).To(Succeed())

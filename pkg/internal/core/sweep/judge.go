@@ -66,11 +66,13 @@ func (f facts) judge(c backend.Claim) Verdict {
 	return f.withoutCensus(c, own, "no census can tell whether "+c.Addr.String()+" is held")
 }
 
-// isDroppedPort reports a port of a dead container that is back under the same
-// ID and address, but with other ports.
+// isDroppedPort reports a port that this ADD's ID and address had before, and
+// have no more. A runtime that sends no ports may have left them to portmap's
+// own entry, so then it takes a dead record to show that there was a before.
 func (f facts) isDroppedPort(c backend.Claim, own Container) bool {
 	hadDied := func(r Container) bool { return r.Attachment == own.Attachment && r.Death != "" }
-	return c.Port.Port != 0 && f.Adding.KnowsPorts && !slices.ContainsFunc(f.Adding.Ports, c.Port.LeadsLike) && slices.ContainsFunc(f.byAddress[c.Addr], hadDied)
+	isUnasked := c.Port.Port != 0 && f.Adding.KnowsPorts && !slices.ContainsFunc(f.Adding.Ports, c.Port.LeadsLike)
+	return isUnasked && (len(f.Adding.Ports) > 0 || slices.ContainsFunc(f.byAddress[c.Addr], hadDied))
 }
 
 func (f facts) byCensus(c backend.Claim, own Container) Verdict {
