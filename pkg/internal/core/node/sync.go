@@ -170,7 +170,7 @@ func (y *syncing) run(s *session.Session) error {
 	replayed, err := wrapped.Replay(s, "")
 	y.report.fault(err)
 	for _, call := range replayed {
-		y.report.Repaired = append(y.report.Repaired, Repair{string(call.Plugin), "the rules of " + call.Attachment.String() + " were gone"})
+		y.report.Repaired = append(y.report.Repaired, Repair{string(call.Plugin), "the rules of " + call.String() + " were gone"})
 	}
 	if len(y.report.Faults) == 0 {
 		s.State.LastGoodSync = time.Now().UTC()
