@@ -59,6 +59,19 @@ var _ = Describe("A gateway's paths", onGateways, func() {
 		}
 	})
 
+	It("come and go with the gateway's address under sync --watch", func() {
+		late := f.node("10.2.4.2")
+		writePolicy(late, fleetPolicy("{address: 10.2.4.9}"))
+		must(late.Start(lab.Command{Args: []string{late.Binary, "sync", "--watch"}}))
+		Eventually(late.ReadFile).WithArguments(lab.DataDir + "/state.json").Should(ContainSubstring("lastGoodSync"))
+		f.apply(fleetPolicy("{address: 10.2.4.9}"), f.w1)
+		job := must(f.w1.RunContainer("job", jobs()))
+		Expect(late.IP("addr add 10.2.4.9/24 dev eth0")).To(Succeed())
+		Eventually(job.SeenAs).WithArguments(lab.Flow{To: sshV4, Timeout: noAnswer}).Should(Equal("10.2.4.2"))
+		Expect(late.IP("addr del 10.2.4.9/24 dev eth0")).To(Succeed())
+		Eventually(late.Leftovers).Should(BeEmpty())
+	})
+
 	It("end the flows that left directly after a flush", func() {
 		job := must(f.g3.RunContainer("job", jobs()))
 		onEach("nft flush ruleset; iptables-legacy -t nat -A POSTROUTING -j MASQUERADE", f.g3)

@@ -12,13 +12,13 @@ import (
 
 // FindRole looks for gateways in policies that no ADD has read: those of conflists
 // that have had no container, or with no network at all the default folder's. Each
-// that makes this node a gateway is returned, and with store becomes a last good policy.
+// that has any is returned. With store, one that makes this node a gateway becomes a last good policy.
 func (k *Keeper) FindRole(networks []string, conflists []conflist.Network, store bool) (found []*revisions.Revision, err error) {
 	take := func(network string, rev *revisions.Revision) error {
-		if len(k.Serves(&rev.Settings.Egress)) == 0 {
-			return nil
+		if len(rev.Settings.Egress.Gateways) > 0 {
+			found = append(found, rev)
 		}
-		if found = append(found, rev); !store {
+		if !store || len(k.Serves(&rev.Settings.Egress)) == 0 {
 			return nil
 		}
 		return k.Revisions.MarkGood(network, rev)

@@ -17,6 +17,7 @@ import (
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/internal/store/revisions"
 	"ip-masq/pkg/policy"
 )
 
@@ -37,9 +38,10 @@ func (survey *Survey) addPaths(s *session.Session) (err error) {
 		return err
 	}
 	networks, err := s.Host.Networks(survey.Records)
-	unserved, trouble := keeper.FindRole(networks, s.Host.Conflists(), false)
+	unread, trouble := keeper.FindRole(networks, s.Host.Conflists(), false)
 	due, cannot := keeper.Due()
-	p.Due, p.Trouble = due || len(unserved) > 0, errors.Join(trouble, cannot)
+	isUnserved := func(rev *revisions.Revision) bool { return len(keeper.Serves(&rev.Settings.Egress)) > 0 }
+	p.Due, p.Trouble = due || slices.ContainsFunc(unread, isUnserved), errors.Join(trouble, cannot)
 	exits, exitsErr := survey.Snapshot.Exits()
 	p.Exits = exits
 	return errors.Join(err, exitsErr)

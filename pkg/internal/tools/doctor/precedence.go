@@ -106,7 +106,7 @@ func (m member) sample(set *netipx.IPSet, out []backend.NameTest) (found netip.A
 
 func (m member) destinationsOf(entry policy.SNAT) []netip.Prefix {
 	switch {
-	case entry.To.Is4() != m.addr.Is4():
+	case entry.Gateway != "" || entry.To.Is4() != m.addr.Is4():
 		return nil
 	case len(entry.Destinations) == 0:
 		return []netip.Prefix{netip.PrefixFrom(m.addr, 0).Masked()}

@@ -25,6 +25,7 @@ import (
 	"ip-masq/pkg/internal/core/pods"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/linux/routing"
 	"ip-masq/pkg/internal/store/cluster"
 	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/internal/tools/flows"
@@ -53,6 +54,8 @@ type Watcher struct {
 	stamp string
 	// hasSelectors is set if a network's policy went by labels at the last sync.
 	hasSelectors bool
+	// hasGateways is set if one had gateways, in which the node's part goes by its addresses.
+	hasGateways bool
 	// said holds the last sync's complaints, which are not repeated.
 	said []string
 }
@@ -132,6 +135,7 @@ func (w *Watcher) sync() error {
 
 	// After a failure nothing is known of the settings.
 	w.hasSelectors = err != nil || slices.ContainsFunc(report.Settings, (*config.Settings).HasSelectors)
+	w.hasGateways = slices.ContainsFunc(report.Settings, func(s *config.Settings) bool { return len(s.Egress.Gateways) > 0 })
 	var intervals []time.Duration
 	for _, settings := range report.Settings {
 		intervals = append(intervals, settings.ResyncInterval)
@@ -180,7 +184,7 @@ func (w *Watcher) tell(report node.SyncReport, err error) {
 }
 
 // signature changes when a policy file does, or when an ADD stores a revision,
-// which may bring a new network with paths of its own.
+// which may bring a new network with paths of its own, or when a gateway's address comes or goes.
 func (w *Watcher) signature() string {
 	var text strings.Builder
 	describe := func(path string) (isDir bool) {
@@ -194,6 +198,9 @@ func (w *Watcher) signature() string {
 		return info.IsDir()
 	}
 	describe(filepath.Join(w.DataDir, "policies"))
+	if w.hasGateways {
+		fmt.Fprintln(&text, new(routing.Host).Addresses())
+	}
 	for _, path := range w.paths {
 		if describe(path) {
 			files, _ := os.ReadDir(path)
