@@ -28,7 +28,11 @@ var trips = []struct{ to, want, why string }{
 }
 
 func main() {
-	if err := run(); err != nil {
+	err := run()
+	if err == nil {
+		err = showFailOver()
+	}
+	if err != nil {
 		fmt.Fprintln(os.Stderr, "demo:", err)
 		os.Exit(1)
 	}

@@ -2,6 +2,7 @@ package lab
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -14,6 +15,9 @@ import (
 )
 
 var systemPath = []string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}
+
+// ErrNotInstalled is wrapped by the error for a program that the machine lacks.
+var ErrNotInstalled = errors.New("not installed")
 
 // Command is a program to run in a node.
 type Command struct {
@@ -124,7 +128,7 @@ func lookPath(name string, folders []string) (string, error) {
 			return path, nil
 		}
 	}
-	return "", fmt.Errorf("%s is not installed", name)
+	return "", fmt.Errorf("%s is %w", name, ErrNotInstalled)
 }
 
 // Pid returns the process ID.

@@ -125,6 +125,14 @@ func (f *Fleet) Silence(n *Node) (restore func() error, err error) {
 	return func() error { return f.Router.NFT("delete table " + table) }, err
 }
 
+// FlushConntrack empties every node's table.
+func (f *Fleet) FlushConntrack() (err error) {
+	for _, n := range f.nodes {
+		err = errors.Join(err, n.Do(func() error { return netlink.ConntrackTableFlush(netlink.ConntrackTable) }))
+	}
+	return err
+}
+
 // Close removes every host.
 func (f *Fleet) Close() (err error) {
 	for _, n := range f.nodes {
