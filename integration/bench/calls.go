@@ -19,6 +19,7 @@ type variant struct {
 	others                     int
 	fileRanges, conflistRanges int
 	foreignRules               int
+	gateways                   bool
 }
 
 // samples holds one figure for each round.

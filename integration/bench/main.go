@@ -17,9 +17,10 @@ func main() {
 	write := flag.Bool("write", true, "update docs/performance.md and its chart")
 	onlyFlowLog := flag.Bool("flow-log", false, "measure the flow log alone, and update nothing")
 	onlyCluster := flag.Bool("cluster", false, "measure a node of a large cluster alone, and update only its figures")
+	onlyGateways := flag.Bool("gateways", false, "measure gateways alone, and update only their figures")
 	flag.Parse()
 	log.SetFlags(0)
-	if err := run(*rounds, *write, *onlyFlowLog, *onlyCluster); err != nil {
+	if err := run(*rounds, *write, *onlyFlowLog, *onlyCluster, *onlyGateways); err != nil {
 		log.Fatal(err)
 	}
 }
@@ -38,7 +39,7 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-func run(rounds int, write, onlyFlowLog, onlyCluster bool) (err error) {
+func run(rounds int, write, onlyFlowLog, onlyCluster, onlyGateways bool) (err error) {
 	b := &bench{checkout: must(lab.Checkout())}
 	defer func() {
 		b.closeNodes()
@@ -63,7 +64,7 @@ func run(rounds int, write, onlyFlowLog, onlyCluster bool) (err error) {
 	}
 	var text string
 	var missed int
-	if !onlyCluster {
+	if !onlyCluster && !onlyGateways {
 		b.measureFlowLog(&r)
 		b.measureCalls(&r)
 		b.measureFlows(&r)
@@ -73,10 +74,17 @@ func run(rounds int, write, onlyFlowLog, onlyCluster bool) (err error) {
 			check(os.WriteFile(filepath.Join(b.checkout, "docs", "performance.svg"), []byte(r.chart()), 0o644))
 		}
 	}
+	if !onlyCluster {
+		text, missedHere := b.gatewayReport(rounds)
+		publish("make bench, gateways", text)
+		missed += missedHere
+	}
 	// Last, since the fake API server's objects make this process large.
-	text, missedInCluster := b.clusterReport()
-	publish("make bench, cluster", text)
-	missed += missedInCluster
+	if !onlyGateways {
+		text, missedHere := b.clusterReport()
+		publish("make bench, cluster", text)
+		missed += missedHere
+	}
 	if missed > 0 {
 		return fmt.Errorf("%d targets were missed", missed)
 	}

@@ -83,6 +83,9 @@ func (b *bench) newOurNode(v variant) ourNode {
 		settings = `{"nonMasqueradeCIDRs": ` + string(must(json.Marshal(ranges(v.conflistRanges)))) + `}`
 	}
 	check(n.WriteFile(policyFile, policyWith(inFile)))
+	if v.gateways {
+		check(n.WriteFile(lab.PolicyDir+"/gateways.yaml", gatewayPolicy))
+	}
 	backend := lab.Nftables
 	if v.backend != backend.Name {
 		backend = lab.NFT

@@ -88,23 +88,33 @@ func (r *results) targets() []target {
 	}, r.flowLogTargets()...)
 }
 
+// judge returns a target as the tables show it.
+func judge(value, limit float64, atLeast bool) (bound string, met bool) {
+	switch {
+	case atLeast:
+		bound, met = fmt.Sprintf("≥ %.3g", limit), value >= limit
+	case limit == 0:
+		bound, met = "0", value == 0
+	default:
+		bound, met = fmt.Sprintf("≤ %.3g", limit), value <= limit
+	}
+	if !met {
+		bound += ", **missed**"
+	}
+	return bound, met
+}
+
 func writeTargets(out *strings.Builder, targets []target) (missed int) {
 	out.WriteString("| | nftables | target | iptables-nft | target |\n|---|--:|--:|--:|--:|\n")
 	for _, t := range targets {
 		out.WriteString("| " + t.name)
 		for i, backend := range backends {
 			value, limit := t.measure(backend), t.limits[i]
-			bound, met := fmt.Sprintf("≤ %.3g", limit), value <= limit
-			if t.atLeast {
-				bound, met = fmt.Sprintf("≥ %.3g", limit), value >= limit
-			}
-			if t.never {
-				bound = "0"
-			}
+			bound, met := judge(value, limit, t.atLeast)
 			if limit == 0 && !t.never {
 				bound = "none"
 			} else if !met {
-				bound, missed = bound+", **missed**", missed+1
+				missed++
 			}
 			fmt.Fprintf(out, " | %.3g | %s", value, bound)
 		}

@@ -20,6 +20,7 @@ type options struct {
 	operations, kills int64
 	workers           int
 	seed              uint64
+	gateways          bool
 }
 
 // Each worker takes four addresses of one /24.
@@ -33,7 +34,11 @@ func main() {
 	flag.Uint64Var(&o.seed, "seed", 1, "seed of the random choices")
 	only := flag.String("backend", "", "nftables, iptables-nft or iptables-legacy (default: each in turn)")
 	noComments := flag.Bool("no-comments", false, "run as where iptables has no comment match")
+	flag.BoolVar(&o.gateways, "gateways", false, "add policies with gateways and an interface, on nftables alone")
 	flag.Parse()
+	if o.gateways {
+		*only, policies = lab.Nftables.Name, append(policies, gatewayPolicies...)
+	}
 
 	backends := slices.DeleteFunc(slices.Clone(lab.Backends), func(b lab.Backend) bool { return *only != "" && b.Name != *only })
 	if len(backends) == 0 || flag.NArg() > 0 || o.operations < 1 || o.kills < 0 || o.workers < 1 || o.workers > maxWorkers {
@@ -53,6 +58,6 @@ func main() {
 			fmt.Fprintln(os.Stderr, "soak: FAILED:", err)
 			os.Exit(1)
 		}
-		fmt.Println("  no port led to the wrong container; no wrong source or dead port outside a flush; no rule or record left")
+		fmt.Println("  no port led to the wrong container; no wrong source or dead port outside a flush; no rule, device, route or record left")
 	}
 }

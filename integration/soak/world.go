@@ -23,6 +23,8 @@ type world struct {
 	counts
 	backend lab.Backend
 	node    *lab.Node
+	// gateway is nil unless that is wanted.
+	gateway *lab.Node
 	workers []*worker
 	// residents live from boot to reboot, and no operation names them.
 	residents []*slot
@@ -42,6 +44,14 @@ func soak(ctx context.Context, backend lab.Backend, o options) (_ *counts, err e
 	defer func() { err = errors.Join(err, w.node.Close()) }()
 	if err := w.wrapPortmap(); err != nil {
 		return &w.counts, err
+	}
+	if o.gateways {
+		if w.gateway, err = startGateway(); w.gateway != nil {
+			defer func() { err = errors.Join(err, w.gateway.Close()) }()
+		}
+		if err != nil {
+			return &w.counts, err
+		}
 	}
 	if backend.NoComments {
 		if err := w.node.RemoveCommentMatch(); err != nil {
@@ -73,7 +83,7 @@ func soak(ctx context.Context, backend lab.Backend, o options) (_ *counts, err e
 
 // runBoot works until the counts have reached these totals.
 func (w *world) runBoot(ctx context.Context, operations, kills int64) error {
-	if err := w.startResidents(); err != nil {
+	if err := cmp.Or(w.joinGateway(), w.startResidents()); err != nil {
 		return err
 	}
 	group, working := errgroup.WithContext(ctx)

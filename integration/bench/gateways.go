@@ -1,0 +1,161 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"log"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"ip-masq/integration/lab"
+)
+
+const gatewayPolicy = `gateways:
+- name: fixed
+  from: [10.1.0.0/16, ` + lab.NodeV4 + `]
+  nodes: [{address: 10.2.1.2, to: 203.0.113.1}, {address: 10.2.2.2, to: 203.0.113.2}]
+snat: [{gateway: fixed}]
+`
+
+// gatewayReport measures a sender with two gateways beside a node that has none.
+func (b *bench) gatewayReport(rounds int) (text string, missed int) {
+	log.Print("Measuring gateways.")
+	fleet := must(lab.NewFleet(lab.Port))
+	defer func() { check(fleet.Close()) }()
+	gateways := map[string]*lab.Node{}
+	for _, i := range []string{"1", "2"} {
+		node := must(fleet.AddNode("10.2."+i+".2", "203.0.113."+i))
+		check(node.WriteFile(policyFile, gatewayPolicy))
+		check(node.Tool("sync").Err())
+		gateways["203.0.113."+i] = node
+	}
+	podOn := func(address, policy string) *lab.Container {
+		node := must(fleet.AddNode(address))
+		check(node.WriteFile(policyFile, policy))
+		return must(node.RunContainer("pod", lab.NewNetwork(networkName, bridge(), lab.Nftables.Plugin("{}"))))
+	}
+	sender, plain := podOn("10.1.1.2", gatewayPolicy), podOn("10.1.2.2", "{}")
+	const server = "198.51.100.7"
+	first := must(sender.SeenBy(server))
+	if gateways[first] == nil || must(plain.SeenBy(server)) != "10.1.2.2" {
+		check(fmt.Errorf("the connections to be measured leave as %s", first))
+	}
+
+	var throughput, flows samples
+	for range 21 {
+		const size = 256 << 20
+		seconds := func(pod *lab.Container) float64 {
+			start := time.Now()
+			must(fleet.Server.Echo(pod.Host, server+":2222", size))
+			return time.Since(start).Seconds()
+		}
+		throughput = append(throughput, seconds(plain)/seconds(sender))
+		rate := func(pod *lab.Container) float64 {
+			check(fleet.FlushConntrack())
+			return flowsPerSecond(pod)
+		}
+		flows = append(flows, rate(sender)/rate(plain))
+	}
+	check(fleet.FlushConntrack())
+
+	var failOver, afterLong, afterShort samples
+	for trial := range 10 {
+		// The short outage ends just after the sender has given the gateway up.
+		outage, returns := 8*time.Second, &afterLong
+		if trial%2 == 1 {
+			outage, returns = 3*time.Second, &afterShort
+		}
+		lost, back := interrupt(fleet, gateways[first], sender, server, first, outage)
+		failOver, *returns = append(failOver, lost.Seconds()), append(*returns, back.Seconds())
+	}
+
+	var out strings.Builder
+	fmt.Fprintf(&out, "Measured on %s.\n\n| | Figure | Target |\n|---|--:|--:|\n", machine())
+	for _, row := range []struct {
+		name         string
+		value, limit float64
+		atLeast      bool
+	}{
+		{"Fail-over, worst of 10, seconds", slices.Max(failOver), 3, false},
+		{"Use again after an outage of 8 s, worst of 5, seconds", slices.Max(afterLong), 2, false},
+		{"The same after one of 3 s, with no `sync --watch`", slices.Max(afterShort), 2, false},
+		{"One TCP stream ÷ plain masquerade", throughput.median(), 0.65, true},
+		{"New flows per second ÷ plain masquerade", flows.median(), 0.55, true},
+		{"ADD at 110 that uses an existing gateway ÷ the usual one", b.gatewayAdd(rounds), 1.5, false},
+	} {
+		bound, met := judge(row.value, row.limit, row.atLeast)
+		if !met {
+			missed++
+		}
+		fmt.Fprintf(&out, "| %s | %.3g | %s |\n", row.name, row.value, bound)
+	}
+	return out.String(), missed
+}
+
+// interrupt silences a gateway while a container opens 50 connections a second. It
+// returns when the last of them to fail began, and how soon after its return the
+// gateway carried one again.
+func interrupt(fleet *lab.Fleet, gateway *lab.Node, pod *lab.Container, server, source string, outage time.Duration) (lost, back time.Duration) {
+	var mutex sync.Mutex
+	var lastFailure, firstAgain, restored time.Time
+	var probes sync.WaitGroup
+	keepOpening := func(until func() bool) {
+		for tick := time.Tick(20 * time.Millisecond); !until(); <-tick {
+			probes.Go(func() {
+				began := time.Now()
+				seen, err := pod.SeenAs(lab.Flow{To: server, Timeout: 300 * time.Millisecond})
+				mutex.Lock()
+				defer mutex.Unlock()
+				if err != nil && began.After(lastFailure) {
+					lastFailure = began
+				}
+				if seen == source && !restored.IsZero() && firstAgain.IsZero() {
+					firstAgain = time.Now()
+				}
+			})
+		}
+	}
+	after := func(d time.Duration) func() bool {
+		end := time.Now().Add(d)
+		return func() bool { return time.Now().After(end) }
+	}
+	// A wait of odd length keeps the trials out of step with the kernel's timers.
+	keepOpening(after(time.Second + rand.N(time.Second)))
+	restore := must(fleet.Silence(gateway))
+	silenced := time.Now()
+	keepOpening(after(outage))
+	check(restore())
+	mutex.Lock()
+	restored = time.Now()
+	mutex.Unlock()
+	tooLong := after(20 * time.Second)
+	keepOpening(func() bool {
+		mutex.Lock()
+		defer mutex.Unlock()
+		return !firstAgain.IsZero() || tooLong()
+	})
+	probes.Wait()
+	if lastFailure.IsZero() || firstAgain.IsZero() {
+		check(errors.New("the gateway was never missed, or never used again"))
+	}
+	return lastFailure.Sub(silenced), firstAgain.Sub(restored)
+}
+
+// gatewayAdd times both kinds of ADD in turn. The other containers keep the tunnels in place.
+func (b *bench) gatewayAdd(rounds int) float64 {
+	defer b.closeNodes()
+	nodes := []ourNode{b.newOurNode(variant{backend: lab.Nftables.Name, others: usual}), b.newOurNode(variant{backend: lab.Nftables.Name, others: usual, gateways: true})}
+	adds := make([]samples, len(nodes))
+	for range rounds {
+		for i, n := range nodes {
+			check(n.Plugin(n.pod.Call("DEL", n.network)).Err())
+			settle()
+			adds[i] = append(adds[i], milliseconds(n.Plugin(n.pod.Call("ADD", n.network))))
+		}
+	}
+	log.Printf("ADD takes %.2f ms, and with a gateway %.2f.", adds[0].median(), adds[1].median())
+	return adds[1].median() / adds[0].median()
+}
