@@ -1,0 +1,136 @@
+//go:build e2e
+
+package e2e_test
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+
+	"ip-masq/integration/e2e/harness"
+)
+
+// fixedAddresses returns those of the nth gateway node.
+func fixedAddresses(n int) (v4, v6 string) {
+	return fmt.Sprint("198.51.100.", n), fmt.Sprint("2001:db8:e::", n)
+}
+
+// holdFixedAddresses gives them to a machine, has the outside route them there, and
+// returns the machine's entry for a gateway's nodes.
+func holdFixedAddresses(outside *harness.Outside, m *harness.Machine, n int) string {
+	GinkgoHelper()
+	v4, v6 := fixedAddresses(n)
+	m.Sh(`/usr/sbin/ip address add "$1" dev lo; /usr/sbin/ip address add "$2" dev lo
+		echo 1 >/proc/sys/net/ipv4/ip_forward; echo 1 >/proc/sys/net/ipv6/conf/all/forwarding`, v4, v6)
+	outside.Route(v4+"/32", m)
+	outside.Route(v6+"/128", m)
+	return fmt.Sprintf("{address: %s, to: [%s, %q]}", m.Addr, v4, v6)
+}
+
+func (w workload) seenOnPort(listener, port string) (string, error) {
+	return w.machine.Try(append(slices.Clone(w.enter), "busybox", "nc", "-w", "3", listener, port)...)
+}
+
+var _ = Describe("a gateway", Label("gateway"), func() {
+	It("takes port 22 of two Nomad clients with the same subnet, and runs no container", Label("nomad"), func() {
+		first := newNomadNode()
+		outside := first.outside
+		outside.AddSourcePort("22")
+		second := &nomadNode{Host: outside.NewHost("second"), outside: outside}
+		gateway := outside.NewHost("gateway")
+		policy := "gateways: [{name: fixed, from: 192.0.2.0/24, nodes: [" + holdFixedAddresses(outside, &gateway.Machine, 1) + "]}]\n" +
+			"snat: [{gateway: fixed, protocol: tcp, ports: [22]}]\n"
+		gateway.WriteFile(defaultPolicyFile, policy)
+		Expect(gateway.Run(harness.ProjectPath("bin/ip-masq"), "sync")).To(ContainSubstring("gateway of: fixed"))
+
+		var allocations []allocation
+		for _, client := range []*nomadNode{first, second} {
+			client.WriteFile(defaultPolicyFile, policy)
+			client.installWrapper()
+			client.start()
+			allocations = append(allocations, client.run(nomadJob{name: "export", mode: "bridge", port: 8080}))
+		}
+		Expect(allocations[0].address()).To(Equal(allocations[1].address()))
+		fixed, _ := fixedAddresses(1)
+		for _, a := range allocations {
+			Expect(a.seenOnPort(harness.Internet, "22")).To(Equal(fixed))
+			Expect(a.seenBy(harness.Internet)).To(Equal(a.node.Addr))
+			a.expectReachable()
+		}
+
+		By("an agent's restart, whose CHECK finds the tunnel gone")
+		first.Sh(`for d in /sys/class/net/ipmasq*; do ip link delete "${d##*/}"; done`)
+		first.restartAgent(allocations[0])
+		Expect(allocations[0].seenOnPort(harness.Internet, "22")).To(Equal(fixed))
+
+		allocations[0].stop()
+		expectNothingOfOurs(&first.Machine)
+		Expect(first.Sh("ip link; ip rule")).NotTo(MatchRegexp("ipmasq|fwmark"))
+		Expect(allocations[1].seenOnPort(harness.Internet, "22")).To(Equal(fixed))
+	})
+
+	It("works in Debian's kernel, as a sender and as a gateway", Label("guest"), func() {
+		outside := harness.NewOutside()
+		outside.AddSourcePort("22")
+		outside.AddSourcePort("443")
+		modules := slices.Concat(nftModules, strings.Fields("vxlan nft_fib_inet"))
+		guest := outside.NewGuest("guest", harness.GuestSpec{Modules: modules, Iptables: "nft"})
+		hosts := []*harness.Host{outside.NewHost("first"), outside.NewHost("second")}
+		policy := fmt.Sprintf(`gateways:
+  - {name: fixed, from: 192.0.2.0/24, nodes: [%s, %s]}
+  - {name: guest, from: 192.0.2.0/24, nodes: [%s]}
+snat: [{gateway: fixed, protocol: tcp, ports: [22]}, {gateway: guest, protocol: tcp, ports: [443]}]
+`, holdFixedAddresses(outside, &hosts[0].Machine, 1), holdFixedAddresses(outside, &hosts[1].Machine, 2), holdFixedAddresses(outside, &guest.Machine, 3))
+		for _, host := range hosts {
+			host.InstallPlugin()
+			host.WriteFile(defaultPolicyFile, policy)
+			host.Run("ip-masq", "sync")
+		}
+		guest.WriteFile(defaultPolicyFile, policy)
+		network := exampleConflist("containerd")
+		network.Plugins = slices.DeleteFunc(network.Plugins, func(entry map[string]any) bool { return entry["type"] == "portmap" })
+		runtime := newBareRuntime(&guest.Machine, network, "/opt/cni/bin")
+
+		for _, module := range []string{"nft_fib_inet", "vxlan"} {
+			By("lacking " + module)
+			guest.Sh(`cd /lib/modules/*; mv "$1.ko" /run/`, module)
+			refused := runtime.create("without-" + module)
+			Expect(refused.add()).To(MatchError(ContainSubstring("lacks the module " + module)))
+			Expect(refused.del()).To(Succeed())
+			Expect(guest.Sh("/usr/sbin/ip link; /usr/sbin/ip rule; nft list ruleset")).NotTo(MatchRegexp("ipmasq|fwmark|ip_masq"))
+			guest.Sh(`mv "/run/$1.ko" /lib/modules/*/`, module)
+		}
+
+		inGuest, onHost := runtime.run("web"), newBareRuntime(&hosts[0].Machine, network, "/opt/cni/bin").run("web")
+		Expect(inGuest.check()).To(Succeed())
+		v4, v6 := fixedAddresses(3)
+		for _, c := range []*bareContainer{inGuest, onHost} {
+			Expect(c.seenOnPort(harness.Internet, "443")).To(Equal(v4))
+			Eventually(c.seenOnPort).WithArguments(harness.Internet6, "443").Should(Equal(v6))
+			Expect(c.seenBy(harness.Internet)).To(Equal(c.machine.Addr))
+		}
+
+		// This kernel goes on using the last of a group when that is silent, so each takes its turn.
+		for i, host := range hosts {
+			By("losing " + host.Name)
+			host.Run("nft", "table inet cut { chain in { type filter hook prerouting priority -400; udp dport 8479 drop; }; }")
+			v4, v6 := fixedAddresses(2 - i)
+			for listener, want := range map[string]string{harness.Internet: v4, harness.Internet6: v6} {
+				Eventually(inGuest.seenOnPort).WithArguments(listener, "22").Should(Equal(want))
+			}
+			host.Run("nft", "delete table inet cut")
+			Eventually(func() string { return guest.Run("ip-masq", "explain", "web", harness.Internet+":22") }).ShouldNot(ContainSubstring("silent"))
+		}
+
+		By("the loss of its devices, and a flush")
+		guest.Sh(`for d in /sys/class/net/ipmasq*; do /usr/sbin/ip link delete "${d##*/}"; done`)
+		Expect(guest.Run("ip-masq", "sync")).To(ContainSubstring("Repaired gateway paths"))
+		guest.Sh("nft flush ruleset; ip-masq sync")
+		Expect(inGuest.check()).To(Succeed())
+		Eventually(onHost.seenOnPort).WithArguments(harness.Internet, "443").Should(Equal(v4))
+		Expect(inGuest.seenOnPort(harness.Internet, "22")).To(HavePrefix("198.51.100."))
+	})
+})
