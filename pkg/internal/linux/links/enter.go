@@ -3,20 +3,21 @@ package links
 import (
 	"errors"
 	"io/fs"
+	"os"
 	"path/filepath"
+	"syscall"
 
-	"github.com/containernetworking/plugins/pkg/ns"
 	"github.com/vishvananda/netlink"
 )
 
 // Open finds a namespace among those that runtimes mount and that processes
 // are in: the kernel has no call that opens one by the node's number for it.
-func (n Namespace) Open() (ns.NetNS, error) {
+func (n Namespace) Open() (*os.File, error) {
 	failure := errors.New("no mount or process in sight leads to it; run this on the node itself")
 	for _, pattern := range []string{"/run/netns/*", "/var/run/netns/*", "/run/docker/netns/*", "/proc/[0-9]*/ns/net"} {
 		paths, _ := filepath.Glob(pattern)
 		for _, path := range paths {
-			candidate, err := ns.GetNS(path)
+			candidate, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 			if errors.Is(err, fs.ErrPermission) {
 				failure = err
 			}

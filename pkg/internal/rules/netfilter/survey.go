@@ -5,8 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/containernetworking/plugins/pkg/ns"
-
+	"ip-masq/pkg/internal/linux/netns"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/iptables"
 	"ip-masq/pkg/internal/rules/plan"
@@ -68,12 +67,7 @@ func probeElsewhere(program backend.Program) backend.OwnIPTables {
 	if own.Missing != nil {
 		return own
 	}
-	scratch, err := ns.TempNetNS()
-	if err != nil {
-		return own
-	}
-	defer func() { _ = scratch.Close() }()
-	err = scratch.Do(func(ns.NetNS) error {
+	err := netns.DoInScratch(func() error {
 		missing, err := iptables.Probe(&xtables.Tool{Program: program})
 		if err == nil {
 			own.Missing = &missing

@@ -7,11 +7,12 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"time"
 
-	"github.com/containernetworking/plugins/pkg/ns"
 	"golang.org/x/sys/unix"
 
+	"ip-masq/pkg/internal/linux/netns"
 	"ip-masq/pkg/internal/linux/nfnetlink"
 	"ip-masq/pkg/internal/linux/nft"
 	"ip-masq/pkg/policy"
@@ -19,7 +20,7 @@ import (
 
 // Origin is where a packet starts.
 type Origin struct {
-	Namespace ns.NetNS
+	Namespace *os.File
 	// Link is the index there of the veth that leads to the node.
 	Link int
 	// UnfilteredBridge is set if that veth is a port of a bridge without br_netfilter.
@@ -80,7 +81,7 @@ func (p packet) travel(from Origin) ([]nft.TraceEvent, error) {
 	if err := listener.Subscribe(nft.TraceGroup, queueBytes); err != nil {
 		return nil, fmt.Errorf("subscribing to trace events: %w", err)
 	}
-	err := from.Namespace.Do(func(ns.NetNS) error {
+	err := netns.Do(from.Namespace, func() error {
 		if err := commit(p.containerTable(from.Link), &inContainer); err != nil {
 			return err
 		}

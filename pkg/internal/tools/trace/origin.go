@@ -5,11 +5,11 @@ import (
 	"fmt"
 	"net/netip"
 
-	"github.com/containernetworking/plugins/pkg/ns"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/linux/netns"
 	"ip-masq/pkg/internal/rules/tracer"
 	"ip-masq/pkg/internal/store/records"
 )
@@ -53,7 +53,7 @@ func namespaceOf(r *records.Record, addr netip.Addr, census links.Census) (links
 func (o *origin) findLink(census links.Census, far links.Namespace, from, to netip.Addr) error {
 	var link netlink.Link
 	entered := false
-	err := o.Namespace.Do(func(ns.NetNS) (err error) {
+	err := netns.Do(o.Namespace, func() (err error) {
 		entered = true
 		link, err = linkToward(from, to)
 		return err
