@@ -3,6 +3,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,6 +16,7 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/store/cluster"
 	"ip-masq/pkg/internal/store/nodestatus"
 	"ip-masq/pkg/internal/tools/checkup"
 	"ip-masq/pkg/internal/tools/doctor"
@@ -25,6 +27,8 @@ const (
 	// A few stat calls a second cost less than watches on folders that come and go.
 	pollInterval  = time.Second
 	adoptionRetry = time.Minute
+	// On a first start ip-masq-kube brings what an adoption needs within this time.
+	adoptionPatience = 15 * time.Second
 )
 
 // Options is what the DaemonSet asks for. Its folders are the pod's.
@@ -48,6 +52,7 @@ type Agent struct {
 	installer install.Installer
 	policies  []*os.Root
 	statusDir *os.Root
+	started   time.Time
 
 	// watched holds the paths whose change calls for another install, and
 	// settled their state before the last one that succeeded.
@@ -69,7 +74,7 @@ type Agent struct {
 // Start opens the pod's folders, and then moves the whole process into the
 // node's root, where its files and its iptables are.
 func Start(installer install.Installer, options Options) (a *Agent, err error) {
-	a = &Agent{options: options, installer: installer}
+	a = &Agent{options: options, installer: installer, started: time.Now()}
 	a.installer.Report, a.installer.Watched = reporter{options.Log, &a.troubles, &a.attempt, map[string]bool{}}, true
 	a.notReady.Store(new(errors.New("starting")))
 	a.findings.Store(new([]doctor.Finding))
@@ -99,12 +104,10 @@ func (a *Agent) Findings() []doctor.Finding {
 // AwaitReady returns once the node is as it should be, or with ctx's error.
 func (a *Agent) AwaitReady(ctx context.Context) error {
 	for !a.step() {
-		a.notReady.Store(new(a.troubles.failure))
 		if err := pause(ctx); err != nil {
 			return err
 		}
 	}
-	a.notReady.Store(new(error))
 	return nil
 }
 
@@ -132,6 +135,9 @@ func (a *Agent) step() bool {
 	}
 	a.attempt = attempt{}
 	a.troubles.setFailure(act())
+	if a.Health() != nil {
+		a.notReady.Store(new(a.awaited()))
+	}
 	var fault string
 	if err := errors.Join(a.troubles.failure, a.publish()); err != nil {
 		fault = err.Error()
@@ -141,6 +147,14 @@ func (a *Agent) step() bool {
 	}
 	a.lastFault = fault
 	return a.troubles.failure == nil
+}
+
+// awaited returns what a rollout should still wait for on this node.
+func (a *Agent) awaited() error {
+	if a.troubles.failure == nil && !a.retryAt.IsZero() && time.Since(a.started) < adoptionPatience {
+		return install.ErrNotAdopted
+	}
+	return a.troubles.failure
 }
 
 func (a *Agent) setUp() error {
@@ -223,6 +237,10 @@ func (a *Agent) installIfChanged() error {
 	}
 	// A container that starts while the entry is missing shows in libcni's cache.
 	a.watched = []string{a.installer.Layout.Results}
+	if !a.retryAt.IsZero() {
+		// It may be labels or ranges that the adoption lacks.
+		a.watched = append(a.watched, cluster.Open(cmp.Or(a.installer.DataDir, config.DefaultDataDir)).StampPath())
+	}
 	for _, path := range paths {
 		a.watched = append(a.watched, path, filepath.Dir(path))
 	}
