@@ -16,6 +16,9 @@ var _ = Describe("Prometheus' own parser", Label("nftables"), func() {
 		node := newNode(lab.Nftables)
 		web := must(node.RunContainer("web", pods(lab.Nftables, exempting)))
 		Expect(web.SeenAs(lab.Flow{Protocol: lab.UDP, To: exemptV4})).To(Equal(podV4))
+		// Without a gateway, one family would have no sample for the parser to keep.
+		writePolicy(node, "gateways: [{name: fixed, from: 10.1.0.0/16, nodes: [{address: "+lab.NodeV4+"}]}]")
+		Expect(node.Tool("sync").Err()).To(Succeed())
 		text := must(node.Run(node.Binary, "metrics"))
 
 		parser := expfmt.NewTextParser(model.LegacyValidation)

@@ -43,7 +43,7 @@ func showFailOver() (err error) {
 			err = node.Tool("sync").Err()
 		}
 		if err != nil && strings.Contains(err.Error(), "cannot work on this node") {
-			fmt.Printf("A gateway's fail-over is not shown: %v\n", err)
+			fmt.Printf("A gateway's fail-over is not shown: %v\nIf that is for want of root, run sudo bin/demo.\n", err)
 			return nil
 		}
 		if err != nil {

@@ -12,7 +12,9 @@ TEST_SUDO = $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI,IP_MASQ_LAB_
 
 demo: build plugins
 	$(TEST_GO) build -trimpath -o bin/demo ./integration/demo
-	@if unshare --user --map-root-user --net --mount true 2>/dev/null; then \
+	@if [ "$$(id -u)" = 0 ]; then \
+		bin/demo; \
+	elif unshare --user --map-root-user --net --mount true 2>/dev/null; then \
 		unshare --user --map-root-user bin/demo; \
 	else \
 		echo "User namespaces are not allowed here, so the demo runs as root."; \

@@ -257,7 +257,11 @@ func (t PathTables) LacksForSteering() (string, error) {
 
 // LacksForTunnel is the same for a gateway's rules, which it tries on a device.
 func (t PathTables) LacksForTunnel(device string) (string, error) {
-	return t.lacks("netfilter's egress hook, which came with Linux 5.16", unix.NFPROTO_NETDEV, egressHook(device), nft.Exprs{}.ReplaceMark(0))
+	lack, err := t.lacks("netfilter's egress hook, which came with Linux 5.16", unix.NFPROTO_NETDEV, egressHook(device), backToSender(plan.IPv4))
+	if errors.Is(err, unix.EPERM) {
+		return "the right to rewrite a frame, which no user namespace has", nil
+	}
+	return lack, err
 }
 
 func (t PathTables) lacks(what string, family uint8, hook nft.Hook, rule nft.Exprs) (string, error) {

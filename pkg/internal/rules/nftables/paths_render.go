@@ -312,6 +312,13 @@ func egressHook(device string) nft.Hook {
 	return nft.Hook{Type: "filter", Number: nft.NetdevEgress, Device: device}
 }
 
+// backToSender copies the end of the destination into its MAC. A sender's MAC ends
+// in its address, and VXLAN has learnt where that MAC is.
+func backToSender(f plan.Family) nft.Exprs {
+	h := headerOf(f)
+	return nft.Exprs{}.Payload(unix.NFT_PAYLOAD_NETWORK_HEADER, h.source+2*h.length-4, 4, unix.NFT_REG_1).StorePayload(unix.NFT_PAYLOAD_LL_HEADER, 2, 4)
+}
+
 // netdevTable is for a gateway. It gives all that enters a tunnel, probes too,
 // the bare flag, without which a routing rule refuses the outer packet.
 func netdevTable(l *egress.Layout) *whole {
@@ -325,11 +332,9 @@ func netdevTable(l *egress.Layout) *whole {
 	to6 := func(start []byte) nft.Exprs {
 		return headerOf(plan.IPv6).loadDestination(carrying(unix.ETH_P_IPV6), uint32(len(start)), unix.NFT_REG_1).Equals(start...)
 	}
-	// A sender's MAC ends in its address, and VXLAN has learnt where that MAC is.
-	// Beside a match on the protocol, nft would list this in a form that it cannot load.
+	// Beside a match on the protocol, nft would list these in a form that it cannot load.
 	for _, f := range plan.Families() {
-		h := headerOf(f)
-		w.chain("back"+suffix(f), nft.Exprs{}.Payload(unix.NFT_PAYLOAD_NETWORK_HEADER, h.source+2*h.length-4, 4, unix.NFT_REG_1).StorePayload(unix.NFT_PAYLOAD_LL_HEADER, 2, 4))
+		w.chain("back"+suffix(f), backToSender(f))
 	}
 	w.chain("answers", drop(carrying(unix.ETH_P_ARP)), drop(to6([]byte{0xfe, 0x80})))
 	for _, t := range l.Tunnels {

@@ -42,7 +42,7 @@ func (survey *Survey) addPaths(s *session.Session) (err error) {
 	due, cannot := keeper.Due()
 	isUnserved := func(rev *revisions.Revision) bool { return len(keeper.Serves(&rev.Settings.Egress)) > 0 }
 	p.Due, p.Trouble = due || slices.ContainsFunc(unread, isUnserved), errors.Join(trouble, cannot)
-	exits, exitsErr := survey.Snapshot.Exits()
+	exits, exitsErr := survey.Exits()
 	p.Exits = exits
 	return errors.Join(err, exitsErr)
 }
