@@ -75,6 +75,13 @@ allowRequests: {nonMasqueradeCIDRs: [kubernetes-nodes]}`)).To(Succeed())
 		Expect(payPod.start(node, network).SeenBy(farPodV6)).To(Equal(podV6))
 	})
 
+	It("wake sync --watch on a node with no container", func() {
+		startWatching(node)
+		synced := lastSync(node)
+		view.setRanges(podRanges, nodeRanges)
+		Eventually(lastSync).WithArguments(node).ShouldNot(Equal(synced))
+	})
+
 	It("stay with a running pod when the store loses them", func() {
 		view.setRanges(podRanges, nodeRanges)
 		c := payPod.start(node, network)

@@ -63,7 +63,10 @@ func (s Store) Namespace(name string) (Labels, error) {
 func (s Store) Node() (Labels, error) { return readLabels(s.path(nodeFile)) }
 
 // Ranges returns those of all Nodes.
-func (s Store) Ranges() (*Ranges, error) { return ReadRanges(s.path(rangesFile)) }
+func (s Store) Ranges() (*Ranges, error) { return ReadRanges(s.RangesPath()) }
+
+// RangesPath names the file of the ranges, which is replaced when they change.
+func (s Store) RangesPath() string { return s.path(rangesFile) }
 
 // StampPath names the file that is replaced after each change.
 func (s Store) StampPath() string { return s.path(stampFile) }

@@ -198,6 +198,8 @@ func (w *Watcher) signature() string {
 		return info.IsDir()
 	}
 	describe(filepath.Join(w.DataDir, "policies"))
+	// A gateway goes by the cluster's ranges too, and may have no container.
+	describe(cluster.Open(w.DataDir).RangesPath())
 	if w.hasGateways {
 		fmt.Fprintln(&text, new(routing.Host).Addresses())
 	}
