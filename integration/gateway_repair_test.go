@@ -46,7 +46,9 @@ var _ = Describe("A gateway's paths", onGateways, func() {
 	It("are put back by sync --watch, also on a node with no network", slow, func() {
 		job := must(f.w1.RunContainer("job", jobs()))
 		for _, n := range []*lab.Node{f.w1, f.g3} {
+			state := must(n.ReadFile(lab.DataDir + "/state.json"))
 			watcher := must(n.Start(lab.Command{Args: []string{n.Binary, "sync", "--watch"}}))
+			Eventually(n.ReadFile).WithArguments(lab.DataDir+"/state.json").ShouldNot(Equal(state), "its first sync")
 			repairs := func() int { return strings.Count(watcher.Output(), `place="gateway paths"`) }
 			for _, damage := range []string{deleteDevices, deleteRoutingRules, "nft flush ruleset"} {
 				before := repairs()
@@ -70,6 +72,24 @@ var _ = Describe("A gateway's paths", onGateways, func() {
 		Eventually(job.SeenAs).WithArguments(lab.Flow{To: sshV4, Timeout: noAnswer}).Should(Equal("10.2.4.2"))
 		Expect(late.IP("addr del 10.2.4.9/24 dev eth0")).To(Succeed())
 		Eventually(late.Leftovers).Should(BeEmpty())
+	})
+
+	It("outlast an ADD and a DEL while the node's address is away", func() {
+		job := must(f.g3.RunContainer("job", jobs()))
+		onEach("ip addr del 10.2.3.2/24 dev eth0", f.g3)
+		Expect(must(f.g3.RunContainer("passing", jobs())).Del(jobs())).To(Succeed())
+		onEach("ip addr add 10.2.3.2/24 dev eth0; ip route replace default via 10.2.3.1", f.g3)
+		Eventually(exitTo).WithArguments(job, lab.Flow{To: sshV4, Timeout: noAnswer}).Should(BeElementOf(1, 2))
+		Expect(exitTo(must(f.w1.RunContainer("job", jobs())), lab.Flow{To: tlsV4})).To(Equal(3))
+	})
+
+	It("leave no device of a trial that was killed, after the next DEL", func() {
+		f.apply("{}", f.w1)
+		other := must(f.w1.RunContainer("other", jobs()))
+		onEach("ip link add ipmasq0 type vxlan id 1 dstport 8479", f.w1)
+		Expect(f.w1.Plugin(lab.Call{Verb: "DEL", ContainerID: "killed", IfName: "eth0", Input: jobs().Input("ip-masq")}).Err()).To(Succeed())
+		Expect(f.w1.Paths()).To(BeEmpty())
+		Expect(other.SeenBy(sshV4)).To(Equal("10.1.1.2"))
 	})
 
 	It("end the flows that left directly after a flush", func() {

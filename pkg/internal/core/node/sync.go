@@ -120,6 +120,7 @@ func (n *Node) LooksFlushed() bool {
 }
 
 func (y *syncing) run(s *session.Session) error {
+	s.Rules.Paths.Reviews = true
 	all, unreadable, err := s.AllRecords()
 	if err != nil {
 		return err

@@ -30,6 +30,11 @@ type Keeper struct {
 	// Networks lists those in use, given all records.
 	Networks func([]*records.Record) ([]string, error)
 
+	// Reviews is set where the node's addresses count as they are now. Otherwise
+	// one that the layout has is taken to be away for a moment, so that a passing
+	// ADD or DEL cuts nobody off.
+	Reviews bool
+
 	host egress.Host
 	// vetted remembers the answers of Check.
 	vetted map[need]error
@@ -40,8 +45,18 @@ func (k *Keeper) stack() egress.Host {
 	if k.host == nil {
 		k.host = k.Kernel.Paths().Host()
 	}
-	return k.host
+	if k.Reviews {
+		return k.host
+	}
+	return remembering{k.host, k.State.Paths.Addresses()}
 }
+
+type remembering struct {
+	egress.Host
+	had []netip.Addr
+}
+
+func (r remembering) Addresses() []netip.Addr { return slices.Concat(r.had, r.Host.Addresses()) }
 
 // owner stands for the dataDir, since a node has one set of paths.
 func (k *Keeper) owner() string {
@@ -73,7 +88,8 @@ func (k *Keeper) PathOf(r *records.Record) func(policy.SNAT) plan.Path {
 // the rest is still in the kernel too. It lists nothing that grows with the node.
 func (k *Keeper) Ready(r *records.Record, rev *revisions.Revision, p *policy.Policy) bool {
 	l, settings := k.State.Paths, &rev.Settings.Egress
-	if len(settings.Gateways) > 0 && k.hasNFTables() && (l == nil || !slices.Contains(l.Revisions, rev.ID)) {
+	makesRole := l != nil && l.Network == r.Network && len(l.Served()) > 0
+	if (makesRole || len(settings.Gateways) > 0 && k.hasNFTables()) && (l == nil || !slices.Contains(l.Revisions, rev.ID)) {
 		return false
 	}
 	if slices.ContainsFunc(diverting(p), func(entry policy.SNAT) bool { return !l.Reaches(settings, entry) }) {
@@ -99,9 +115,13 @@ func (k *Keeper) glance() ([]string, error) {
 	return k.Kernel.Paths().Diff(backend.PathGoal{Layout: k.State.Paths, Owner: k.owner()})
 }
 
-// Settled reports, by a quick look, that Settle would change nothing.
-func (k *Keeper) Settled() bool {
-	next, _ := k.wanted()
+// Settled reports, by a quick look, that Settle would change nothing. Unless the
+// rules were lost, a node that has no layout is not asked whether it needs one.
+func (k *Keeper) Settled(rulesWereLost bool) bool {
+	var next *egress.Layout
+	if k.State.Paths != nil || rulesWereLost {
+		next, _ = k.wanted()
+	}
 	if next == nil && k.State.Paths == nil {
 		present, _ := k.Kernel.Paths().Present() // what cannot be read cannot be removed
 		return !present

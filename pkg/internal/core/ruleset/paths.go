@@ -48,7 +48,7 @@ func (rs *Rules) SettlePaths() (faults []string, err error) {
 
 // ClosePaths ends a session. Whichever way a path's last user went, the path goes too.
 func (rs *Rules) ClosePaths() error {
-	if !rs.pathsInDoubt || rs.Paths.Settled() {
+	if !rs.pathsInDoubt || rs.Paths.Settled(rs.WereLost) {
 		return nil
 	}
 	_, err := rs.SettlePaths()

@@ -30,7 +30,7 @@ type Goal struct {
 func (rs *Rules) Reconcile(sets []backend.RuleSet, goal Goal) error {
 	// Other programs may change or flush rules between our reading and writing.
 	const attempts = 3
-	rs.pathsInDoubt = rs.pathsInDoubt || len(goal.Remove) > 0 && (rs.State.Paths != nil || len(rs.State.Stamps) == 0)
+	rs.pathsInDoubt = rs.pathsInDoubt || len(goal.Records) == 0
 	for _, set := range sets {
 		err := backend.ErrRefused
 		for attempt := 0; attempt < attempts && errors.Is(err, backend.ErrRefused); attempt++ {

@@ -33,7 +33,7 @@ func (s socket) probeOften(link int, neighbour netip.Addr) error {
 	}
 	milliseconds := func(n uint64) []byte { return binary.NativeEndian.AppendUint64(nil, n) }
 	parameters := putNumber(nil, forLink, uint32(link)).
-		Put(baseReachable, milliseconds(1000)).Put(firstDelay, milliseconds(200)).Put(retransmit, milliseconds(300))
+		Put(baseReachable, milliseconds(800)).Put(firstDelay, milliseconds(200)).Put(retransmit, milliseconds(300))
 	// The kernel starts on a failed neighbour only every 5 s, so it must never give
 	// up once it has. Packets then wait without end, so only a few may.
 	parameters = putNumber(putNumber(parameters, broadcasts, 1<<30), queueSize, 16<<10)

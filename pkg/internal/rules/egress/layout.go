@@ -97,6 +97,22 @@ func (l *Layout) Slots() (slots []Slot) {
 	return slots
 }
 
+// Addresses lists those of the node that the layout relies on. l may be nil.
+func (l *Layout) Addresses() (own []netip.Addr) {
+	if l == nil {
+		return nil
+	}
+	for _, t := range l.Tunnels {
+		own = append(own, t.Local)
+	}
+	for _, g := range l.Groups {
+		for _, n := range g.Own {
+			own = append(own, n.Address)
+		}
+	}
+	return own
+}
+
 // Served lists the tunnels of which this node is the gateway.
 func (l *Layout) Served() []Tunnel {
 	return slices.DeleteFunc(slices.Clone(l.Tunnels), func(t Tunnel) bool { return !t.IsServed() })

@@ -6,6 +6,7 @@ import (
 	"math"
 	"net/netip"
 
+	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/linux/routing"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/egress"
@@ -27,9 +28,9 @@ func (p paths) Present() (bool, error) {
 	if present, err := p.tables().Present(); present || err != nil {
 		return present, err
 	}
-	// A flush takes the tables and leaves the rest.
+	// A flush takes the tables and leaves the rest, and a kill may leave the trial's device.
 	ours, _, err := routing.Rules()
-	return len(ours) > 0, err
+	return len(ours) > 0 || links.Find(egress.Tunnel{}.Device()) != links.Link{}, err
 }
 
 // Lacks remembers a kernel that has all, since the trial takes some 50 ms.

@@ -34,6 +34,7 @@ type PathSurvey struct {
 
 func (survey *Survey) addPaths(s *session.Session) (err error) {
 	p, keeper := &survey.Paths, s.Rules.Paths
+	keeper.Reviews = true
 	if p.Faults, err = keeper.Faults(); err != nil {
 		return err
 	}

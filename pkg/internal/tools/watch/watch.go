@@ -35,7 +35,8 @@ import (
 const (
 	poll            = 100 * time.Millisecond
 	defaultInterval = time.Minute
-	retryAfter      = 5 * time.Second
+	// A retry waits twice as long as the last, unless that one mended something.
+	firstRetry, lastRetry = 200 * time.Millisecond, 5 * time.Second
 	// Longer than a sync that waits out every lock.
 	stuckAfter = 5 * time.Minute
 )
@@ -95,7 +96,7 @@ func (w *Watcher) loop(ctx context.Context) {
 	var synced, previous string
 	var due time.Time
 	// stuck keeps a flush that we cannot mend from making us spin.
-	stuck := false
+	stuck, retry := false, firstRetry
 	for tick := time.Tick(poll); ctx.Err() == nil; <-tick {
 		w.beat.Store(time.Now().Unix())
 		// Files must stand still for one poll, so as not to be read half written.
@@ -104,10 +105,12 @@ func (w *Watcher) loop(ctx context.Context) {
 		previous = files
 		flushed := probe.LooksFlushed()
 		if stuck = stuck && flushed; edited || time.Now().After(due) || flushed && !stuck || w.clusterMoved() {
-			err := w.sync()
-			stuck = probe.LooksFlushed()
+			mended, err := w.sync()
+			if stuck = probe.LooksFlushed(); mended || !stuck && err == nil {
+				retry = firstRetry
+			}
 			if synced, due = files, time.Now().Add(w.interval); stuck || err != nil {
-				due = time.Now().Add(min(retryAfter, w.interval))
+				due, retry = time.Now().Add(min(retry, w.interval)), min(2*retry, lastRetry)
 			}
 			debug.FreeOSMemory()
 		}
@@ -126,7 +129,7 @@ func (w *Watcher) clusterMoved() bool {
 	return behind || err != nil
 }
 
-func (w *Watcher) sync() error {
+func (w *Watcher) sync() (mended bool, err error) {
 	w.stamp = cluster.Open(w.DataDir).Stamp()
 	// A new Node each time, so that old revisions do not pile up in memory.
 	report, err := node.Open(w.DataDir, slog.New(slog.DiscardHandler)).Sync(w.FlushFlows)
@@ -148,7 +151,7 @@ func (w *Watcher) sync() error {
 	if w.interval = defaultInterval; len(intervals) > 0 {
 		w.interval = slices.Min(intervals)
 	}
-	return err
+	return len(report.Repaired) > 0 && len(report.Faults) == 0, err
 }
 
 func (w *Watcher) tell(report node.SyncReport, err error) {
