@@ -47,7 +47,8 @@ func Compile(p *policy.Policy, container policy.Container, target Target, sets *
 		program[Invalid] = c.invalidChain()
 	}
 	if slices.ContainsFunc(p.SNAT, Diverts) {
-		program[Steer] = c.steerChain()
+		// That test costs a look-up in the routes, which the other flows are spared.
+		program[Steer] = c.steerChain([]Rule{{ToNode: true, Action: Return}})
 	}
 	return program
 }

@@ -12,19 +12,19 @@ func Diverts(entry policy.SNAT) bool { return entry.Gateway != "" || entry.Inter
 // Admission returns a chain that diverts what a container with this policy would,
 // and returns with the rest. A gateway judges its tunnel's packets by it.
 func Admission(p *policy.Policy, target Target, sets *Sets) *Chain {
-	return newCompiler(p, policy.Container{}, target, sets).steerChain()
+	return newCompiler(p, policy.Container{}, target, sets).steerChain(nil)
 }
 
 // steerChain marks the flows whose first snat entry has a gateway or an interface.
-func (c *compiler) steerChain() *Chain {
+// spared comes last, just before the mark.
+func (c *compiler) steerChain(spared []Rule) *Chain {
 	linkLocal := c.ofFamily(new(policy.Policy).BuiltIn(policy.Container{}))
 	rules := forEach(linkLocal, Rule{Action: Return})
 	for _, entry := range c.policy.SNAT {
 		switch {
 		case entry.Gateway == "" && FamilyOf(entry.To) != c.Family:
 		case Diverts(entry):
-			// Last, since this test costs a look-up in the routes.
-			divert := c.chain("divert", []Rule{{ToNode: true, Action: Return}, {Action: Divert, Path: c.PathOf(entry)}})
+			divert := c.chain("divert", append(slices.Clip(spared), Rule{Action: Divert, Path: c.PathOf(entry)}))
 			rules = append(rules, c.entryRules(entry, Rule{Action: Goto, Chain: divert})...)
 		default:
 			rules = append(rules, c.entryRules(entry, Rule{Action: Accept})...)
