@@ -1,7 +1,9 @@
+# Generated from deploy/helm/ip-masq by make manifests.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: ip-masq
+  namespace: "kube-system"
   labels:
     app.kubernetes.io/name: ip-masq
 spec:
@@ -16,27 +18,34 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: ip-masq
+      annotations:
+        kubectl.kubernetes.io/default-container: agent
     spec:
-      priorityClassName: system-node-critical
+      priorityClassName: "system-node-critical"
       nodeSelector:
         kubernetes.io/os: linux
       tolerations:
         - operator: Exists
       # The rules live in the node's network namespace.
       hostNetwork: true
-      # It never talks to the API server.
+      serviceAccountName: ip-masq
+      # Only the container "kube" gets a token.
       automountServiceAccountToken: false
       enableServiceLinks: false
       containers:
         - name: agent
-          image: localhost/ip-masq:0.2.0
+          image: "localhost/ip-masq:0.2.0"
+          imagePullPolicy: IfNotPresent
           args:
             - agent
             - --host-root=/host
             # The first of these that holds a file is the policy.
             - --policy-from=/policy/ip-masq-agent
             - --policy-from=/policy/ip-masq
+            - "--default-policy=nonMasqueradeCIDRs: [rfc1918, kubernetes-pods, kubernetes-nodes]"
             - --metrics-addr=127.0.0.1:9641
+            - --check-interval=1m
+            - --status-dir=/status
           securityContext:
             privileged: false
             runAsUser: 0
@@ -52,7 +61,8 @@ spec:
                 - NET_RAW # iptables-legacy opens a raw socket
                 - SYS_CHROOT # running the node's own iptables, since the image has none
                 - DAC_OVERRIDE # /opt/cni/bin often belongs to the user who packed its archive
-          # The health check answers once the plugin is installed, which has to
+                - SYS_ADMIN # trace and doctor send a packet from a pod's network namespace
+          # The health check passes once the plugin is installed, which has to
           # wait for the network's own DaemonSet on a new node.
           startupProbe:
             httpGet: &health
@@ -84,6 +94,45 @@ spec:
             - name: ip-masq
               mountPath: /policy/ip-masq
               readOnly: true
+            - name: status
+              mountPath: /status
+        - name: kube
+          image: "localhost/ip-masq:0.2.0"
+          imagePullPolicy: IfNotPresent
+          command:
+            - /ip-masq-kube
+          args:
+            - "--data-dir=/data/ip-masq"
+            - --status-dir=/status
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          securityContext:
+            privileged: false
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile:
+              type: RuntimeDefault
+            capabilities:
+              drop:
+                - ALL
+          resources:
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          volumeMounts:
+            - name: data
+              mountPath: /data
+              mountPropagation: HostToContainer
+            - name: status
+              mountPath: /status
+              readOnly: true
+            - name: token
+              mountPath: /var/run/secrets/kubernetes.io/serviceaccount
+              readOnly: true
       volumes:
         - name: host
           hostPath:
@@ -96,3 +145,21 @@ spec:
         - name: ip-masq
           configMap:
             name: ip-masq
+            optional: true
+        - name: status
+          emptyDir: {}
+        # The folder above the dataDir, which may itself be removed and made again.
+        - name: data
+          hostPath:
+            path: "/var/lib/cni"
+            type: DirectoryOrCreate
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken:
+                  path: token
+              - configMap:
+                  name: kube-root-ca.crt
+                  items:
+                    - key: ca.crt
+                      path: ca.crt

@@ -2,7 +2,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: kube-system
 resources:
-  - configmap.yaml
+  - rbac.yaml
   - daemonset.yaml
 images:
   # This is the name inside dist/ip-masq-image.tar. Once you have pushed the

@@ -1,0 +1,35 @@
+{{/* Names are fixed: a node has room for one installation, and the ConfigMap's name has a meaning. */}}
+{{- define "ip-masq.metadata" -}}
+name: ip-masq
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  app.kubernetes.io/name: ip-masq
+{{- end }}
+
+{{- define "ip-masq.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "ip-masq.securityContext" -}}
+privileged: false
+runAsUser: 0
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+seccompProfile:
+  type: RuntimeDefault
+{{- with .Values.seLinuxOptions }}
+seLinuxOptions:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* The policy as the text of a file, or nothing. */}}
+{{- define "ip-masq.policy" -}}
+{{- with .Values.config }}{{ kindIs "string" . | ternary . (toYaml .) | trimSuffix "\n" }}{{ "\n" }}{{ end }}
+{{- end }}
+
+{{/* Kubernetes expands $(NAME) in an argument, and reads $$ as $. */}}
+{{- define "ip-masq.argument" -}}
+{{ replace "$" "$$" . | quote }}
+{{- end }}
