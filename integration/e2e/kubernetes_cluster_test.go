@@ -9,6 +9,7 @@ import (
 	"crypto/x509"
 	"encoding/pem"
 	"fmt"
+	"strings"
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
@@ -25,48 +26,86 @@ const (
 // kubeCluster is a real control plane and two nodes, with plain bridge
 // networking and a route to each node's pods.
 type kubeCluster struct {
-	outside *harness.Outside
-	nodes   []*kubeNode // the first also runs the control plane
+	outside   *harness.Outside
+	nodes     []*kubeNode // the first also runs the control plane
+	families  families
+	token     string
+	apiServer *harness.Daemon
 }
+
+type families int
+
+const (
+	ipv4Only families = iota
+	dualStack
+)
 
 type kubeNode struct {
 	*harness.Host
 	proxyMode string
 	podRange  string
+	// podRanges has podRange, and on dual-stack one for IPv6.
+	podRanges []string
 }
 
-func newKubeCluster() *kubeCluster {
+func newKubeCluster(f families) *kubeCluster {
 	GinkgoHelper()
-	c := &kubeCluster{outside: harness.NewOutside()}
-	for i, mode := range []string{"iptables", "nftables"} {
-		c.nodes = append(c.nodes, &kubeNode{
-			Host:      c.outside.NewHost("proxy-" + mode),
-			proxyMode: mode,
-			podRange:  fmt.Sprintf("10.244.%d.0/24", i+1),
-		})
-	}
-	token := rand.Text()
-	for _, node := range c.nodes {
-		node.WriteFile(kubeconfig, fmt.Sprintf(kubeconfigTemplate, c.nodes[0].Addr, token))
-	}
-	c.startAPIServer(token)
-	for _, node := range c.nodes {
-		c.wire(node)
-		node.StartContainerd("k8s.io")
-	}
-	Eventually(func() (string, error) { return c.tryKubectl("get", "--raw", "/readyz") }, "3m", "1s").Should(Equal("ok"))
-
+	c := &kubeCluster{outside: harness.NewOutside(), families: f, token: rand.Text()}
+	c.addNode("proxy-iptables", "iptables")
+	c.startControlPlane()
+	c.addNode("proxy-nftables", "nftables")
+	c.awaitAPIServer()
 	c.startControllers()
 	for _, node := range c.nodes {
-		node.startKubelet()
+		c.join(node, "")
 	}
-	Eventually(func() (string, error) {
-		return c.tryKubectl("get", "nodes", "-o", `jsonpath={.items[*].status.conditions[?(@.type=="Ready")].status}`)
-	}, "3m", "1s").Should(Equal("True True"))
 	for _, node := range c.nodes {
-		node.startKubeProxy()
+		c.awaitReady(node)
 	}
 	return c
+}
+
+// addNode makes a machine that is wired to the others, and is no Node yet.
+func (c *kubeCluster) addNode(name, proxyMode string) *kubeNode {
+	GinkgoHelper()
+	number := len(c.nodes) + 1
+	node := &kubeNode{Host: c.outside.NewHost(name), proxyMode: proxyMode, podRange: fmt.Sprintf("10.244.%d.0/24", number)}
+	node.podRanges = []string{node.podRange}
+	if c.families == dualStack {
+		node.podRanges = append(node.podRanges, fmt.Sprintf("fd00:244:%d::/64", number))
+	}
+	c.wire(node)
+	c.nodes = append(c.nodes, node)
+	node.WriteFile(kubeconfig, fmt.Sprintf(kubeconfigTemplate, c.nodes[0].Addr, c.token))
+	node.StartContainerd("k8s.io")
+	return node
+}
+
+// join registers a Node with its ranges and taints, the inside of a YAML list.
+func (c *kubeCluster) join(node *kubeNode, taints string) {
+	GinkgoHelper()
+	c.apply(fmt.Sprintf("{apiVersion: v1, kind: Node, metadata: {name: %s}, spec: {podCIDR: %s, podCIDRs: ['%s'], taints: [%s]}}",
+		node.Name, node.podRange, strings.Join(node.podRanges, "', '"), taints))
+	addresses := []string{node.Addr, node.Addr6}[:len(node.podRanges)]
+	node.startKubelet(strings.Join(addresses, ","))
+}
+
+func (c *kubeCluster) awaitReady(node *kubeNode) {
+	GinkgoHelper()
+	Eventually(func() (string, error) {
+		return c.tryKubectl("get", "node", node.Name, "-o", `jsonpath={.status.conditions[?(@.type=="Ready")].status}`)
+	}, "3m", "1s").Should(Equal("True"))
+	node.startKubeProxy()
+}
+
+func (c *kubeCluster) awaitAPIServer() {
+	GinkgoHelper()
+	Eventually(func() (string, error) { return c.tryKubectl("get", "--raw", "/readyz") }, "3m", "1s").Should(Equal("ok"))
+}
+
+func (n *kubeNode) importImage(archive string) {
+	GinkgoHelper()
+	n.Run("ctr", "--namespace=k8s.io", "images", "import", archive)
 }
 
 // The API server signs its own certificate, and is reachable only from the
@@ -79,16 +118,23 @@ contexts: [{name: e2e, context: {cluster: e2e, user: admin}}]
 current-context: e2e
 `
 
-func (c *kubeCluster) startAPIServer(token string) {
+const keyFile, tokenFile = "/etc/kubernetes/service-accounts.key", "/etc/kubernetes/tokens.csv"
+
+func (c *kubeCluster) startControlPlane() {
 	GinkgoHelper()
-	const keyFile, tokenFile = "/etc/kubernetes/service-accounts.key", "/etc/kubernetes/tokens.csv"
 	host := c.nodes[0]
 	host.WriteFile(keyFile, newSigningKey())
-	host.WriteFile(tokenFile, token+",admin,admin,system:masters\n")
+	host.WriteFile(tokenFile, c.token+",admin,admin,system:masters\n")
 	// In memory, so that a busy disk cannot stall the cluster.
 	host.Start("etcd", "etcd", "--data-dir=/run/etcd",
 		"--listen-client-urls=http://127.0.0.1:2379", "--advertise-client-urls=http://127.0.0.1:2379")
-	host.Start("kube-apiserver", "kube-apiserver",
+	c.startAPIServer()
+}
+
+func (c *kubeCluster) startAPIServer() {
+	GinkgoHelper()
+	host := c.nodes[0]
+	c.apiServer = host.Start("kube-apiserver", "kube-apiserver",
 		"--etcd-servers=http://127.0.0.1:2379",
 		"--advertise-address="+host.Addr,
 		"--cert-dir=/etc/kubernetes/pki",
@@ -115,7 +161,8 @@ func (c *kubeCluster) startControllers() {
 	host := c.nodes[0]
 	host.Start("kube-controller-manager", "kube-controller-manager",
 		"--kubeconfig="+kubeconfig, "--leader-elect=false", "--secure-port=0",
-		"--controllers=daemonset,endpointslice,garbagecollector,nodelifecycle,serviceaccount")
+		"--controllers=daemonset,endpointslice,garbagecollector,nodelifecycle,serviceaccount,statefulset,root-ca-cert-publisher",
+		"--root-ca-file=/etc/kubernetes/pki/apiserver.crt")
 	host.Start("kube-scheduler", "kube-scheduler", "--kubeconfig="+kubeconfig, "--leader-elect=false", "--secure-port=0")
 }
 
@@ -124,11 +171,22 @@ func (c *kubeCluster) wire(node *kubeNode) {
 	GinkgoHelper()
 	node.WriteFile(kubeConflist, node.stockConflist())
 	node.Sh(`echo 1 >/proc/sys/net/ipv4/ip_forward; echo 1 >/proc/sys/net/bridge/bridge-nf-call-iptables`)
-	c.outside.Route(node.podRange, node.Host)
+	if c.families == dualStack {
+		node.Sh(`echo 1 >/proc/sys/net/ipv6/conf/all/forwarding`)
+	}
+	for _, podRange := range node.podRanges {
+		c.outside.Route(podRange, node.Host)
+	}
 	for _, other := range c.nodes {
-		if other != node {
-			other.Run("ip", "route", "add", node.podRange, "via", node.Addr)
-		}
+		other.routeTo(node)
+		node.routeTo(other)
+	}
+}
+
+func (n *kubeNode) routeTo(other *kubeNode) {
+	GinkgoHelper()
+	for i, podRange := range other.podRanges {
+		n.Run("ip", "route", "add", podRange, "via", []string{other.Addr, other.Addr6}[i])
 	}
 }
 
@@ -139,12 +197,12 @@ func (n *kubeNode) stockConflist() string {
   "plugins": [
     {
       "type": "bridge", "isDefaultGateway": true, "ipMasq": true, "hairpinMode": true,
-      "ipam": {"type": "host-local", "subnet": %q}
+      "ipam": {"type": "host-local", "ranges": [[{"subnet": "%s"}]]}
     },
     {"type": "portmap", "capabilities": {"portMappings": true}}
   ]
 }
-`, n.podRange)
+`, strings.Join(n.podRanges, `"}], [{"subnet": "`))
 }
 
 // protectKernelDefaults makes kubelet check the machine-wide sysctls and never
@@ -174,7 +232,7 @@ evictionHard:
   memory.available: 1Mi
 `
 
-func (n *kubeNode) startKubelet() {
+func (n *kubeNode) startKubelet(addresses string) {
 	GinkgoHelper()
 	// Private files stand in for the sysctls whose values kubelet demands.
 	for sysctl, value := range map[string]string{
@@ -184,7 +242,7 @@ func (n *kubeNode) startKubelet() {
 	}
 	n.Run("mkdir", "/etc/kubernetes/manifests")
 	n.WriteFile("/etc/kubernetes/kubelet.yaml", kubeletConfig)
-	n.Start("kubelet", "kubelet", "--config=/etc/kubernetes/kubelet.yaml", "--kubeconfig="+kubeconfig, "--node-ip="+n.Addr)
+	n.Start("kubelet", "kubelet", "--config=/etc/kubernetes/kubelet.yaml", "--kubeconfig="+kubeconfig, "--node-ip="+addresses)
 }
 
 func (n *kubeNode) startKubeProxy() {
@@ -207,10 +265,11 @@ func (c *kubeCluster) kubectl(args ...string) string {
 }
 
 // apply retries, because pods are refused until their service account is made.
+// Without the dashes, kubectl would take YAML that starts with a brace for JSON.
 func (c *kubeCluster) apply(manifest string) {
 	GinkgoHelper()
 	Eventually(func() error {
-		_, err := c.nodes[0].TryInput(manifest, "kubectl", "--kubeconfig="+kubeconfig, "apply", "--validate=false", "-f", "-")
+		_, err := c.nodes[0].TryInput("---\n"+manifest, "kubectl", "--kubeconfig="+kubeconfig, "apply", "--validate=false", "-f", "-")
 		return err
 	}, "1m", "1s").Should(Succeed())
 }

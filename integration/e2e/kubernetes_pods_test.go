@@ -21,6 +21,7 @@ import (
 type kubePod struct {
 	node        *kubeNode
 	addr        string
+	addr6       string // on dual-stack
 	containerID string
 	clusterIP   string
 	nodePort    string
@@ -47,9 +48,9 @@ spec:
     - -ec
     - |
       mkdir /tmp/cgi-bin
-      printf '#!/bin/sh\necho; echo $REMOTE_ADDR\n' >/tmp` + kubeSourcePath + `
+      printf '#!/bin/sh\necho; echo $REMOTE_ADDR | tr -d [] | sed s/^::ffff://\n' >/tmp` + kubeSourcePath + `
       chmod +x /tmp` + kubeSourcePath + `
-      exec httpd -f -p 0.0.0.0:80 -h /tmp
+      exec httpd -f -p 80 -h /tmp
 ---
 apiVersion: v1
 kind: Service
@@ -85,14 +86,16 @@ func (c *kubeCluster) awaitPod(name string, node *kubeNode) kubePod {
 	}
 	facts := strings.Fields(c.kubectl("get", "pod/"+name, "service/"+name, "-o", "jsonpath="+
 		"{.items[0].status.podIP} {.items[0].status.containerStatuses[0].containerID} "+
-		"{.items[1].spec.clusterIP} {.items[1].spec.ports[0].nodePort}"))
-	Expect(facts).To(HaveLen(4))
-	return kubePod{node, facts[0], strings.TrimPrefix(facts[1], "containerd://"), facts[2], facts[3]}
+		"{.items[1].spec.clusterIP} {.items[1].spec.ports[0].nodePort} {.items[0].status.podIPs[-1].ip}"))
+	Expect(facts).To(HaveLen(5))
+	return kubePod{node, facts[0], facts[4], strings.TrimPrefix(facts[1], "containerd://"), facts[2], facts[3]}
 }
 
 // command runs a script in the pod. kubelet serves no exec here.
-func (p kubePod) command(script string) []string {
-	return []string{"ctr", "--namespace=k8s.io", "tasks", "exec", "--exec-id=" + rand.Text(), p.containerID, "sh", "-c", script}
+func (p kubePod) command(script string) []string { return p.exec("sh", "-c", script) }
+
+func (p kubePod) exec(argv ...string) []string {
+	return append([]string{"ctr", "--namespace=k8s.io", "tasks", "exec", "--exec-id=" + rand.Text(), p.containerID}, argv...)
 }
 
 // seenBy returns the source that one of the outside's addresses sees.

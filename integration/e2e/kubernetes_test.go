@@ -27,7 +27,7 @@ var _ = Describe("the shipped manifests on a two-node cluster", Label("kubernete
 	}
 
 	BeforeAll(func() {
-		cluster = newKubeCluster()
+		cluster = newKubeCluster(ipv4Only)
 		older = cluster.startPods("older", "")
 		streams = map[*harness.Daemon]string{}
 		for _, pod := range older {
@@ -54,7 +54,7 @@ var _ = Describe("the shipped manifests on a two-node cluster", Label("kubernete
 
 	It("give running pods the policy, and keep their connections", func() {
 		for _, node := range cluster.nodes {
-			node.Run("ctr", "--namespace=k8s.io", "images", "import", harness.ProjectPath("bin/dist/ip-masq-image.tar"))
+			node.importImage(harness.ProjectPath("bin/dist/ip-masq-image.tar"))
 		}
 		cluster.kubectl("apply", "-k", harness.ProjectPath("deploy/kubernetes"))
 		cluster.awaitRollout()
@@ -153,7 +153,7 @@ resyncInterval: 60s`)
 			cluster.awaitSource(pod, harness.Partner, pod.node.Addr)
 			Expect(pod.seenBy(harness.Intranet)).To(Equal(pod.addr))
 		}
-		Expect(cluster.kubectl(agentPods("get", "-o", "jsonpath={..restartCount}")...)).To(Equal("0 0"))
+		Expect(cluster.kubectl(agentPods("get", "-o", "jsonpath={..restartCount}")...)).To(Equal("0 0 0 0"))
 	})
 
 	It("can be taken out again, and pods still stop", func() {
@@ -230,7 +230,7 @@ func agentPods(verb string, args ...string) []string {
 }
 
 func (c *kubeCluster) reportDaemonSet() {
-	GinkgoWriter.Println(c.tryKubectl("get", "events", "--namespace=kube-system"))
+	GinkgoWriter.Println(c.tryKubectl("get", "events", "--all-namespaces", "--field-selector=type=Warning"))
 	for _, node := range c.nodes {
 		GinkgoWriter.Println(node.Try("sh", "-c", "tail -n 40 /var/log/pods/kube-system_ip-masq-*/*/*.log"))
 	}

@@ -32,8 +32,19 @@ func (h *Host) Start(name string, argv ...string) *Daemon {
 // Stop sends SIGTERM and waits for the process to end.
 func (d *Daemon) Stop() {
 	GinkgoHelper()
+	d.end("TERM")
+}
+
+// Kill is Stop with SIGKILL.
+func (d *Daemon) Kill() {
+	GinkgoHelper()
+	d.end("KILL")
+}
+
+func (d *Daemon) end(signal string) {
+	GinkgoHelper()
 	Expect(d.Running()).To(BeTrue(), "%s had already ended", filepath.Base(d.log))
-	d.host.Sh(`kill "$1"`, d.pid)
+	d.host.Sh(`kill -s "$1" "$2"`, signal, d.pid)
 	Eventually(d.Running, "60s", "100ms").Should(BeFalse())
 }
 
