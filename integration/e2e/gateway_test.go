@@ -134,3 +134,44 @@ snat: [{gateway: fixed, protocol: tcp, ports: [22]}, {gateway: guest, protocol: 
 		Expect(inGuest.seenOnPort(harness.Internet, "22")).To(HavePrefix("198.51.100."))
 	})
 })
+
+// outsideService leads to the Internet's listener.
+const outsideServiceIP, outsideService = "10.96.7.7", `{apiVersion: v1, kind: Service, metadata: {name: outside},
+ spec: {clusterIP: ` + outsideServiceIP + `, ports: [{port: ` + harness.SourcePort + `}]}}
+---
+{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, metadata: {name: outside, labels: {kubernetes.io/service-name: outside}},
+ addressType: IPv4, ports: [{name: "", port: ` + harness.SourcePort + `}], endpoints: [{addresses: [` + harness.Internet + `]}]}`
+
+// expectGatewaysWork makes each of two pods' nodes the gateway of the other's exporters.
+func (c *kubeCluster) expectGatewaysWork(bystanders []kubePod) {
+	GinkgoHelper()
+	gateways, workloads := "gateways:\n", "workloads:\n"
+	for i, pod := range bystanders {
+		gateways += fmt.Sprintf("- {name: on%d, from: 192.0.2.0/24, nodes: [%s]}\n", i, holdFixedAddresses(c.outside, &pod.node.Machine, 1+i))
+		workloads += fmt.Sprintf("- {podSelector: {matchLabels: {app: export}}, nodeSelector: {matchLabels: {kubernetes.io/hostname: %s}}, snat: {gateway: on%d}}\n", pod.node.Name, 1-i)
+	}
+	c.apply(outsideService)
+	c.setPolicy("ip-masq", "policy.yaml", "nonMasqueradeCIDRs: [rfc1918, kubernetes-pods, kubernetes-nodes]\n"+gateways+workloads)
+	for i, pod := range bystanders {
+		c.awaitMetric(pod.node, fmt.Sprintf(`ip_masq_gateway_up{family="ipv4",gateway="on%d",node=%q} 1`, i, pod.node.Addr))
+		Eventually(pod.seenBy).WithArguments(outsideServiceIP).Should(Equal(pod.node.Addr))
+	}
+
+	for i, bystander := range bystanders {
+		v4, v6 := fixedAddresses(2 - i)
+		for name, destination := range map[string]string{"direct": harness.Internet, "by-service": outsideServiceIP} {
+			name += fmt.Sprint("-", i)
+			c.apply(fmt.Sprintf(`{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": %q, "labels": {"app": "export"}}, "spec": {"nodeName": %q, %s}}`,
+				name, bystander.node.Name, strings.Replace(callerSpec, harness.Internet, destination, 1)))
+			c.kubectl("wait", "--for=condition=Ready", "--timeout=100s", "pod/"+name)
+			pod := c.pods("--field-selector=metadata.name=" + name)[0]
+			Eventually(c.logOf).WithArguments(pod, "caller").ShouldNot(BeEmpty())
+			Expect(c.logOf(pod, "caller")).To(Equal(v4), "the first connection of %s", name)
+
+			exporter := c.running(pod, "caller")
+			Expect(exporter.seenBy(harness.Internet6)).To(Equal(v6))
+			Expect(exporter.seenByPod(bystanders[1-i].addr)).To(Equal(exporter.addr))
+		}
+		Expect(bystander.node.Run(c.inAgent(bystander.node)("ip-masq", "doctor")...)).To(MatchRegexp(`ok +gateways`))
+	}
+}

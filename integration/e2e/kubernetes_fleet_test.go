@@ -414,6 +414,11 @@ var _ = Describe("a fleet", Label("kubernetes", "fleet"), Ordered, func() {
 			expectPodsSeeEachOther(append(older, cluster.awaitPod("newest", joined)))
 			expectStreamsGoOn()
 		})
+
+		It("sends a pod by the other node's gateway from its first packet, also through a Service", Label("gateway"), func() {
+			cluster.expectGatewaysWork(older)
+			expectStreamsGoOn()
+		})
 	})
 })
 
