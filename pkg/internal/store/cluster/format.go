@@ -99,7 +99,7 @@ func readJSON[T any](path string, target *T, found *int) ([]byte, error) {
 	if err != nil {
 		return nil, ignoreMissing(err)
 	}
-	defer file.Close()
+	defer func() { _ = file.Close() }()
 	data, err := io.ReadAll(io.LimitReader(file, maxBytes+1))
 	if err != nil {
 		return nil, err
