@@ -11,14 +11,15 @@ import (
 )
 
 // Affected returns the containers' open connections whose like get another
-// source once they are adopted. It changes nothing.
-func (n Network) Affected(containers []Container, store *revisions.Store, settings *config.Settings) ([]outdated.Group, error) {
+// source once they are adopted. It changes nothing. unjudged holds those whose
+// labels or ranges are not known yet, which is an error too.
+func (n Network) Affected(containers []Container, store *revisions.Store, settings *config.Settings) (groups []outdated.Group, unjudged []Container, err error) {
 	flows := outdated.Flows{}
 	var unknown error
 	for _, c := range containers {
 		call, err := n.List.Call(c.capabilityArgs)
 		if err != nil {
-			return nil, err
+			return nil, nil, err
 		}
 		r := &records.Record{Attachment: c.Attachment}
 		if r.ReadResult(c.result) != nil {
@@ -29,7 +30,7 @@ func (n Network) Affected(containers []Container, store *revisions.Store, settin
 		}
 		r.Container, err = pods.Describe(store, settings, r.Container)
 		if err = cmp.Or(err, pods.RequireRanges(store, settings, r.Container)); err != nil {
-			unknown = err
+			unknown, unjudged = err, append(unjudged, c)
 			continue
 		}
 		p, refused := settings.Policy(r.Container)
@@ -39,6 +40,6 @@ func (n Network) Affected(containers []Container, store *revisions.Store, settin
 		}
 		flows.Adopting(r, &p)
 	}
-	groups, err := flows.List()
-	return groups, cmp.Or(err, unknown)
+	groups, err = flows.List()
+	return groups, unjudged, cmp.Or(err, unknown)
 }

@@ -29,24 +29,29 @@ func (in Installer) adoptRunning(j join) error {
 	if running.MayResetFlows() {
 		in.Report.Warn("The kernel tracks no connection here, so it cannot tell open ones from new. Any that the policy masquerades will be reset.")
 	}
-	if err := in.reportAffected(j.network, running, unadopted.Containers); err != nil {
-		in.Report.Warn("Cannot tell which open connections are affected: " + err.Error())
-	}
+	unjudged, unsure := in.reportAffected(j.network, running, unadopted.Containers)
 	err = in.change("Adopting "+countContainers(len(unadopted.Containers)), "", func() error { return running.Adopt(unadopted.Containers) })
+	if len(unjudged) > 0 {
+		// What they lacked may have come in time for their adoption.
+		_, unsure = in.reportAffected(j.network, running, unjudged)
+	}
+	if unsure != nil {
+		in.Report.Warn("Cannot tell which open connections are affected: " + unsure.Error())
+	}
 	return errors.Join(err, unknown)
 }
 
 // reportAffected shows, for one, the ranges that the network's own masquerader spares and the policy does not.
-func (in Installer) reportAffected(n network, running adopt.Network, containers []adopt.Container) error {
+func (in Installer) reportAffected(n network, running adopt.Network, containers []adopt.Container) (unjudged []adopt.Container, err error) {
 	rev, err := n.resolve()
 	if err != nil {
-		return err
+		return nil, err
 	}
-	groups, err := running.Affected(containers, n.policies, rev.Settings)
+	groups, unjudged, err := running.Affected(containers, n.policies, rev.Settings)
 	if len(groups) > 0 {
 		in.Report.Affected(groups)
 	}
-	return err
+	return unjudged, err
 }
 
 // reportNameless fails a real run, and warns in a dry one.
