@@ -166,6 +166,9 @@ var _ = Describe("A gateway's paths", onGateways, func() {
 		Entry("when the policy has no gateway any more, and then no hook is left either", func(c *lab.Container) {
 			f.apply("{}", f.w1)
 			Expect(c.SeenBy(sshV4)).To(Equal("10.1.1.2"))
+			f.apply("{}", f.g3)
+			Expect(must(f.g3.RunContainer("job", jobs())).SeenBy(sshV6)).To(Equal("2001:db8:2:4::2"))
+			Expect(f.g3.Paths()).To(BeEmpty())
 			Expect(f.w1.Rules()).NotTo(Or(ContainSubstring("hook prerouting"), ContainSubstring("hook forward")))
 		}),
 	)

@@ -170,8 +170,8 @@ var _ = Describe("A gateway", onGateways, func() {
 		Expect(exitsInUse(senders[0], 0)).To(ConsistOf("v4:1", "v6:1"))
 	})
 
-	It("shows one server one IPv4 address, whatever the order of the file", func() {
-		job := must(f.w1.RunContainer("job", jobs()))
+	DescribeTable("shows one server one IPv4 address, whatever the order of the file", func(sender int) {
+		job := must(f.all[sender].RunContainer("job", jobs()))
 		Eventually(exitsInUse).WithArguments(job, noAnswer).Should(HaveLen(4))
 		seen := func() (exits []int) {
 			for i := range 20 {
@@ -186,7 +186,7 @@ var _ = Describe("A gateway", onGateways, func() {
 		first, second, _ := strings.Cut(fixedNodes, "}, ")
 		f.apply(fleetPolicy(second + ", " + first + "}"))
 		Expect(seen()).To(Equal(before))
-	})
+	}, Entry("on a plain node", 0), Entry("on the other group's gateway", 3))
 
 	Describe("serves only", func() {
 		const greedy = "gateways: [{name: fixed, from: 10.0.0.0/8, nodes: [%s]}]\nsnat: [{gateway: fixed}]\nmasqLinkLocal: true"

@@ -75,6 +75,16 @@ func (b *bench) gatewayReport(rounds int) (text string, missed int) {
 	afterLong, afterShort := worstReturn(8*time.Second), worstReturn(3*time.Second)
 	watcher := must(senderNode.Start(lab.Command{Args: []string{senderNode.Binary, "sync", "--watch"}}))
 	watched := worstReturn(3 * time.Second)
+	var repairs samples
+	for range 5 {
+		check(senderNode.Sh(`for d in /sys/class/net/ipmasq*; do ip link delete "${d##*/}"; done`))
+		start := time.Now()
+		for seen := ""; gateways[seen] == nil && time.Since(start) < time.Minute; time.Sleep(5 * time.Millisecond) {
+			seen, _ = sender.SeenAs(lab.Flow{To: server, Timeout: 50 * time.Millisecond})
+		}
+		repairs = append(repairs, time.Since(start).Seconds())
+		time.Sleep(time.Second)
+	}
 	watcher.Kill()
 
 	var out strings.Builder
@@ -88,6 +98,7 @@ func (b *bench) gatewayReport(rounds int) (text string, missed int) {
 		{"Use again after an outage of 8 s, worst of 5, seconds", afterLong, 2, false},
 		{"The same after one of 3 s, with `sync --watch` on the sender", watched, 2, false},
 		{"The same with no daemon, which waits for the kernel's round of 5 s", afterShort, 6, false},
+		{"Repair of deleted devices by `sync --watch`, worst of 5, seconds", slices.Max(repairs), 1, false},
 		{"One TCP stream ÷ plain masquerade", throughput.median(), 0.65, true},
 		{"New flows per second ÷ plain masquerade", flows.median(), 0.55, true},
 		{"ADD at 110 that uses an existing gateway ÷ the usual one", b.gatewayAdd(rounds), 1.5, false},
