@@ -83,7 +83,10 @@ var _ = onEachBackend("The sweep", func(backend lab.Backend) {
 		want := slices.DeleteFunc(slices.Clone(before), regexp.MustCompile(tracesOf(dead)).MatchString)
 		Expect(len(want)).To(BeNumerically("<", len(before)))
 
-		Expect(node.Plugin(withHostPort(live.Call("ADD", network))).Err()).To(Succeed())
+		add := live.Call("ADD", network)
+		add.Input = add.Input.With(`{"runtimeConfig": {"portMappings": [
+			{"hostPort": 443, "containerPort": 9000, "protocol": "tcp"}, {"hostPort": 443, "containerPort": 9000, "protocol": "udp"}]}}`)
+		Expect(node.Plugin(add).Err()).To(Succeed())
 		expectServes(node, "live", 443)
 		Expect(othersRules()).To(Equal(want))
 	})
