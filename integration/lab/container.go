@@ -196,6 +196,8 @@ func (c *Container) HideAddresses() (show func() error, err error) {
 				err = errors.Join(err, netlink.AddrAdd(link, &address))
 			}
 			for _, route := range routes {
+				// A new veth's routes have this for a moment, and the kernel refuses it back.
+				route.Flags &^= unix.RTNH_F_LINKDOWN
 				err = errors.Join(err, netlink.RouteReplace(&route))
 			}
 			return err
