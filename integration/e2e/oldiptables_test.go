@@ -150,7 +150,7 @@ var _ = Describe("the old iptables shim", Label("old-iptables", "shim"), Ordered
 		defer rival.Stop()
 		kept := func(prefix string) int {
 			sh(shim, `iptables -w -t nat -F; for i in $(seq 60); do
-				printf '*nat\n-A OUTPUT -j RETURN\nCOMMIT\n' | `+prefix+`iptables-restore --noflush; done`)
+				printf '*nat\n-A OUTPUT -j RETURN\nCOMMIT\n' | `+prefix+`iptables-restore --noflush || :; done`)
 			rules := strings.Split(sh(shim, "iptables -w -t nat -S OUTPUT"), "\n")
 			return len(slices.DeleteFunc(rules, func(rule string) bool { return rule != "-A OUTPUT -j RETURN" }))
 		}

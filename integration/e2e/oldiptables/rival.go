@@ -50,10 +50,15 @@ func rewrite(tool string, env []string) (wrote bool, err error) {
 		return false, nil
 	}
 	time.Sleep(rivalWindow)
-	restore := exec.Command(realBinary, tool+"-restore", "--counters")
-	restore.Stdin, restore.Env = bytes.NewReader(tables), env
-	if out, err := restore.CombinedOutput(); err != nil {
-		return false, fmt.Errorf("%s-restore: %w: %s", tool, err, out)
+	// The kernel refuses a write that an unlocked one has overtaken.
+	const tries = 10
+	var out []byte
+	for range tries {
+		restore := exec.Command(realBinary, tool+"-restore", "--counters")
+		restore.Stdin, restore.Env = bytes.NewReader(tables), env
+		if out, err = restore.CombinedOutput(); err == nil {
+			return true, nil
+		}
 	}
-	return true, nil
+	return false, fmt.Errorf("%s-restore: %w: %s", tool, err, out)
 }
