@@ -45,7 +45,7 @@ func (b *bench) gatewayReport(rounds int) (text string, missed int) {
 		check(fmt.Errorf("the connections to be measured leave as %s", first))
 	}
 
-	var throughput, flows samples
+	var throughput, flows, bareFlows samples
 	for range 21 {
 		const size = 256 << 20
 		seconds := func(pod *lab.Container) float64 {
@@ -54,11 +54,12 @@ func (b *bench) gatewayReport(rounds int) (text string, missed int) {
 			return time.Since(start).Seconds()
 		}
 		throughput = append(throughput, seconds(plain)/seconds(sender))
-		rate := func(pod *lab.Container) float64 {
+		rate := func(pod *lab.Container, perSocket int) float64 {
 			check(fleet.FlushConntrack())
-			return flowsPerSecond(pod)
+			return flowsPerSecond(pod, perSocket)
 		}
-		flows = append(flows, rate(sender)/rate(plain))
+		flows = append(flows, rate(sender, 1)/rate(plain, 1))
+		bareFlows = append(bareFlows, rate(sender, udpFlows)/rate(plain, udpFlows))
 	}
 	check(fleet.FlushConntrack())
 
@@ -77,8 +78,8 @@ func (b *bench) gatewayReport(rounds int) (text string, missed int) {
 	watched := worstReturn(3 * time.Second)
 	var repairs samples
 	for range 5 {
-		check(senderNode.Sh(`for d in /sys/class/net/ipmasq*; do ip link delete "${d##*/}"; done`))
 		start := time.Now()
+		check(senderNode.Sh(`for d in /sys/class/net/ipmasq*; do ip link delete "${d##*/}"; done`))
 		for seen := ""; gateways[seen] == nil && time.Since(start) < time.Minute; time.Sleep(5 * time.Millisecond) {
 			seen, _ = sender.SeenAs(lab.Flow{To: server, Timeout: 50 * time.Millisecond})
 		}
@@ -100,11 +101,14 @@ func (b *bench) gatewayReport(rounds int) (text string, missed int) {
 		{"The same with no daemon, which waits for the kernel's round of 5 s", afterShort, 6, false},
 		{"Repair of deleted devices by `sync --watch`, worst of 5, seconds", slices.Max(repairs), 1, false},
 		{"One TCP stream ÷ plain masquerade", throughput.median(), 0.65, true},
-		{"New flows per second ÷ plain masquerade", flows.median(), 0.55, true},
+		{"New flows per second, each from a new socket ÷ plain masquerade", flows.median(), 0.55, true},
+		{"The same from one socket, which leaves only the packet's way", bareFlows.median(), 0, true},
 		{"ADD at 110 that uses an existing gateway ÷ the usual one", b.gatewayAdd(rounds), 1.5, false},
 	} {
 		bound, met := judge(row.value, row.limit, row.atLeast)
-		if !met {
+		if row.limit == 0 {
+			bound = "none"
+		} else if !met {
 			missed++
 		}
 		fmt.Fprintf(&out, "| %s | %.3g | %s |\n", row.name, row.value, bound)

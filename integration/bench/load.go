@@ -33,34 +33,45 @@ func (b *bench) measureFlows(r *results) {
 				check(fmt.Errorf("%s: the flows to be counted leave as %s", name, seen))
 			}
 			check(n.Sh("conntrack -F 2>/dev/null"))
-			r.flows[name] = append(r.flows[name], flowsPerSecond(n.pod))
+			r.flows[name] = append(r.flows[name], flowsPerSecond(n.pod, udpFlows))
 		}
 	}
 }
 
-// flowsPerSecond relies on a veth carrying each packet through the node
-// before sendto returns.
-func flowsPerSecond(pod *lab.Container) float64 {
-	const flows = 4 * manyRanges
+// udpFlows is the number of flows in one sample.
+const udpFlows = 4 * manyRanges
+
+// flowsPerSecond sends perSocket flows from each socket. It relies on a veth
+// carrying each packet through the node before sendto returns.
+func flowsPerSecond(pod *lab.Container, perSocket int) float64 {
 	var elapsed time.Duration
 	check(pod.Do(func() error {
-		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-		if err != nil {
-			return err
-		}
-		defer func() { _ = unix.Close(fd) }()
 		start := time.Now()
-		for i := range flows {
-			at := i % manyRanges
-			to := unix.SockaddrInet4{Port: 20000 + i/manyRanges, Addr: [4]byte{100, byte(64 + at/256), byte(at), 129}}
-			if err := unix.Sendto(fd, []byte{0}, 0, &to); err != nil {
+		for first := 0; first < udpFlows; first += perSocket {
+			if err := sendFlows(first, first+perSocket); err != nil {
 				return err
 			}
 		}
 		elapsed = time.Since(start)
 		return nil
 	}))
-	return flows / elapsed.Seconds()
+	return udpFlows / elapsed.Seconds()
+}
+
+func sendFlows(first, end int) error {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = unix.Close(fd) }()
+	for i := first; i < end; i++ {
+		at := i % manyRanges
+		to := unix.SockaddrInet4{Port: 20000 + i/manyRanges, Addr: [4]byte{100, byte(64 + at/256), byte(at), 129}}
+		if err := unix.Sendto(fd, []byte{0}, 0, &to); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 type burst struct {
