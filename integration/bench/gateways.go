@@ -105,10 +105,8 @@ func (b *bench) gatewayReport(rounds int) (text string, missed int) {
 		{"The same from one socket, which leaves only the packet's way", bareFlows.median(), 0, true},
 		{"ADD at 110 that uses an existing gateway ÷ the usual one", b.gatewayAdd(rounds), 1.5, false},
 	} {
-		bound, met := judge(row.value, row.limit, row.atLeast)
-		if row.limit == 0 {
-			bound = "none"
-		} else if !met {
+		bound, met := judge(row.value, row.limit, row.atLeast, false)
+		if !met {
 			missed++
 		}
 		fmt.Fprintf(&out, "| %s | %.3g | %s |\n", row.name, row.value, bound)

@@ -88,9 +88,12 @@ func (r *results) targets() []target {
 	}, r.flowLogTargets()...)
 }
 
-// judge returns a target as the tables show it.
-func judge(value, limit float64, atLeast bool) (bound string, met bool) {
+// judge returns a target as the tables show it. A limit of 0 is no target,
+// unless the thing counted must never happen.
+func judge(value, limit float64, atLeast, never bool) (bound string, met bool) {
 	switch {
+	case limit == 0 && !never:
+		return "none", true
 	case atLeast:
 		bound, met = fmt.Sprintf("≥ %.3g", limit), value >= limit
 	case limit == 0:
@@ -110,10 +113,8 @@ func writeTargets(out *strings.Builder, targets []target) (missed int) {
 		out.WriteString("| " + t.name)
 		for i, backend := range backends {
 			value, limit := t.measure(backend), t.limits[i]
-			bound, met := judge(value, limit, t.atLeast)
-			if limit == 0 && !t.never {
-				bound = "none"
-			} else if !met {
+			bound, met := judge(value, limit, t.atLeast, t.never)
+			if !met {
 				missed++
 			}
 			fmt.Fprintf(out, " | %.3g | %s", value, bound)
