@@ -192,7 +192,8 @@ func (c *Container) HideAddresses() (show func() error, err error) {
 	show = func() error {
 		return c.Do(func() (err error) {
 			for _, address := range addresses {
-				address.Flags |= unix.IFA_F_NOPREFIXROUTE
+				// A route cannot have an address as its source while that is tentative.
+				address.Flags = unix.IFA_F_NOPREFIXROUTE | unix.IFA_F_NODAD
 				err = errors.Join(err, netlink.AddrAdd(link, &address))
 			}
 			for _, route := range routes {
