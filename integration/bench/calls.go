@@ -20,6 +20,15 @@ type variant struct {
 	fileRanges, conflistRanges int
 	foreignRules               int
 	gateways                   bool
+	// ports gives each of the others a host port.
+	ports bool
+	kind  kind
+}
+
+// withKind returns the same node's variant for another kind of ADD.
+func (v variant) withKind(k kind) variant {
+	v.kind = k
+	return v
 }
 
 // samples holds one figure for each round.
@@ -50,6 +59,7 @@ var (
 // measureCalls times every variant once in each round, in a shuffled order, so
 // that whatever disturbs the machine disturbs them all.
 func (b *bench) measureCalls(r *results) {
+	b.checkPortRules()
 	defer b.closeNodes()
 	r.calls, r.peakKiB, r.tools = map[variant]*timings{}, map[string]float64{}, map[string]toolFigures{}
 	idle := b.newNode()
@@ -58,43 +68,58 @@ func (b *bench) measureCalls(r *results) {
 	}, func() {
 		r.version = append(r.version, milliseconds(idle.Plugin(lab.Call{Verb: "VERSION"})))
 	}}
-	largest := map[string]ourNode{}
+	r.repairs = map[variant]float64{}
+	plain := map[variant]ourNode{}
+	timed := func(n ourNode, v variant) func() {
+		r.calls[v] = &timings{}
+		return b.step(n, v.kind, r.calls[v])
+	}
+	fill := func(v variant) ourNode {
+		n := b.newOurNode(v)
+		check(n.Plugin(n.pod.Call("DEL", n.network)).Err())
+		steps = append(steps, timed(n, v))
+		return n
+	}
 	for _, backend := range backends {
 		log.Printf("Filling the %s nodes.", backend)
-		variants := []variant{
-			{backend: backend, others: usual, fileRanges: manyRanges},
-			{backend: backend, others: usual, conflistRanges: manyRanges},
-			{backend: backend, others: usual, foreignRules: manyRules},
-		}
-		steps = append(steps, everyFifth(b.peerStep(variant{peer: true, backend: backend, others: usual, foreignRules: manyRules}, r)))
+		fill(variant{backend: backend, others: usual, ports: true, fileRanges: manyRanges})
+		fill(variant{backend: backend, others: usual, ports: true, conflistRanges: manyRanges})
+		fill(variant{backend: backend, others: usual, ports: true, foreignRules: manyRules})
+		steps = append(steps, everyFifth(b.peerStep(variant{peer: true, backend: backend, others: usual, ports: true, foreignRules: manyRules}, r)))
 		for _, others := range sizes {
-			variants = append(variants, variant{backend: backend, others: others})
-			steps = append(steps, b.peerStep(variant{peer: true, backend: backend, others: others}, r))
-		}
-		for _, v := range variants {
-			n, t := b.newOurNode(v), &timings{}
-			del, add := n.Command(n.pod.Call("DEL", n.network)), n.Command(n.pod.Call("ADD", n.network))
-			check(n.Exec(del).Err())
-			r.calls[v], steps = t, append(steps, func() {
-				t.add = append(t.add, milliseconds(n.Exec(add)))
-				t.del = append(t.del, milliseconds(n.Exec(del)))
-			})
-			if v.others == crowded {
-				largest[backend] = n
+			v := variant{backend: backend, others: others, ports: true}
+			n := fill(v)
+			steps = append(steps, b.peerStep(variant{peer: true, backend: backend, others: others, ports: true}, r))
+			if others >= usual {
+				plain[v], steps = n, append(steps, timed(n, v.withKind(firstWithPolicy)), timed(n, v.withKind(withHostPort)))
+				fill(v.withKind(throughWrapper))
 			}
 		}
 	}
 
 	log.Printf("Timing %d rounds.", r.rounds)
+	takeTurns(r.rounds, steps)
+	// These come afterwards, or no other ADD would ever be the first of its minute.
+	steps = nil
+	for v, n := range plain {
+		steps = append(steps, timed(n, v.withKind(firstOfMinute)), timed(n, v.withKind(firstOfHour)))
+	}
+	takeTurns(max(1, r.rounds/5), steps)
+	for v, n := range plain {
+		if v.others == crowded {
+			r.peakKiB[v.backend], r.tools[v.backend] = b.peakOfAdd(n), measureTools(n)
+		}
+		r.repairs[v] = repairAfterFlushes(n)
+	}
+}
+
+func takeTurns(rounds int, steps []func()) {
 	order := rand.New(rand.NewPCG(1, 1))
-	for range r.rounds {
+	for range rounds {
 		for _, i := range order.Perm(len(steps)) {
 			settle()
 			steps[i]()
 		}
-	}
-	for _, backend := range backends {
-		r.peakKiB[backend], r.tools[backend] = b.peakOfAdd(largest[backend]), measureTools(largest[backend])
 	}
 }
 
@@ -116,23 +141,8 @@ func (b *bench) peerStep(v variant, r *results) func() {
 	node, t := b.newNodeBeside(v.foreignRules), &timings{}
 	r.calls[v] = t
 	fillAsBridge(node, v.backend, v.others)
-	plain := lab.NewNetwork(networkName, bridge(), lab.Nftables.Plugin("{}"))
-	pod := must(node.NewContainer("pod"))
-	timeBridge := func(verb string, conf lab.Config) float64 {
-		call := pod.Call(verb, plain)
-		call.Input = lab.NewNetwork(networkName, conf).Input("bridge")
-		command := node.Command(call)
-		command.Args[0] = b.program("plugins/bridge")
-		return milliseconds(node.Exec(command))
-	}
-	with := masqueradingBridge(v.backend)
-	return func() {
-		add, del := timeBridge("ADD", bridge()), timeBridge("DEL", bridge())
-		// Both start from rest, or the second would find the caches warm.
-		settle()
-		t.add = append(t.add, timeBridge("ADD", with)-add)
-		t.del = append(t.del, timeBridge("DEL", with)-del)
-	}
+	fillAsPortmap(node, v.others)
+	return b.addedTo(node, bridgeCall{b.program("plugins/bridge"), masqueradingBridge(v.backend)}, t)
 }
 
 // peakOfAdd returns the most memory that any of several usual ADDs took.

@@ -12,7 +12,11 @@ import (
 	"ip-masq/integration/lab"
 )
 
-const singleRule = "one MASQUERADE rule"
+const (
+	singleRule = "one MASQUERADE rule"
+	// unlisted lies between two exempt ranges.
+	unlisted = "100.64.0.129"
+)
 
 // measureFlows counts new UDP flows from the oldest container, to destinations
 // that lie between the exempt ranges and so take the longest way.
@@ -29,7 +33,7 @@ func (b *bench) measureFlows(r *results) {
 	r.flows = map[string]samples{}
 	for range 61 {
 		for name, n := range nodes {
-			if seen := must(n.pod.SeenBy("100.64.0.129")); seen != lab.NodeV4 {
+			if seen := must(n.pod.SeenBy(unlisted)); seen != lab.NodeV4 {
 				check(fmt.Errorf("%s: the flows to be counted leave as %s", name, seen))
 			}
 			check(n.Sh("conntrack -F 2>/dev/null"))

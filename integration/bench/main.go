@@ -68,6 +68,7 @@ func run(rounds int, write, onlyFlowLog, onlyCluster, onlyGateways bool) (err er
 		b.measureFlowLog(&r)
 		b.measureCalls(&r)
 		b.measureFlows(&r)
+		b.measureConntrack(&r)
 		b.measureBursts(&r)
 		text, missed = r.markdown()
 		if publish("make bench", text); write {

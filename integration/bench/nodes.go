@@ -83,6 +83,7 @@ func (b *bench) newOurNode(v variant) ourNode {
 		settings = `{"nonMasqueradeCIDRs": ` + string(must(json.Marshal(ranges(v.conflistRanges)))) + `}`
 	}
 	check(n.WriteFile(policyFile, policyWith(inFile)))
+	check(n.WriteFile(lab.PolicyDir+"/requests.yaml", "allowRequests: {nonMasqueradeCIDRs: [172.16.0.0/16]}"))
 	if v.gateways {
 		check(n.WriteFile(lab.PolicyDir+"/gateways.yaml", gatewayPolicy))
 	}
@@ -93,16 +94,38 @@ func (b *bench) newOurNode(v variant) ourNode {
 	n.network = lab.NewNetwork(networkName, bridge(), backend.Plugin(settings))
 	n.pod = must(n.RunContainer("pod", n.network))
 
-	for i := range v.others {
-		other := must(n.NewContainer(otherID(i)))
-		check(other.PlugInto(bridgeName, netip.MustParsePrefix(otherAddress(i)+"/16")))
+	add := func(c *lab.Container, port published) {
+		call := c.Call("ADD", n.network)
+		if v.ports {
+			call = port.into(call)
+		}
+		check(n.Plugin(call).Err())
+	}
+	if v.kind == throughWrapper {
+		check(n.WriteFile(lab.PolicyDir+"/backend.yaml", "backend: "+backend.Setting))
+		fillAsFirewall(n.Node, v.others)
+		add = n.installWrapper()
+	}
+	others := make([]*lab.Container, v.others)
+	for i := range others {
+		others[i] = must(n.NewContainer(otherID(i)))
+		check(others[i].PlugInto(bridgeName, netip.MustParsePrefix(otherAddress(i)+"/16")))
 		check(n.WriteFile("/var/lib/cni/networks/"+networkName+"/"+otherAddress(i), otherID(i)+"\r\neth0"))
-		check(n.Plugin(other.Call("ADD", n.network)).Err())
+	}
+	if v.ports {
+		fillAsPortmap(n.Node, v.others)
+	}
+	for i, other := range others {
+		add(other, otherPort(i))
 	}
 	// A sweep that took the others for dead would flatter every figure.
 	check(n.Tool("gc").Err())
+	check(n.Tool("sync").Err())
 	if records := must(n.Records()); len(records) != v.others+1 {
 		check(fmt.Errorf("%d records for %d containers", len(records), v.others+1))
+	}
+	if ports := strings.Count(must(n.Run("iptables-save")), "-j DNAT --to-destination 10.244."); v.ports && ports != v.others {
+		check(fmt.Errorf("%d host ports for %d containers", ports, v.others))
 	}
 	return n
 }
@@ -147,5 +170,5 @@ func fillAsBridge(node *lab.Node, backend string, n int) {
 		fmt.Fprintf(&script, "-N %[1]s\n-A %[1]s -d %[2]s %[3]s -j ACCEPT\n-A %[1]s ! -d 224.0.0.0/4 %[3]s -j MASQUERADE\n-A POSTROUTING -s %[4]s %[3]s -j %[1]s\n",
 			chain, subnet, tag, otherAddress(i))
 	}
-	check(node.Exec(lab.Command{Args: []string{"iptables-restore", "--noflush"}, Stdin: "*nat\n" + script.String() + "COMMIT\n"}).Err())
+	restore(node, "nat", script.String())
 }

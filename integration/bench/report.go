@@ -17,15 +17,17 @@ type results struct {
 	tools         map[string]toolFigures
 	flows         map[string]samples
 	flowLog       map[string]flowLogFigures
+	conntrack     map[string]*conntrackFigures
+	repairs       map[variant]float64
 	bursts        []burst
 }
 
 func (r *results) ours(backend string, others int) *timings {
-	return r.calls[variant{backend: backend, others: others}]
+	return r.calls[variant{backend: backend, others: others, ports: true}]
 }
 
 func (r *results) peer(backend string, others int) *timings {
-	return r.calls[variant{peer: true, backend: backend, others: others}]
+	return r.calls[variant{peer: true, backend: backend, others: others, ports: true}]
 }
 
 func (r *results) fasterPeer(others int, verb func(*timings) float64) float64 {
@@ -47,39 +49,40 @@ type target struct {
 }
 
 func (r *results) targets() []target {
-	ofPeer := func(others int, verb func(*timings) float64) func(string) float64 {
-		return func(b string) float64 { return verb(r.ours(b, others)) / r.fasterPeer(others, verb) }
-	}
 	ofUsual := func(v variant) func(string) float64 {
 		return func(b string) float64 {
-			v.backend, v.others = b, usual
+			v.backend, v.others, v.ports = b, usual, true
 			return addTime(r.calls[v]) / addTime(r.ours(b, usual))
 		}
 	}
 	beside := func(peer bool, b string) float64 {
-		return addTime(r.calls[variant{peer: peer, backend: b, others: usual, foreignRules: manyRules}])
+		return addTime(r.calls[variant{peer: peer, backend: b, others: usual, ports: true, foreignRules: manyRules}])
+	}
+	repair := func(others int) func(string) float64 {
+		return func(b string) float64 { return r.repairs[variant{backend: b, others: others, ports: true}] }
 	}
 	const kibPerMiB, msPerSecond = 1024, 1000
 	return append([]target{
-		{name: "ADD at 110 ÷ peer", measure: ofPeer(usual, addTime), limits: [2]float64{1. / 6, 2. / 5}},
-		{name: "ADD at 1,000 ÷ peer", measure: ofPeer(crowded, addTime), limits: [2]float64{1. / 20, 1. / 8}},
 		{name: "ADD at 1,000 ÷ ADD at 1", limits: [2]float64{1.25}, measure: func(b string) float64 {
 			return addTime(r.ours(b, crowded)) / addTime(r.ours(b, 1))
 		}},
-		{name: "DEL at 110, with conntrack, ÷ peer", measure: ofPeer(usual, delTime), limits: [2]float64{1. / 3, 1. / 2}},
 		{name: "ADD with 5,000 ranges in a file ÷ with 2", measure: ofUsual(variant{fileRanges: manyRanges}), limits: [2]float64{3, 3}},
 		{name: "ADD with 5,000 ranges in the conflist ÷ with 2", measure: ofUsual(variant{conflistRanges: manyRanges}), limits: [2]float64{3, 3}},
 		{name: "ADD at 110 beside 20,000 foreign rules ÷ peer beside them", limits: [2]float64{1. / 6, 2. / 5}, measure: func(b string) float64 {
 			return beside(false, b) / min(beside(true, backends[0]), beside(true, backends[1]))
 		}},
 		{name: "The same ÷ peer without them", measure: func(b string) float64 { return beside(false, b) / r.fasterPeer(usual, addTime) }},
-		{name: "New flows per second at 1,000 with 5,000 ranges ÷ one rule", limits: [2]float64{0.85}, atLeast: true, measure: func(b string) float64 {
+		{name: "New flows per second at 1,000 with 5,000 ranges ÷ one rule", limits: [2]float64{0.88, 0.6}, atLeast: true, measure: func(b string) float64 {
 			var ratios samples
 			for round, rate := range r.flows[b] {
 				ratios = append(ratios, rate/r.flows[singleRule][round])
 			}
 			return ratios.median()
 		}},
+		{name: "DEL beside 200,000 conntrack entries of others ÷ listing them", limits: [2]float64{0.3, 0.3}, measure: func(b string) float64 { return r.conntrack[b].beside.median() }},
+		{name: "DEL of a container that has 200,000 ÷ listing them", limits: [2]float64{2, 2}, measure: func(b string) float64 { return r.conntrack[b].own.median() }},
+		{name: "`sync --watch` after a burst of flushes at 110, seconds", limits: [2]float64{1, 1}, measure: repair(usual)},
+		{name: "The same at 1,000", limits: [2]float64{1, 1}, measure: repair(crowded)},
 		{name: "Peak memory of ADD at 1,000, MiB", limits: [2]float64{15, 15}, measure: func(b string) float64 { return r.peakKiB[b] / kibPerMiB }},
 		{name: "`list` at 1,000, seconds", limits: [2]float64{1, 1}, measure: func(b string) float64 { return r.tools[b].listMS / msPerSecond }},
 		{name: "`sync` at 1,000 with nothing to do, seconds", limits: [2]float64{1, 1}, measure: func(b string) float64 { return r.tools[b].idleSyncMS / msPerSecond }},
@@ -127,7 +130,9 @@ func writeTargets(out *strings.Builder, targets []target) (missed int) {
 func (r *results) markdown() (text string, missed int) {
 	var out strings.Builder
 	fmt.Fprintf(&out, "Measured on %s, in %d rounds.\n\n", machine(), r.rounds)
-	missed = writeTargets(&out, r.targets())
+	missed = r.writeShares(&out)
+	out.WriteString("\n")
+	missed += writeTargets(&out, r.targets())
 
 	out.WriteString("\nMilliseconds, as median (p99), by the number of other containers:\n\n")
 	out.WriteString("| | ADD, 1 | ADD, 110 | ADD, 1,000 | DEL, 1 | DEL, 110 | DEL, 1,000 |\n|---|--:|--:|--:|--:|--:|--:|\n")
@@ -140,8 +145,8 @@ func (r *results) markdown() (text string, missed int) {
 		out.WriteString("| " + s.name + adds + dels + " |\n")
 	}
 	fmt.Fprintf(&out, "\nA Go program that does nothing takes %.1f (%.1f), and our VERSION, which only starts and prints, %.1f (%.1f).\n"+
-		"One MASQUERADE rule carries %.0f new flows per second.\n",
-		r.noop.median(), r.noop.p99(), r.version.median(), r.version.p99(), r.flows[singleRule].median())
+		"One MASQUERADE rule carries %.0f new flows per second, and listing 200,000 takes %.0f ms.\n",
+		r.noop.median(), r.noop.p99(), r.version.median(), r.version.p99(), r.flows[singleRule].median(), r.conntrack[backends[0]].listingMS.median())
 
 	out.WriteString("\n| 100 starts at once | Seconds | Failed |\n|---|--:|--:|\n")
 	for _, b := range r.bursts {

@@ -1,0 +1,124 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"time"
+
+	"ip-masq/integration/lab"
+)
+
+// kind is a way through ADD.
+type kind int
+
+const (
+	usualAdd kind = iota
+	firstWithPolicy
+	withHostPort
+	throughWrapper
+	firstOfMinute
+	firstOfHour
+)
+
+// step returns what times one ADD of a kind, and its DEL.
+func (b *bench) step(n ourNode, k kind, t *timings) func() {
+	add, del := n.pod.Call("ADD", n.network), n.pod.Call("DEL", n.network)
+	pair := func(add lab.Call) {
+		adding, deleting := n.Command(add), n.Command(del)
+		t.add = append(t.add, milliseconds(n.Exec(adding)))
+		t.del = append(t.del, milliseconds(n.Exec(deleting)))
+	}
+	switch k {
+	case firstWithPolicy:
+		return func() {
+			asking := add
+			asking.Args += fmt.Sprintf(";IP_MASQ_NON_MASQUERADE_CIDRS=172.16.%d.%d/32", len(t.add)/256, len(t.add)%256)
+			pair(asking)
+		}
+	case withHostPort:
+		own := published{n.pod.ID, n.pod.V4(), 443}
+		return func() {
+			restore(n.Node, "nat", own.rules())
+			settle()
+			pair(own.into(add))
+			restore(n.Node, "nat", own.removal())
+		}
+	case throughWrapper:
+		wrapped := bridgeCall{filepath.Join(n.wrapperDir(), "bridge"), masqueradingBridge(lab.NFT.Name)}
+		return b.addedTo(n.Node, wrapped, t)
+	case firstOfMinute, firstOfHour:
+		return func() {
+			n.moveClock(map[kind]time.Duration{firstOfMinute: time.Minute, firstOfHour: time.Hour}[k])
+			pair(add)
+		}
+	}
+	return func() { pair(add) }
+}
+
+// bridgeCall is a program that acts as bridge, and its configuration.
+type bridgeCall struct {
+	program string
+	conf    lab.Config
+}
+
+// addedTo returns what samples a call, less the real bridge's with no ipMasq.
+func (b *bench) addedTo(node *lab.Node, with bridgeCall, t *timings) func() {
+	pod, without := must(node.NewContainer("newcomer")), bridgeCall{b.program("plugins/bridge"), bridge()}
+	timeOf := func(verb string, c bridgeCall) float64 {
+		network := lab.NewNetwork(networkName, c.conf)
+		call := pod.Call(verb, network)
+		call.Input = network.Input("bridge")
+		command := node.Command(call)
+		command.Args[0] = c.program
+		return milliseconds(node.Exec(command))
+	}
+	return func() {
+		add, del := timeOf("ADD", without), timeOf("DEL", without)
+		// Both start from rest, or the second would find the caches warm.
+		settle()
+		t.add = append(t.add, timeOf("ADD", with)-add)
+		t.del = append(t.del, timeOf("DEL", with)-del)
+	}
+}
+
+// moveClock makes it seem that the node's dead were last looked for some time ago.
+func (n ourNode) moveClock(ago time.Duration) {
+	const path = lab.DataDir + "/state.json"
+	then := time.Now().Add(-ago).UTC().Format(time.RFC3339)
+	check(n.WriteFile(path, regexp.MustCompile(`("(?:swept|rollCalled)":)"[^"]*"`).ReplaceAllString(must(n.ReadFile(path)), `$1"`+then+`"`)))
+}
+
+func (n ourNode) wrapperDir() string { return filepath.Join(n.Dir, "wrapper") }
+
+// installWrapper returns what adds a container through it. The container is
+// plugged in already, so a script stands for each real plugin.
+func (n ourNode) installWrapper() func(*lab.Container, published) {
+	scripts := filepath.Join(n.Dir, "scripts")
+	check(os.Mkdir(n.wrapperDir(), 0o755))
+	check(os.Mkdir(scripts, 0o755))
+	network := lab.NewNetwork(networkName, masqueradingBridge(lab.NFT.Name), lab.Config{"type": "firewall", "backend": "iptables"}, lab.Portmap())
+	plugins := []string{"bridge", "firewall", "portmap"}
+	for _, name := range plugins {
+		check(os.Symlink(n.Binary, filepath.Join(n.wrapperDir(), name)))
+		check(os.WriteFile(filepath.Join(scripts, name), []byte("#!/bin/sh\nprintf %s \"$RESULT\"\n"), 0o755))
+	}
+	return func(c *lab.Container, port published) {
+		for _, name := range plugins {
+			call := c.Call("ADD", network)
+			result := lab.Config{"prevResult": c.Result}
+			call.Env = []string{"CNI_PATH=" + scripts, "RESULT=" + string(must(json.Marshal(c.Result)))}
+			if call.Input = network.Input(name); name != "bridge" {
+				call.Input = call.Input.With(result.JSON())
+			}
+			if name == "portmap" {
+				call = port.into(call)
+			}
+			command := n.Command(call)
+			command.Args[0] = filepath.Join(n.wrapperDir(), name)
+			check(n.Exec(command).Err())
+		}
+	}
+}

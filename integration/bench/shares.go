@@ -1,0 +1,49 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+)
+
+// share is a call's time over the peer's median. Its limits are for each back
+// end at 110 and at 1,000 containers; 0 for none.
+type share struct {
+	name       string
+	kind       kind
+	ours, peer func(*timings) float64
+	limits     [2][2]float64
+}
+
+func shares() []share {
+	slowAdd := func(t *timings) float64 { return t.add.p99() }
+	return []share{
+		{"The usual ADD", usualAdd, addTime, addTime, [2][2]float64{{0.25, 0.07}, {0.4, 0.125}}},
+		{"The first with its policy", firstWithPolicy, addTime, addTime, [2][2]float64{{0.33, 0.1}, {0.6, 0.25}}},
+		{"With a host port", withHostPort, addTime, addTime, [2][2]float64{{0.33, 0.1}, {0.5, 0.2}}},
+		{"Through the wrapper", throughWrapper, addTime, addTime, [2][2]float64{{0.4, 0.12}, {0.6, 0.25}}},
+		{"p99 of the usual ADD", usualAdd, slowAdd, addTime, [2][2]float64{{0.5, 0.25}, {0.7, 0.4}}},
+		{name: "The first of a minute", kind: firstOfMinute, ours: addTime, peer: addTime},
+		{name: "The first of an hour, which sweeps", kind: firstOfHour, ours: addTime, peer: addTime},
+		{"DEL", usualAdd, delTime, delTime, [2][2]float64{{0.27, 0.22}, {0.38, 0.35}}},
+	}
+}
+
+func (r *results) writeShares(out *strings.Builder) (missed int) {
+	out.WriteString("| Share of the peer's time (target), and ms | nftables, 110 | nftables, 1,000 | iptables-nft, 110 | iptables-nft, 1,000 |\n|---|--:|--:|--:|--:|\n")
+	for _, s := range shares() {
+		out.WriteString("| " + s.name)
+		for i, backend := range backends {
+			for j, others := range []int{usual, crowded} {
+				ms := s.ours(r.calls[variant{backend: backend, others: others, ports: true, kind: s.kind}])
+				value := ms / r.fasterPeer(others, s.peer)
+				bound, met := judge(value, s.limits[i][j], false, false)
+				if !met {
+					missed++
+				}
+				fmt.Fprintf(out, " | %.3g (%s), %.1f", value, bound, ms)
+			}
+		}
+		out.WriteString(" |\n")
+	}
+	return missed
+}
