@@ -110,6 +110,7 @@ func (b *bench) measureCalls(r *results) {
 			r.peakKiB[v.backend], r.tools[v.backend] = b.peakOfAdd(n), measureTools(n)
 		}
 		r.repairs[v] = repairAfterFlushes(n)
+		log.Printf("At %d on %s, a burst of flushes is repaired in %.2f s.", v.others, v.backend, r.repairs[v])
 	}
 }
 

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"time"
 
 	"ip-masq/integration/lab"
@@ -39,7 +38,11 @@ func (b *bench) step(n ourNode, k kind, t *timings) func() {
 			pair(asking)
 		}
 	case withHostPort:
-		own := published{n.pod.ID, n.pod.V4(), 443}
+		// With the pod's address, the next usual ADD would have to look for this one's port.
+		server := must(n.RunContainer("server", n.network))
+		add, del = server.Call("ADD", n.network), server.Call("DEL", n.network)
+		check(n.Plugin(del).Err())
+		own := published{server.ID, server.V4(), 443}
 		return func() {
 			restore(n.Node, "nat", own.rules())
 			settle()
@@ -51,7 +54,7 @@ func (b *bench) step(n ourNode, k kind, t *timings) func() {
 		return b.addedTo(n.Node, wrapped, t)
 	case firstOfMinute, firstOfHour:
 		return func() {
-			n.moveClock(map[kind]time.Duration{firstOfMinute: time.Minute, firstOfHour: time.Hour}[k])
+			check(n.LetTimePass(map[kind]time.Duration{firstOfMinute: time.Minute, firstOfHour: time.Hour}[k]))
 			pair(add)
 		}
 	}
@@ -84,41 +87,36 @@ func (b *bench) addedTo(node *lab.Node, with bridgeCall, t *timings) func() {
 	}
 }
 
-// moveClock makes it seem that the node's dead were last looked for some time ago.
-func (n ourNode) moveClock(ago time.Duration) {
-	const path = lab.DataDir + "/state.json"
-	then := time.Now().Add(-ago).UTC().Format(time.RFC3339)
-	check(n.WriteFile(path, regexp.MustCompile(`("(?:swept|rollCalled)":)"[^"]*"`).ReplaceAllString(must(n.ReadFile(path)), `$1"`+then+`"`)))
-}
-
 func (n ourNode) wrapperDir() string { return filepath.Join(n.Dir, "wrapper") }
 
-// installWrapper returns what adds a container through it. The container is
-// plugged in already, so a script stands for each real plugin.
-func (n ourNode) installWrapper() func(*lab.Container, published) {
+// addThroughWrapper adds containers as Nomad does. They are plugged in already,
+// so a script stands for each real plugin.
+func (n ourNode) addThroughWrapper(containers []*lab.Container) {
 	scripts := filepath.Join(n.Dir, "scripts")
 	check(os.Mkdir(n.wrapperDir(), 0o755))
 	check(os.Mkdir(scripts, 0o755))
 	network := lab.NewNetwork(networkName, masqueradingBridge(lab.NFT.Name), lab.Config{"type": "firewall", "backend": "iptables"}, lab.Portmap())
-	plugins := []string{"bridge", "firewall", "portmap"}
-	for _, name := range plugins {
-		check(os.Symlink(n.Binary, filepath.Join(n.wrapperDir(), name)))
+	runForEach := func(name string) {
+		link := filepath.Join(n.wrapperDir(), name)
+		check(os.Symlink(n.Binary, link))
 		check(os.WriteFile(filepath.Join(scripts, name), []byte("#!/bin/sh\nprintf %s \"$RESULT\"\n"), 0o755))
-	}
-	return func(c *lab.Container, port published) {
-		for _, name := range plugins {
+		for i, c := range containers {
 			call := c.Call("ADD", network)
-			result := lab.Config{"prevResult": c.Result}
 			call.Env = []string{"CNI_PATH=" + scripts, "RESULT=" + string(must(json.Marshal(c.Result)))}
 			if call.Input = network.Input(name); name != "bridge" {
-				call.Input = call.Input.With(result.JSON())
+				call.Input["prevResult"] = c.Result
 			}
 			if name == "portmap" {
-				call = port.into(call)
+				call = otherPort(i).into(call)
 			}
 			command := n.Command(call)
-			command.Args[0] = filepath.Join(n.wrapperDir(), name)
+			command.Args[0] = link
 			check(n.Exec(command).Err())
 		}
 	}
+	runForEach("bridge")
+	fillAsFirewall(n.Node, len(containers))
+	runForEach("firewall")
+	fillAsPortmap(n.Node, len(containers))
+	runForEach("portmap")
 }

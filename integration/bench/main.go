@@ -18,9 +18,10 @@ func main() {
 	onlyFlowLog := flag.Bool("flow-log", false, "measure the flow log alone, and update nothing")
 	onlyCluster := flag.Bool("cluster", false, "measure a node of a large cluster alone, and update only its figures")
 	onlyGateways := flag.Bool("gateways", false, "measure gateways alone, and update only their figures")
+	onlyCalls := flag.Bool("calls", false, "measure the kinds of ADD and DEL alone, and update nothing")
 	flag.Parse()
 	log.SetFlags(0)
-	if err := run(*rounds, *write, *onlyFlowLog, *onlyCluster, *onlyGateways); err != nil {
+	if err := run(*rounds, *write, *onlyCalls, *onlyFlowLog, *onlyCluster, *onlyGateways); err != nil {
 		log.Fatal(err)
 	}
 }
@@ -39,7 +40,7 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-func run(rounds int, write, onlyFlowLog, onlyCluster, onlyGateways bool) (err error) {
+func run(rounds int, write, onlyCalls, onlyFlowLog, onlyCluster, onlyGateways bool) (err error) {
 	b := &bench{checkout: must(lab.Checkout())}
 	defer func() {
 		b.closeNodes()
@@ -55,6 +56,10 @@ func run(rounds int, write, onlyFlowLog, onlyCluster, onlyGateways bool) (err er
 	if onlyFlowLog {
 		b.measureFlowLog(&r)
 		return r.printFlowLog()
+	}
+	if onlyCalls {
+		b.measureCalls(&r)
+		return r.printCalls()
 	}
 	publish := func(mark, text string) {
 		fmt.Print(text)

@@ -94,29 +94,17 @@ func (b *bench) newOurNode(v variant) ourNode {
 	n.network = lab.NewNetwork(networkName, bridge(), backend.Plugin(settings))
 	n.pod = must(n.RunContainer("pod", n.network))
 
-	add := func(c *lab.Container, port published) {
-		call := c.Call("ADD", n.network)
-		if v.ports {
-			call = port.into(call)
-		}
-		check(n.Plugin(call).Err())
-	}
-	if v.kind == throughWrapper {
-		check(n.WriteFile(lab.PolicyDir+"/backend.yaml", "backend: "+backend.Setting))
-		fillAsFirewall(n.Node, v.others)
-		add = n.installWrapper()
-	}
 	others := make([]*lab.Container, v.others)
 	for i := range others {
 		others[i] = must(n.NewContainer(otherID(i)))
 		check(others[i].PlugInto(bridgeName, netip.MustParsePrefix(otherAddress(i)+"/16")))
 		check(n.WriteFile("/var/lib/cni/networks/"+networkName+"/"+otherAddress(i), otherID(i)+"\r\neth0"))
 	}
-	if v.ports {
-		fillAsPortmap(n.Node, v.others)
-	}
-	for i, other := range others {
-		add(other, otherPort(i))
+	if v.kind == throughWrapper {
+		check(n.WriteFile(lab.PolicyDir+"/backend.yaml", "backend: "+backend.Setting))
+		n.addThroughWrapper(others)
+	} else {
+		n.addEach(others, v.ports)
 	}
 	// A sweep that took the others for dead would flatter every figure.
 	check(n.Tool("gc").Err())
@@ -128,6 +116,19 @@ func (b *bench) newOurNode(v variant) ourNode {
 		check(fmt.Errorf("%d host ports for %d containers", ports, v.others))
 	}
 	return n
+}
+
+func (n ourNode) addEach(containers []*lab.Container, withPorts bool) {
+	for i, c := range containers {
+		call := c.Call("ADD", n.network)
+		if withPorts {
+			call = otherPort(i).into(call)
+		}
+		check(n.Plugin(call).Err())
+	}
+	if withPorts {
+		fillAsPortmap(n.Node, len(containers))
+	}
 }
 
 // serviceRules returns n rules in the shape of kube-proxy's: many short chains.

@@ -134,6 +134,19 @@ func (r *results) markdown() (text string, missed int) {
 	out.WriteString("\n")
 	missed += writeTargets(&out, r.targets())
 
+	r.writeTimes(&out)
+	fmt.Fprintf(&out, "\nA Go program that does nothing takes %.1f (%.1f), and our VERSION, which only starts and prints, %.1f (%.1f).\n"+
+		"One MASQUERADE rule carries %.0f new flows per second, and listing 200,000 takes %.0f ms.\n",
+		r.noop.median(), r.noop.p99(), r.version.median(), r.version.p99(), r.flows[singleRule].median(), r.conntrack[backends[0]].listingMS.median())
+
+	out.WriteString("\n| 100 starts at once | Seconds | Failed |\n|---|--:|--:|\n")
+	for _, b := range r.bursts {
+		fmt.Fprintf(&out, "| %s | %.2f | %d |\n", b.name, b.seconds, b.failed)
+	}
+	return out.String(), missed
+}
+
+func (r *results) writeTimes(out *strings.Builder) {
 	out.WriteString("\nMilliseconds, as median (p99), by the number of other containers:\n\n")
 	out.WriteString("| | ADD, 1 | ADD, 110 | ADD, 1,000 | DEL, 1 | DEL, 110 | DEL, 1,000 |\n|---|--:|--:|--:|--:|--:|--:|\n")
 	for _, s := range r.series() {
@@ -144,15 +157,6 @@ func (r *results) markdown() (text string, missed int) {
 		}
 		out.WriteString("| " + s.name + adds + dels + " |\n")
 	}
-	fmt.Fprintf(&out, "\nA Go program that does nothing takes %.1f (%.1f), and our VERSION, which only starts and prints, %.1f (%.1f).\n"+
-		"One MASQUERADE rule carries %.0f new flows per second, and listing 200,000 takes %.0f ms.\n",
-		r.noop.median(), r.noop.p99(), r.version.median(), r.version.p99(), r.flows[singleRule].median(), r.conntrack[backends[0]].listingMS.median())
-
-	out.WriteString("\n| 100 starts at once | Seconds | Failed |\n|---|--:|--:|\n")
-	for _, b := range r.bursts {
-		fmt.Fprintf(&out, "| %s | %.2f | %d |\n", b.name, b.seconds, b.failed)
-	}
-	return out.String(), missed
 }
 
 type series struct {

@@ -47,3 +47,13 @@ func (r *results) writeShares(out *strings.Builder) (missed int) {
 	}
 	return missed
 }
+
+func (r *results) printCalls() error {
+	var out strings.Builder
+	missed := r.writeShares(&out)
+	r.writeTimes(&out)
+	if fmt.Print(out.String()); missed > 0 {
+		return fmt.Errorf("%d targets were missed", missed)
+	}
+	return nil
+}
