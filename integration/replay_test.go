@@ -1,6 +1,7 @@
 package integration_test
 
 import (
+	"fmt"
 	"path/filepath"
 
 	. "github.com/onsi/ginkgo/v2"
@@ -58,6 +59,22 @@ var _ = Describe("C12: after a firewall reload, the wrapper", func() {
 		s.expectWorking(web, next)
 		expectLetOut(s, web, next)
 	}, likeNomad, allNftables)
+
+	on("brings them back on the next ADD, although ours are whole", func(s *site) {
+		asNomad(s, subnetV4, subnetV6)
+		oldest, web := s.start("oldest", 80), s.start("web", 443)
+		for i, flush := range []string{"-F", "-t nat -F CNI-HOSTPORT-DNAT", "-t nat -F PREROUTING", "-F CNI-FORWARD"} {
+			// This one finds that all is there.
+			must(s.RunContainer(fmt.Sprint("before", i), s.network))
+			if i == 1 {
+				Expect(oldest.Del(s.network)).To(Succeed())
+			}
+			inBothFamilies(s.Node, "$iptables "+flush, nil)
+			must(s.RunContainer(fmt.Sprint("after", i), s.network))
+			s.expectWorking(web)
+			expectLetOut(s, web)
+		}
+	}, likeNomad)
 
 	// A container with no port gives its ADD no other reason to look.
 	on("brings them back on the next ADD, although a DEL has put back ours", func(s *site) {

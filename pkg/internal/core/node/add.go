@@ -50,7 +50,7 @@ const maxSpareEntry = 4 << 10
 func (n *Node) Add(req Request) error {
 	r := &records.Record{
 		Attachment: names.Attachment{Network: req.Network, ContainerID: req.ContainerID, IfName: req.IfName},
-		Container:  req.Container, Wrapped: req.Wrapped, Adopted: req.Adopt, HostPorts: len(req.Ports) > 0,
+		Container:  req.Container, Wrapped: req.Wrapped, Adopted: req.Adopt, DecidesTwice: req.Adopt, HostPorts: len(req.Ports) > 0,
 	}
 	if len(req.Entry) <= maxSpareEntry {
 		r.Entry = req.Entry
@@ -138,6 +138,7 @@ func (a *addition) run(s *session.Session) (err error) {
 		return nil
 	case running:
 		r.Backend, r.Adopted, r.Shares = a.old.Backend, a.old.Adopted, a.old.Shares
+		s.Host.Revisions.NoteChange(a.old, r)
 	case a.request.Adopt && a.old != nil && s.Liveness.Elsewhere(a.old) != nil:
 		return s.Liveness.Elsewhere(a.old)
 	default:

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"time"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/gap"
@@ -35,6 +36,9 @@ func (n *Node) Del(a names.Attachment) *records.Record {
 	if err = lockErr; err == nil {
 		found, err = del(s, a.Key(), r)
 	}
+	if err != nil && lockErr == nil {
+		s.State.Network(a.Network).Swept = time.Time{}
+	}
 	if err == nil && damaged {
 		// Only the record could have named all its addresses.
 		err = n.host.Records.Tidy()
@@ -64,7 +68,7 @@ func del(s *session.Session, key names.Key, r *records.Record) (found bool, err 
 	}
 	removal, sets, known := records.Removal{Key: key}, backend.RuleSets(), []*records.Record{}
 	if r != nil {
-		removal.Addrs, sets, known = r.Addrs(), r.RuleSets(), append(known, r)
+		removal.Addrs, known = r.Addrs(), append(known, r)
 		ending := own(r.Owned())
 		staying, err := s.Succeed(r)
 		if err != nil {
@@ -73,10 +77,11 @@ func del(s *session.Session, key names.Key, r *records.Record) (found bool, err 
 		if r.BootID == s.State.BootID && staying == nil {
 			s.ForgetFlows(ending)
 		}
-		if r.HostPorts {
+		if r.HostPorts || r.Wrapped {
 			// Should portmap's DEL not follow, its rules would lead to the address's next owner.
 			s.State.Network(r.Network).Watch(r.Addrs())
 		}
+		sets = s.Rules.RemoveRecorded(r)
 	}
 	holding, err := s.Rules.Find(sets, known)
 	if err != nil {

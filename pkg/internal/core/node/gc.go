@@ -2,8 +2,6 @@ package node
 
 import (
 	"errors"
-	"net/netip"
-	"slices"
 	"time"
 
 	"ip-masq/pkg/internal/core/gap"
@@ -14,8 +12,6 @@ import (
 	"ip-masq/pkg/internal/input/hostlocal"
 )
 
-const sweepInterval = time.Minute
-
 // lookAfterOthers ends an ADD. Other containers' troubles never fail it.
 func (a *addition) lookAfterOthers(s *session.Session) {
 	r := a.record
@@ -23,28 +19,41 @@ func (a *addition) lookAfterOthers(s *session.Session) {
 		a.log.Warn("cannot check other containers' rules", "error", err)
 	}
 	gap.Close(s)
-	network := s.State.Network(r.Network)
-	// A clock that was set back must not put the sweep off.
-	age := time.Since(network.Swept)
-	mayInherit := !a.isNew || r.HostPorts || r.Wrapped || slices.ContainsFunc(r.Addrs(), func(addr netip.Addr) bool { return slices.Contains(network.Watched, addr) })
-	if a.request.Adopt || age >= 0 && age < sweepInterval && !mayInherit && !s.State.ReplayDue {
+	if a.request.Adopt {
 		return
 	}
-	network.Swept = time.Now().UTC()
+	request := sweep.Request{
+		Network: r.Network, OnlyOurs: !a.revision.Settings.Sweep,
+		Adding: sweep.Adding{Key: r.Key(), Replaced: a.old, Ports: a.request.Ports, KnowsPorts: a.request.KnowsPorts},
+	}
+	outcome := sweep.Due
+	if a.isNew && !s.State.ReplayDue {
+		outcome = sweep.LookForSuspects(s, r, request)
+	}
+	var err error
+	switch outcome {
+	case sweep.NoSuspect:
+		err = wrapped.ReplayIfReloaded(s)
+	case sweep.Due:
+		a.sweep(s, request)
+		_, err = wrapped.Replay(s, "")
+	}
+	if err != nil {
+		a.log.Warn("cannot put back other plugins' rules", "error", err)
+	}
+}
+
+func (a *addition) sweep(s *session.Session, request sweep.Request) {
+	r, network := a.record, s.State.Network(a.record.Network)
+	network.Swept, network.AllRecorded = time.Now().UTC(), false
 	// The store that holds this container's lease is certain to be the network's.
 	stores := append([]hostlocal.Store{a.request.Leases, hostlocal.Store(network.LeaseDir)}, hostlocal.UsualStores(r.Network)...)
 	if store := hostlocal.Leasing(stores, r.ContainerID, r.Addrs()); store != "" {
 		network.LeaseDir = string(store)
 	}
-	report, err := sweep.Run(s, sweep.Request{
-		Network: r.Network, OnlyOurs: !a.revision.Settings.Sweep,
-		Adding: sweep.Adding{Key: r.Key(), Replaced: a.old, Ports: a.request.Ports, KnowsPorts: a.request.KnowsPorts},
-	})
+	report, err := sweep.Run(s, request)
 	if err = errors.Join(append(report.Warnings, err)...); err != nil {
 		a.log.Warn("the sweep did not finish", "error", err)
-	}
-	if _, err := wrapped.Replay(s, ""); err != nil {
-		a.log.Warn("cannot put back other plugins' rules", "error", err)
 	}
 }
 

@@ -2,9 +2,11 @@ package ruleset
 
 import (
 	"errors"
+	"net/netip"
 	"slices"
 
 	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/store/records"
 )
 
@@ -21,6 +23,21 @@ func (rs *Rules) AddNew(r *records.Record) error {
 		}
 	}
 	return nil
+}
+
+// RemoveRecorded takes a record's rules away by the fast path. It returns the
+// rule sets in which that is closed.
+func (rs *Rules) RemoveRecorded(r *records.Record) (left []backend.RuleSet) {
+	rs.pathsInDoubt = true
+	for _, set := range r.RuleSets() {
+		addrs := slices.DeleteFunc(r.Owned(), func(addr netip.Addr) bool { return backend.RuleSetOf(r.Backend, plan.FamilyOf(addr)) != set })
+		if stamp, err := rs.Kernel.Table(set).Remove(r.Key(), addrs, rs.State.Stamp(set)); err == nil {
+			rs.State.SetStamp(stamp)
+		} else {
+			left = append(left, set)
+		}
+	}
+	return left
 }
 
 // CheckStamps repairs each rule set, but those that are done, whose latest

@@ -62,6 +62,7 @@ func (rs *Rules) entry(r *records.Record, set backend.RuleSet) (*backend.Entry, 
 		e.Missing = *r.Missing(f)
 		target := set.Target(f, e.Missing)
 		target.Network, target.Layout, target.PathOf = r.Network, r.Layout, rs.Paths.PathOf(r)
+		target.SplitHooks = set.Backend == backend.NFTables && (r.DecidesTwice || r.Layout == plan.FirstLayout)
 		program := plan.Compile(&p, r.Subject(), target, &rs.sets)
 		for _, addr := range r.Owned() {
 			if plan.FamilyOf(addr) == f {

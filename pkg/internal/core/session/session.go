@@ -8,7 +8,6 @@ import (
 	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/input/conflist"
-	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/netfilter"
@@ -137,7 +136,7 @@ func (s *Session) AllRecords() ([]*records.Record, []records.Unreadable, error) 
 // ForgetFlows deletes every flow from or to the addresses, in the background.
 func (s *Session) ForgetFlows(addrs []netip.Addr) {
 	if len(addrs) > 0 {
-		s.Kernel.ForgetFlows(func(f conntrack.Flow) bool { return slices.ContainsFunc(addrs, f.Involves) })
+		s.Kernel.ForgetAddresses(addrs)
 	}
 }
 

@@ -60,7 +60,7 @@ func (g *gathering) removeOthers(toRemove []*Judged) error {
 		return nil
 	}
 	before := index(g.evidence)
-	err := g.others.Remove(claimsOf(toRemove))
+	err := errors.Join(g.session.Host.Records.ForgetPorts(), g.others.Remove(claimsOf(toRemove)))
 	g.look()
 	after := index(g.evidence)
 	unseen := map[netip.Addr]int{}
@@ -148,11 +148,12 @@ func (g *gathering) watch(judged []Judged) {
 			continue
 		}
 		n.Swept, n.Watched = time.Now().UTC(), nil
+		n.AllRecorded = !slices.ContainsFunc(judged, func(c Judged) bool { return c.Plugin == backend.Ours && !c.Dead && !f.recordOf(c.Claim).isWitness() })
 		for _, c := range judged {
 			if c.Dead || c.Plugin != backend.Portmap || c.Owner.Network != n.Name && !within(n.Subnets, c.Addr) {
 				continue
 			}
-			if o := g.ours[f.recordOf(c.Claim).Key()]; o == nil || !o.record.HostPorts || c.Reason != "" {
+			if o := g.ours[f.recordOf(c.Claim).Key()]; o == nil || !g.tellsOfPorts(o.record) || c.Reason != "" {
 				n.Watched = appendNew(n.Watched, c.Addr)
 			}
 			// The blank veth that saved it is most likely an ADD's, which can finish the job.
@@ -161,6 +162,12 @@ func (g *gathering) watch(judged []Judged) {
 			}
 		}
 	}
+}
+
+// tellsOfPorts reports whether a record's DEL will have its addresses watched,
+// and its ports are this container's, not those of an earlier one with its ID.
+func (g *gathering) tellsOfPorts(r *records.Record) bool {
+	return r.HostPorts || r.Wrapped && g.session.Host.Records.HasCall(r.Key(), backend.Portmap)
 }
 
 // mayRemain returns a test of whether a chain can still be in the kernel.

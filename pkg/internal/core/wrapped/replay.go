@@ -18,14 +18,22 @@ import (
 	"ip-masq/pkg/internal/store/records"
 )
 
+// ReplayIfReloaded spares an ADD the reading of every call and rule.
+func ReplayIfReloaded(s *session.Session) (err error) {
+	if !s.Kernel.Others().Unmoved(s.State.Landmarks) {
+		_, err = Replay(s, "")
+	}
+	return err
+}
+
 // Replay brings back portmap's and firewall's rules after a firewall reload. It
 // makes each call of a live container again whose rules are gone, and returns
 // those that it made. checked names the attachment of a CHECK, or none.
 // In a read-only session it only returns those that it would make.
 func Replay(s *session.Session, checked names.Key) (replayed []records.Call, err error) {
 	// Cleared first, since the next reload may come while we work.
-	wasDue := s.State.ReplayDue
-	s.State.ReplayDue = false
+	wasDue, earlier := s.State.ReplayDue, s.State.Landmarks
+	s.State.ReplayDue, s.State.Landmarks = false, nil
 	calls := slices.DeleteFunc(s.Host.Records.Calls(s.State.BootID), func(c records.Call) bool {
 		r, _ := s.Host.Records.Load(c.Key())
 		// It may be of an earlier container under the same names.
@@ -34,13 +42,17 @@ func Replay(s *session.Session, checked names.Key) (replayed []records.Call, err
 	if len(calls) == 0 {
 		return nil, nil
 	}
-	if wasDue {
-		// What the session has read may be from before the reload.
+	// What the session has read may be from before a reload that the landmarks come after.
+	landmarks := s.Kernel.Others().Landmarks()
+	if wasDue || !s.Kernel.Others().Unmoved(earlier) && len(landmarks) > 0 {
 		s.Kernel.Refresh()
 	}
 	lost, err := findLost(s, calls, func(c records.Call) bool { return wasDue || c.Key() == checked })
 	if s.ReadOnly {
 		return lost, err
+	}
+	if err == nil && len(lost) == 0 {
+		s.State.Landmarks = landmarks
 	}
 	errs := []error{err}
 	for _, c := range lost {

@@ -5,10 +5,10 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/session"
+	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/records"
 )
@@ -28,8 +28,7 @@ func (p Plugins) DelBridgeRules(a names.Attachment) error {
 			return err
 		}
 		return remove(s, func(c backend.Claim) bool {
-			named := c.Owner.ContainerID == a.ContainerID || c.IDIsCut && c.Owner.ContainerID != "" && strings.HasPrefix(a.ContainerID, c.Owner.ContainerID)
-			return c.Object == a.BridgeChain() || c.Plugin == backend.Bridge && c.Owner.Network == a.Network && named
+			return c.Object == a.BridgeChain() || c.Plugin == backend.Bridge && c.Owner.Network == a.Network && c.MayName(a.ContainerID)
 		})
 	})
 }
@@ -38,6 +37,9 @@ func remove(s *session.Session, unwanted func(backend.Claim) bool) error {
 	others := s.Kernel.Others()
 	traces, unread := others.Read()
 	claims := slices.DeleteFunc(slices.Concat(traces.Claims, traces.Orphans), func(c backend.Claim) bool { return !unwanted(c) })
+	if len(claims) > 0 {
+		unread = append(unread, s.Host.Records.ForgetPorts())
+	}
 	return errors.Join(append(unread, others.Remove(claims))...)
 }
 
@@ -47,6 +49,9 @@ func remove(s *session.Session, unwanted func(backend.Claim) bool) error {
 func (p Plugins) Prepare(call records.Call) error {
 	hadCall := p.Host.Records.HasCall(call.Key(), call.Plugin)
 	err := p.Forget(call.Attachment, call.Plugin)
+	if len(call.Ports) > 0 && call.Plugin == backend.Portmap {
+		err = errors.Join(err, p.freePorts(call))
+	}
 	if call.Plugin != backend.Portmap || !hadCall && !p.isWatched(call) {
 		return err
 	}
@@ -55,6 +60,28 @@ func (p Plugins) Prepare(call records.Call) error {
 			return isOwn(call, c) && slices.Contains(call.Addresses, c.Addr) && c.Port.Port != 0 && !slices.ContainsFunc(call.Ports, c.Port.LeadsLike)
 		})
 	}))
+}
+
+// freePorts sweeps if another claims one of the call's ports. Under the wrapper
+// our ADD is part of bridge's, which is told of none.
+func (p Plugins) freePorts(call records.Call) error {
+	return p.Host.Locked("ADD "+call.ContainerID, func(s *session.Session) error {
+		r, err := p.Host.Records.Load(call.Key())
+		if err != nil || r == nil || !r.Wrapped || !s.Liveness.IsLive(r) {
+			return err
+		}
+		rev, err := p.Host.Revisions.Of(r)
+		if err != nil {
+			return err
+		}
+		s.LogTo(r.Log())
+		request := sweep.Request{Network: r.Network, OnlyOurs: !rev.Settings.Sweep, Adding: sweep.Adding{Key: r.Key(), Ports: call.Ports, KnowsPorts: true}}
+		if sweep.LookForSuspects(s, r, request) != sweep.Due {
+			return nil
+		}
+		report, err := sweep.Run(s, request)
+		return errors.Join(append(report.Warnings, err)...)
+	})
 }
 
 func isOwn(call records.Call, c backend.Claim) bool {
@@ -77,6 +104,10 @@ func (p Plugins) NoteChain(chain string, owner names.Attachment) error {
 func (p Plugins) Remember(call records.Call) error {
 	return p.Host.Locked("ADD "+call.ContainerID, func(s *session.Session) error {
 		call.BootID = s.State.BootID
+		// The plugin may have filled a chain that had no rule, and so no landmark.
+		if !s.Kernel.Others().Unmoved(s.State.Landmarks) {
+			s.State.Landmarks = nil
+		}
 		return p.Host.Records.SaveCall(call)
 	})
 }

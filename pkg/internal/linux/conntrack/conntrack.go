@@ -93,8 +93,9 @@ func decodeTuple(tuple nfnetlink.Attrs) Tuple {
 	return Tuple{end(ip4Source, ip6Source, protoSourcePort), end(ip4Destination, ip6Destination, protoDestinationPort)}
 }
 
-func dump(conn *nfnetlink.Conn, visit func(nfnetlink.Message)) error {
-	err := conn.Do(nfnetlink.Message{Type: msgGet, Flags: unix.NLM_F_DUMP}, visit)
+func dump(conn *nfnetlink.Conn, listing nfnetlink.Message, visit func(nfnetlink.Message)) error {
+	listing.Flags = unix.NLM_F_DUMP
+	err := conn.Do(listing, visit)
 	if nfnetlink.Unsupported(err) {
 		return ErrUnsupported
 	}
@@ -108,14 +109,18 @@ func dump(conn *nfnetlink.Conn, visit func(nfnetlink.Message)) error {
 func Each(visit func(Flow)) error {
 	var conn nfnetlink.Conn
 	defer conn.Close()
-	return dump(&conn, func(m nfnetlink.Message) { visit(decode(m.Attrs)) })
+	return dump(&conn, nfnetlink.Message{Type: msgGet}, func(m nfnetlink.Message) { visit(decode(m.Attrs)) })
 }
 
 // Delete removes the flows that match and returns their number. It uses the
 // caller's socket, since closing one can stall behind an nftables delete.
 func Delete(conn *nfnetlink.Conn, match func(Flow) bool) (int, error) {
+	return deleteListed(conn, nfnetlink.Message{Type: msgGet}, match)
+}
+
+func deleteListed(conn *nfnetlink.Conn, listing nfnetlink.Message, match func(Flow) bool) (int, error) {
 	var deletions []nfnetlink.Message
-	err := dump(conn, func(m nfnetlink.Message) {
+	err := dump(conn, listing, func(m nfnetlink.Message) {
 		if !match(decode(m.Attrs)) {
 			return
 		}

@@ -37,7 +37,7 @@ func Listen() (*Events, error) {
 	const queueBytes = 16 << 20
 	e := &Events{Drained: time.Now()}
 	// A request loads the module, where a subscription alone would hear nothing.
-	err := errors.Join(dump(&e.conn, nil), CheckEvents())
+	err := errors.Join(dump(&e.conn, nfnetlink.Message{Type: msgGet}, nil), CheckEvents())
 	e.Close()
 	if err != nil {
 		return nil, err

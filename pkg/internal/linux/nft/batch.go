@@ -56,7 +56,17 @@ func ruleIn(chain string) attrs { return attrs{}.PutText(unix.NFTA_RULE_CHAIN, c
 func (b *Batch) FlushChain(name string) { b.add(unix.NFT_MSG_DELRULE, 0, ruleIn(name)) }
 
 // DeleteChain removes a chain that nothing leads to.
-func (b *Batch) DeleteChain(name string) { b.add(unix.NFT_MSG_DELCHAIN, 0, namedChain(name)) }
+func (b *Batch) DeleteChain(name string) { b.DeleteChainIn(b.Table, name) }
+
+// DeleteChainIn is DeleteChain for any table.
+func (b *Batch) DeleteChainIn(t TableID, name string) {
+	b.messages = append(b.messages, t.message(unix.NFT_MSG_DELCHAIN, 0, namedChain(name)))
+}
+
+// DeleteRule removes a listed rule, of any table.
+func (b *Batch) DeleteRule(r Rule) {
+	b.messages = append(b.messages, r.Table.message(unix.NFT_MSG_DELRULE, 0, ruleIn(r.Chain).Put(unix.NFTA_RULE_HANDLE, r.handle)))
+}
 
 // AddRules appends to a chain.
 func (b *Batch) AddRules(chain string, rules []Exprs) {

@@ -1,6 +1,8 @@
 package nft
 
 import (
+	"fmt"
+
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/linux/nfnetlink"
@@ -23,8 +25,8 @@ type Chain struct {
 	Hook
 	// Drops is set if the chain's policy is to drop what its rules leave undecided.
 	Drops bool
-	// uses counts the chain's rules and the references to it together.
-	uses uint64
+	// Uses counts the chain's rules and the references to it together.
+	Uses int
 }
 
 func decodeChain(family uint8, a attrs) Chain {
@@ -39,7 +41,7 @@ func decodeChain(family uint8, a attrs) Chain {
 			Device:   hook.Get(unix.NFTA_HOOK_DEV).Text(),
 		},
 		Drops: policy != nil && policy.Uint() == Drop,
-		uses:  a.Get(unix.NFTA_CHAIN_USE).Uint(),
+		Uses:  int(a.Get(unix.NFTA_CHAIN_USE).Uint()),
 	}
 }
 
@@ -58,10 +60,17 @@ func (t TableID) HasChain(conn *nfnetlink.Conn, name string) (bool, error) {
 }
 
 // InUse reports whether a chain has rules and something leads to it.
-func (t TableID) InUse(conn *nfnetlink.Conn, name string) bool {
+func (t TableID) InUse(conn *nfnetlink.Conn, name string) bool { return t.References(conn, name) > 0 }
+
+// References counts the rules and elements that lead to a chain. It is 0 for
+// one that is empty or cannot be read.
+func (t TableID) References(conn *nfnetlink.Conn, name string) int {
 	chain, err := t.Chain(conn, name)
-	rules := uint64(len(t.Targets(conn, name)))
-	return err == nil && rules > 0 && chain.uses > rules
+	rules := len(t.Targets(conn, name))
+	if err != nil || rules == 0 {
+		return 0
+	}
+	return chain.Uses - rules
 }
 
 // DescribeChains lists the table's chains with their hooks.
@@ -82,6 +91,42 @@ func (t TableID) Chains(conn *nfnetlink.Conn) ([]string, error) {
 		names = append(names, chain.Name)
 	}
 	return names, err
+}
+
+// ChainSummary is the part of a Chain that tells whether it has changed.
+type ChainSummary struct {
+	Name   string
+	Handle uint64
+	Uses   int
+}
+
+// Census lists the table and its chains at one moment. The kernel lists chains
+// by position, so a commit in between could hide one, and not always with a sign.
+func (t TableID) Census(conn *nfnetlink.Conn) (table Description, chains []ChainSummary, err error) {
+	const attempts = 10
+	for range attempts {
+		before := generation(conn)
+		if table, err = t.Describe(conn); err != nil || table.State == Absent {
+			return table, nil, err
+		}
+		chains = chains[:0]
+		err = conn.Do(t.message(unix.NFT_MSG_GETCHAIN, unix.NLM_F_DUMP, nil), func(m nfnetlink.Message) {
+			if a := m.Attrs; a.Get(unix.NFTA_CHAIN_TABLE).Text() == t.Name {
+				chains = append(chains, ChainSummary{a.Get(unix.NFTA_CHAIN_NAME).Text(), a.Get(unix.NFTA_CHAIN_HANDLE).Uint(), int(a.Get(unix.NFTA_CHAIN_USE).Uint())})
+			}
+		})
+		if generation(conn) == before {
+			return table, chains, err
+		}
+	}
+	return table, nil, fmt.Errorf("nftables table %s kept changing while it was being read", t)
+}
+
+// generation counts the commits to all tables.
+func generation(conn *nfnetlink.Conn) (id uint64) {
+	// A kernel that cannot say has no table either.
+	_ = conn.Do(nfnetlink.Message{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_GETGEN}, func(m nfnetlink.Message) { id = m.Attrs.Get(unix.NFTA_GEN_ID).Uint() })
+	return id
 }
 
 // OtherNATChains lists the base chains for source NAT in every table but one.

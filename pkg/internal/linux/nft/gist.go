@@ -40,6 +40,10 @@ func (r Rule) Gist() Gist {
 			mask = x.data.Get(unix.NFTA_BITWISE_MASK).Get(unix.NFTA_DATA_VALUE)
 		case "cmp":
 			g.compare(r.Table, loaded, mask, x)
+		case "match":
+			g.matchPorts(x)
+		case "target":
+			g.To = dnatTarget(r.Table, x)
 		case "xfrm", "rt":
 			loaded, g.IPsec = x, true
 		case "masq", "nat":
@@ -89,6 +93,8 @@ func (g *Gist) compare(table TableID, loaded expression, mask attrs, cmp express
 		return
 	}
 	switch v4, v6 := table.Family != unix.NFPROTO_IPV6, table.Family != unix.NFPROTO_IPV4; {
+	case table.Family == unix.NFPROTO_IPV4 && offset == 9:
+		g.Protocol = policy.Protocol(data.Uint())
 	case v4 && offset == 12:
 		g.Source = prefixFrom(data, mask, 4)
 	case v4 && offset == 16:

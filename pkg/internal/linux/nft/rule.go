@@ -2,6 +2,7 @@ package nft
 
 import (
 	"bytes"
+	"encoding/binary"
 	"fmt"
 	"slices"
 
@@ -72,6 +73,12 @@ func (t TableID) Rules(conn *nfnetlink.Conn, chain string) ([]Rule, error) {
 	return rules, err
 }
 
+// HasRule looks up one rule by its handle.
+func (t TableID) HasRule(conn *nfnetlink.Conn, chain string, handle uint64) bool {
+	has, _ := t.get(conn, unix.NFT_MSG_GETRULE, ruleIn(chain).Put(unix.NFTA_RULE_HANDLE, binary.BigEndian.AppendUint64(nil, handle)), nil)
+	return has
+}
+
 // Targets returns, for each rule of a chain, the chain that it leads to or "".
 // It is nil if the chain cannot be read.
 func (t TableID) Targets(conn *nfnetlink.Conn, chain string) []string {
@@ -88,11 +95,11 @@ func (t TableID) Targets(conn *nfnetlink.Conn, chain string) []string {
 
 // DeleteRules removes listed rules in one transaction.
 func DeleteRules(conn *nfnetlink.Conn, rules []Rule) error {
-	messages := make([]nfnetlink.Message, len(rules))
-	for i, r := range rules {
-		messages[i] = r.Table.message(unix.NFT_MSG_DELRULE, 0, ruleIn(r.Chain).Put(unix.NFTA_RULE_HANDLE, r.handle))
+	var b Batch
+	for _, r := range rules {
+		b.DeleteRule(r)
 	}
-	if err := conn.Commit(messages); err != nil {
+	if err := b.Commit(conn); err != nil {
 		return fmt.Errorf("deleting nftables rules: %w", err)
 	}
 	return nil

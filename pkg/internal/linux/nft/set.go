@@ -39,9 +39,22 @@ func (t TableID) Sets(conn *nfnetlink.Conn) ([]Set, error) {
 	return sets, err
 }
 
-// HasElement looks up one key.
+// Element looks up one key. It is the zero value if the set has none such.
+func (t TableID) Element(conn *nfnetlink.Conn, set, key string) (e Element, err error) {
+	_, err = t.get(conn, unix.NFT_MSG_GETSETELEM, elementList(set, []Element{{Key: key}}), func(m nfnetlink.Message) {
+		e = decodeElement(m.Attrs.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).Get(unix.NFTA_LIST_ELEM))
+	})
+	return e, err
+}
+
+// HasElement reports whether the set has the key.
 func (t TableID) HasElement(conn *nfnetlink.Conn, set, key string) (bool, error) {
 	return t.get(conn, unix.NFT_MSG_GETSETELEM, elementList(set, []Element{{Key: key}}), nil)
+}
+
+// HasSet reports whether the table has the set.
+func (t TableID) HasSet(conn *nfnetlink.Conn, name string) (bool, error) {
+	return t.get(conn, unix.NFT_MSG_GETSET, namedSet(name), nil)
 }
 
 func decodeElement(a attrs) Element {

@@ -78,16 +78,29 @@ const (
 	Awake
 )
 
-// State asks the kernel about the table.
-func (t TableID) State(conn *nfnetlink.Conn) (State, error) {
-	state := Absent
-	_, err := t.get(conn, unix.NFT_MSG_GETTABLE, nil, func(m nfnetlink.Message) {
-		state = Awake
+// Description is what the kernel says of a table itself.
+type Description struct {
+	State State
+	// Handle differs for a table that has been made again.
+	Handle uint64
+}
+
+// Describe asks the kernel about the table.
+func (t TableID) Describe(conn *nfnetlink.Conn) (d Description, err error) {
+	const attrHandle = 4
+	_, err = t.get(conn, unix.NFT_MSG_GETTABLE, nil, func(m nfnetlink.Message) {
+		d = Description{Awake, m.Attrs.Get(attrHandle).Uint()}
 		if m.Attrs.Get(unix.NFTA_TABLE_FLAGS).Uint()&unix.NFT_TABLE_F_DORMANT != 0 {
-			state = Dormant
+			d.State = Dormant
 		}
 	})
-	return state, err
+	return d, err
+}
+
+// State is the part of Describe that most callers want.
+func (t TableID) State(conn *nfnetlink.Conn) (State, error) {
+	d, err := t.Describe(conn)
+	return d.State, err
 }
 
 // Exists reports whether the kernel has the table.

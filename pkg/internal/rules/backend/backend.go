@@ -65,7 +65,7 @@ type Missing struct {
 
 // Target returns what a policy must be compiled for, to be rendered here.
 func (s RuleSet) Target(f plan.Family, missing Missing) plan.Target {
-	target := plan.Target{Family: f, Random: !missing.Random, SplitHooks: s.Backend == NFTables}
+	target := plan.Target{Family: f, Random: !missing.Random}
 	if missing.NETMAP {
 		target.Variant = "accept"
 	}
@@ -138,6 +138,10 @@ type Stamp struct {
 	Last  netip.Addr `json:"last"`
 	// Chains, which only iptables needs, must all be in use and not empty.
 	Chains []string `json:"chains,omitempty"`
+	// On iptables, Branched is set if the containers' rules stand in branches of
+	// the node-wide chains. If not, Flat counts them.
+	Branched bool `json:"branched,omitempty"`
+	Flat     int  `json:"flat,omitempty"`
 	// Drops is set while the hook for dropInvalid exists.
 	Drops bool `json:"drops,omitempty"`
 	// OtherHooks holds the other optional hooks that exist.

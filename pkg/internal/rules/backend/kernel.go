@@ -3,8 +3,10 @@ package backend
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"os"
 
+	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/rules/plan"
 )
@@ -22,6 +24,8 @@ type Kernel interface {
 	// ForgetFlows deletes conntrack entries in the background, since walking the
 	// table takes about as long as all the rest of a DEL.
 	ForgetFlows(match func(conntrack.Flow) bool)
+	// ForgetAddresses is ForgetFlows for all flows from or to some addresses.
+	ForgetAddresses([]netip.Addr)
 	// AwaitFlows returns when they are gone.
 	AwaitFlows()
 	Refresh()
@@ -58,16 +62,20 @@ type Table interface {
 
 // Writer is the part of a Table that renders rules.
 type Writer interface {
-	// Add is the fast path: it checks the stamp and adds a new attachment whose
-	// shared rules exist, without listing the others. With a nil entry it only
-	// checks. After ErrReadFirst the entry may or may not be there.
+	// Add is the fast path: it checks the stamp and adds a new attachment, with
+	// the shared rules that it is the first to need, without listing the others.
+	// With a nil entry it only checks. After ErrReadFirst the entry may or may
+	// not be there.
 	Add(e *Entry, s Stamp) (Stamp, error)
+	// Remove is the fast path for an attachment that has just these addresses, and
+	// is not the last user of anything. After ErrReadFirst nothing has changed.
+	Remove(key names.Key, addrs []netip.Addr, s Stamp) (Stamp, error)
 	// Read returns all that is ours.
 	Read() (View, error)
 }
 
 var (
-	// ErrReadFirst is Add's answer when the fast path is closed.
+	// ErrReadFirst is the answer of Add and Remove when the fast path is closed.
 	ErrReadFirst = errors.New("the rules must be read first")
 	// ErrRefused marks a change that did not fit the rules as they then were.
 	ErrRefused = errors.New("the change was refused")
@@ -96,6 +104,8 @@ type Probes struct {
 	// Steering and Tunnels are set once the kernel was found to have what Paths needs.
 	Steering bool `json:"steering,omitempty"`
 	Tunnels  bool `json:"tunnels,omitempty"`
+	// FlowFilters is nil until proven.
+	FlowFilters *conntrack.Filters `json:"flowFilters,omitempty"`
 }
 
 // Program is what asking an iptables binary found out. It is remembered for as

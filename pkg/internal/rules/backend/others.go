@@ -2,6 +2,7 @@ package backend
 
 import (
 	"net/netip"
+	"strings"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/policy"
@@ -23,6 +24,14 @@ const (
 type Others interface {
 	// Read returns what it could, and an error for each rule set that it could not.
 	Read() (Traces, []error)
+	// Glance is a quicker Read, whose claims cannot be removed. Of an iptables
+	// chain's owner it may give only the chain. It updates the cache, and reads the
+	// chain named fresh whatever that says.
+	Glance(cache *PortCache, fresh string) ([]Claim, error)
+	// Landmarks notes some of portmap's and firewall's rules, where the kernel numbers them.
+	Landmarks() []Landmark
+	// Unmoved reports whether they prove that there has been no reload since.
+	Unmoved([]Landmark) bool
 	// Unparsed names the tables that Read had no need of, and could not have read.
 	Unparsed() []error
 	// Remove deletes just the rules that were read for these claims, and each
@@ -34,6 +43,14 @@ type Others interface {
 	Admits(netip.Addr) (bool, error)
 	// Masquerade gives a container the rules that bridge's ipMasq would make.
 	Masquerade(names.Attachment, []netip.Prefix) error
+}
+
+// Landmark holds the handles of a chain's table, and of its rules at one time.
+type Landmark struct {
+	Chain  string `json:"chain"`
+	Table  uint64 `json:"table"`
+	Oldest uint64 `json:"oldest"`
+	Newest uint64 `json:"newest"`
 }
 
 // Traces is what containers have in other plugins' rules.
@@ -71,6 +88,11 @@ type HostPort struct {
 	Addr          netip.Addr `json:"address,omitzero"`
 	Port          uint16     `json:"port"`
 	ContainerPort uint16     `json:"containerPort"`
+}
+
+// MayName reports whether the rules give this ID, or as much of it as they have room for.
+func (c Claim) MayName(id string) bool {
+	return c.Owner.ContainerID == id || c.IDIsCut && c.Owner.ContainerID != "" && strings.HasPrefix(id, c.Owner.ContainerID)
 }
 
 // Clashes reports whether both claims would take the same packets.

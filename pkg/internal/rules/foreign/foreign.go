@@ -92,7 +92,6 @@ func (p *Plugins) change(claims []backend.Claim, native func([]rules) error, scr
 
 // Admits implements backend.Others.
 func (p *Plugins) Admits(addr netip.Addr) (bool, error) {
-	const firewallChain = "CNI-FORWARD"
 	tool, err := p.Tools.Own(plan.FamilyOf(addr))
 	if err != nil {
 		return false, err

@@ -36,7 +36,7 @@ func pluginOf(chain string) backend.Plugin {
 	const nameLen = 28
 	isHash := func(prefix string) bool {
 		hash, found := strings.CutPrefix(chain, prefix)
-		return found && len(chain) == nameLen && strings.Trim(hash, "0123456789abcdef") == ""
+		return found && len(chain) == nameLen && strings.TrimLeft(hash, "0123456789abcdef") == ""
 	}
 	switch {
 	case isHash("CNI-"):
@@ -119,7 +119,7 @@ func (p *Plugins) readIPTables(set backend.RuleSet, into *backend.Traces) error 
 }
 
 func (p *Plugins) readChains(set backend.RuleSet, nat xtables.Chains, into *backend.Traces) {
-	chains, portsHooked := chainsIn(nat), jumpsTo(nat["PREROUTING"], "CNI-HOSTPORT-DNAT")
+	chains, portsHooked := chainsIn(nat), jumpsTo(nat["PREROUTING"], portsChain)
 	for _, name := range slices.Sorted(maps.Keys(chains)) {
 		c := chains[name]
 		claim := backend.Claim{Plugin: c.plugin, RuleSet: set, Object: name, Owner: c.owner(), Empty: len(c.lines) == 0}

@@ -66,7 +66,7 @@ func nativeClaim(rule nft.Rule) (backend.Claim, bool) {
 		// These give the ID, but not the network.
 		c.Plugin, c.Owner.ContainerID, c.Addr = backend.Portmap, rule.Comment, operands[len(operands)-1]
 		if g := rule.Gist(); g.To.IsValid() {
-			c.Port = backend.HostPort{Protocol: g.Protocol, Addr: g.Destination.Addr(), Port: g.Port, ContainerPort: g.To.Port()}
+			c.Port = portOf(g)
 		}
 		return c, true
 	}

@@ -35,7 +35,7 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 		for _, a := range e.Addresses {
 			for h := range plan.Hooks {
 				if a.Program[h] != nil {
-					renderShared(edits[hooks[h].table].want, a.Program[h], e.Missing)
+					renderShared(edits[hooks[h].table].want, a.Program[h], e.Missing, nil)
 					dispatch[h][a.Addr] = dispatchRule(e, a, h)
 				}
 			}
@@ -44,14 +44,19 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 	for _, e := range edits {
 		e.writeChains()
 	}
+	containers := len(dispatch[plan.Early])
+	branched := containers > mostFlat || v.branched && containers >= fewestBranched
 	for h := range plan.Hooks {
-		edits[hooks[h].table].writeHook(hooks[h], v.dispatch[h], dispatch[h])
+		e := edits[hooks[h].table]
+		if e.writeJump(hooks[h], len(dispatch[h]) > 0); len(dispatch[h]) > 0 {
+			e.writeDispatch(hooks[h], dispatch[h], branched)
+		}
 	}
 
-	next := stampFor(s.RuleSet, dispatch)
+	next := stampFor(s.RuleSet, dispatch, branched)
 	changed := slices.ContainsFunc(edits[:], func(e *edit) bool { return !e.Empty() })
 	if !changed && v.Intact(s) {
-		next = s
+		next.Epoch, next.Last, next.Chains = s.Epoch, s.Last, s.Chains
 	} else if next.Last.IsValid() {
 		next.Epoch = backend.NewEpoch()
 		edits[nat].Reset(epochPrefix + next.Epoch)
@@ -77,8 +82,11 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 	return next, v.wakeNAT()
 }
 
-func stampFor(set backend.RuleSet, dispatch [plan.Hooks]map[netip.Addr]xtables.Rule) backend.Stamp {
-	s := backend.Stamp{RuleSet: set}
+func stampFor(set backend.RuleSet, dispatch [plan.Hooks]map[netip.Addr]xtables.Rule, branched bool) backend.Stamp {
+	s := backend.Stamp{RuleSet: set, Branched: branched}
+	if !branched {
+		s.Flat = len(dispatch[plan.Early])
+	}
 	for h := range plan.Hooks {
 		if len(dispatch[h]) > 0 {
 			s.AddHook(h)
@@ -87,7 +95,7 @@ func stampFor(set backend.RuleSet, dispatch [plan.Hooks]map[netip.Addr]xtables.R
 	for addr, early := range dispatch[plan.Early] {
 		s.Last, s.Chains = addr, []string{early.Target()}
 		if late, found := dispatch[plan.Late][addr]; found {
-			s.Chains = append(s.Chains, late.Target())
+			s.Chains = witnesses(addr, early.Target(), late.Target(), branched)
 			break
 		}
 	}
@@ -127,44 +135,18 @@ func (e *edit) writeChains() {
 	}
 }
 
-// writeHook edits a node-wide chain and the jump to it, or drops both.
-func (e *edit) writeHook(hook hook, have map[netip.Addr][]xtables.Rule, want map[netip.Addr]xtables.Rule) {
-	if len(want) == 0 || !hook.inPosition(e.have) {
-		for _, jump := range hook.jumps(e.have) {
-			e.Do("-D", hook.builtIn, jump)
-		}
-		switch {
-		case len(want) == 0:
-			return
-		case hook.last:
-			e.Do("-A", hook.builtIn, hook.jump())
-		default:
-			e.Do("-I", hook.builtIn, hook.jump())
-		}
+// writeJump puts the jump to a node-wide chain in its place, or drops it.
+func (e *edit) writeJump(hook hook, wanted bool) {
+	if wanted && hook.inPosition(e.have) {
+		return
 	}
-	e.used[hook.chain] = true
-
-	var stale []xtables.Rule
-	current := map[netip.Addr]bool{}
-	for addr, rules := range have {
-		if current[addr] = len(rules) == 1 && same(rules[0], want[addr]); !current[addr] {
-			stale = append(stale, rules...)
-		}
+	for _, jump := range hook.jumps(e.have) {
+		e.Do("-D", hook.builtIn, jump)
 	}
-	// Each delete searches the chain, so past a few it is quicker to start afresh.
-	const maxDeletes = 16
-	if _, exists := e.have[hook.chain]; !exists || len(stale) > maxDeletes {
-		e.Reset(hook.chain)
-		stale, current = nil, nil
-	}
-	for _, rule := range stale {
-		e.Do("-D", hook.chain, rule)
-	}
-	for _, addr := range slices.SortedFunc(maps.Keys(want), netip.Addr.Compare) {
-		e.markUsed(want[addr].Target())
-		if !current[addr] {
-			e.Do("-I", hook.chain, want[addr])
-		}
+	if wanted && hook.last {
+		e.Do("-A", hook.builtIn, hook.jump())
+	} else if wanted {
+		e.Do("-I", hook.builtIn, hook.jump())
 	}
 }
 

@@ -71,14 +71,15 @@ func containerRules(e *backend.Entry) []xtables.Rule {
 	return rules
 }
 
-// renderShared adds a chain and all that it leads to.
-func renderShared(into xtables.Chains, c *plan.Chain, missing backend.Missing) {
-	if c == nil || into[sharedChain(c)] != nil {
+// renderShared adds a chain and all that it leads to. It stops at one that
+// exists, which may be nil for none.
+func renderShared(into xtables.Chains, c *plan.Chain, missing backend.Missing, exists func(chain string) bool) {
+	if c == nil || into[sharedChain(c)] != nil || exists != nil && exists(sharedChain(c)) {
 		return
 	}
 	name := sharedChain(c)
 	for _, r := range c.Rules {
-		renderShared(into, r.Chain, missing)
+		renderShared(into, r.Chain, missing, exists)
 		action := renderAction(r, c.Family, missing)
 		if r.ToSet == nil {
 			into[name] = append(into[name], xtables.Rule(renderMatches(r)+action))

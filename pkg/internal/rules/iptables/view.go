@@ -21,6 +21,7 @@ type view struct {
 	dormant [tables]bool
 	// dispatch holds the rules of each node-wide chain by container address.
 	dispatch [plan.Hooks]map[netip.Addr][]xtables.Rule
+	branched bool
 	// faults remembers what was wrong with each shared program that was compared.
 	faults map[string][]string
 }
@@ -33,11 +34,9 @@ func (t Table) Read() (backend.View, error) {
 	}
 	v := &view{tool: t.Tool, conn: t.Conn, dump: dump, faults: map[string][]string{}}
 	for h := range plan.Hooks {
-		v.dispatch[h] = map[netip.Addr][]xtables.Rule{}
-		for _, rule := range v.chains(h)[hooks[h].chain] {
-			addr := rule.Source()
-			v.dispatch[h][addr] = append(v.dispatch[h][addr], rule)
-		}
+		var branched bool
+		v.dispatch[h], branched = hooks[h].readDispatch(v.chains(h))
+		v.branched = v.branched || branched
 	}
 	return v, v.readDormant()
 }
@@ -81,7 +80,7 @@ func (v *view) Intact(s backend.Stamp) bool {
 		}
 	}
 	for name, rules := range v.dump.NAT {
-		if len(rules) == 0 && (strings.HasPrefix(name, sharedPrefix) || strings.HasPrefix(name, names.ChainPrefix)) {
+		if len(rules) == 0 && (strings.HasPrefix(name, sharedPrefix) || strings.HasPrefix(name, branchPrefix) || strings.HasPrefix(name, names.ChainPrefix)) {
 			return false
 		}
 	}
@@ -128,7 +127,7 @@ func (v *view) programFaults(h plan.Hook, top *plan.Chain, missing backend.Missi
 	faults, compared := v.faults[top.Hash]
 	if !compared {
 		want := xtables.Chains{}
-		renderShared(want, top, missing)
+		renderShared(want, top, missing, nil)
 		for name, rules := range want {
 			faults = append(faults, chainFaults(v.chains(h), name, rules)...)
 		}

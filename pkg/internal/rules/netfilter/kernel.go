@@ -3,9 +3,11 @@
 package netfilter
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"slices"
 	"sync"
 
@@ -58,10 +60,29 @@ func (k *kernel) Refresh() {
 }
 
 func (k *kernel) ForgetFlows(match func(conntrack.Flow) bool) {
+	k.forget(func() error {
+		_, err := conntrack.Delete(&k.flowConn, match)
+		return err
+	})
+}
+
+func (k *kernel) ForgetAddresses(addrs []netip.Addr) {
+	probes := k.access.Probes
+	if probes.FlowFilters == nil {
+		// A caller that may make no namespace leaves the proof to another.
+		if proven, err := conntrack.ProveFilters(); !errors.Is(err, os.ErrPermission) {
+			probes.FlowFilters = &proven
+		}
+	}
+	filters := *cmp.Or(probes.FlowFilters, &conntrack.Filters{})
+	k.forget(func() error { return conntrack.Forget(&k.flowConn, addrs, filters) })
+}
+
+func (k *kernel) forget(deleteFlows func() error) {
 	k.flows.Wait()
 	k.flows.Go(func() {
 		// doctor reports a kernel that cannot delete them at all.
-		if _, err := conntrack.Delete(&k.flowConn, match); err != nil && !errors.Is(err, conntrack.ErrUnsupported) {
+		if err := deleteFlows(); err != nil && !errors.Is(err, conntrack.ErrUnsupported) {
 			k.access.Warn("flows are left to time out", err)
 		}
 	})

@@ -3,9 +3,11 @@ package netfilter
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"slices"
 
+	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/iptables"
 	"ip-masq/pkg/internal/rules/nftables"
@@ -23,6 +25,11 @@ type table struct {
 func (t table) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
 	delete(t.kernel.views, t.set)
 	return t.Table.Add(e, s)
+}
+
+func (t table) Remove(key names.Key, addrs []netip.Addr, s backend.Stamp) (backend.Stamp, error) {
+	delete(t.kernel.views, t.set)
+	return t.Table.Remove(key, addrs, s)
 }
 
 func (t table) Read() (backend.View, error) {
@@ -55,6 +62,10 @@ type nativeTable struct{ kernel *kernel }
 
 func (t nativeTable) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
 	return nftables.Table{Conn: &t.kernel.conn}.Add(e, s)
+}
+
+func (t nativeTable) Remove(key names.Key, addrs []netip.Addr, s backend.Stamp) (backend.Stamp, error) {
+	return nftables.Table{Conn: &t.kernel.conn}.Remove(key, addrs, s)
 }
 
 func (t nativeTable) Read() (backend.View, error) { return nftables.Table{Conn: &t.kernel.conn}.Read() }
@@ -120,6 +131,15 @@ func (t xTable) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
 	// What was saved earlier may be older than what closes the fast path.
 	tool.Forget()
 	return iptables.Table{Tool: tool, Conn: &t.kernel.conn}.Add(e, s)
+}
+
+func (t xTable) Remove(key names.Key, addrs []netip.Addr, s backend.Stamp) (backend.Stamp, error) {
+	if t.set.Backend == backend.IPTablesLegacy {
+		// It can only replace its whole table.
+		return s, backend.ErrReadFirst
+	}
+	t.kernel.tools.Forget()
+	return iptables.RemoveInNFTables(&t.kernel.conn, key, addrs, s)
 }
 
 func (t xTable) Read() (backend.View, error) {

@@ -31,14 +31,17 @@ func (t Table) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
 	if e == nil {
 		return s, nil
 	}
+	if e.Hooks()&^s.Hooks() != 0 {
+		return s, backend.ErrReadFirst
+	}
+	b := addition{Batch: nft.Batch{Table: Ours()}, conn: t.Conn, met: map[string]bool{}}
 	for _, a := range e.Addresses {
 		for _, chain := range a.Program {
-			if chain != nil && !t.hasRules(chainName(chain), len(chain.Rules)) {
+			if !b.addProgram(chain) {
 				return s, backend.ErrReadFirst
 			}
 		}
 	}
-	b := nft.Batch{Table: Ours()}
 	for _, p := range elementsOf(e) {
 		b.AddElements(p.set, []nft.Element{p.Element})
 	}
@@ -48,6 +51,48 @@ func (t Table) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
 	}
 	s.Last = e.Addresses[0].Addr
 	return s, nil
+}
+
+// addition is a batch that adds to the table what it lacks.
+type addition struct {
+	nft.Batch
+	conn *nfnetlink.Conn
+	met  map[string]bool
+}
+
+// addProgram takes a chain that is there to have all that it leads to, since
+// the kernel lets none of that go. It is false for one that has been damaged.
+func (b *addition) addProgram(c *plan.Chain) bool {
+	if c == nil || b.met[chainName(c)] {
+		return true
+	}
+	name := chainName(c)
+	b.met[name] = true
+	if has, err := Ours().HasChain(b.conn, name); has || err != nil {
+		return len(Ours().Targets(b.conn, name)) == len(c.Rules)
+	}
+	for _, r := range c.Rules {
+		if !b.addRanges(r.ToSet) || !b.addProgram(r.Chain) {
+			return false
+		}
+	}
+	b.AddChain(name)
+	b.AddRules(name, chainRules(c))
+	return true
+}
+
+func (b *addition) addRanges(s *plan.Set) bool {
+	if s == nil || b.met[setName(s)] {
+		return true
+	}
+	name := setName(s)
+	b.met[name] = true
+	has, err := Ours().HasSet(b.conn, name)
+	if !has {
+		b.AddSet(rangeSet(name, s.Family))
+		b.AddElements(name, intervalElements(s))
+	}
+	return err == nil
 }
 
 // holds checks the stamp. What cannot be read counts as gone.

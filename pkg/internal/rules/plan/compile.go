@@ -14,8 +14,8 @@ type Target struct {
 	Layout  Layout
 	// Random says whether the kernel can choose source ports fully at random.
 	Random bool
-	// SplitHooks is set where a commit can fall between a packet's visits to
-	// the early and the late hook. The late one then decides afresh, so that
+	// SplitHooks is set if a commit that matters can fall between a packet's visits
+	// to the early and the late hook. The late one then decides afresh, so that
 	// the packet gets the old verdict or the new, never a blend.
 	SplitHooks bool
 	// Variant sets apart chains that a back end renders in different ways.

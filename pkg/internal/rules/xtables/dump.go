@@ -109,13 +109,19 @@ func (r Rule) Target() string {
 
 // Source returns the rule's -s, if that is a single address.
 func (r Rule) Source() netip.Addr {
+	if prefix := r.SourceRange(); prefix.IsSingleIP() {
+		return prefix.Addr()
+	}
+	return netip.Addr{}
+}
+
+// SourceRange returns the rule's -s, or the zero value.
+func (r Rule) SourceRange() netip.Prefix {
 	// iptables lists it first, so that the rest need not be split.
 	source, first := strings.CutPrefix(string(r), "-s ")
 	if source, _, _ = strings.Cut(source, " "); !first {
 		source = r.Value("-s")
 	}
-	if prefix, err := netip.ParsePrefix(source); err == nil && prefix.IsSingleIP() {
-		return prefix.Addr()
-	}
-	return netip.Addr{}
+	prefix, _ := netip.ParsePrefix(source)
+	return prefix
 }

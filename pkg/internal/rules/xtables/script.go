@@ -14,6 +14,9 @@ type Script struct {
 // Reset creates a chain, or empties it if it exists.
 func (s *Script) Reset(chain string) { fmt.Fprintf(&s.declared, ":%s - [0:0]\n", chain) }
 
+// Create makes a chain, and fails the script if it exists.
+func (s *Script) Create(chain string) { fmt.Fprintf(&s.declared, "-N %s\n", chain) }
+
 // Do adds a command such as -A, -I or -D.
 func (s *Script) Do(command, chain string, rule Rule) {
 	fmt.Fprintf(&s.commands, "%s %s %s\n", command, chain, rule)

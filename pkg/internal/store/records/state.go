@@ -31,6 +31,8 @@ type State struct {
 	OlderFlows []netip.Addr `json:"olderFlows,omitempty"`
 	// ReplayDue is set from a loss of our rules until the wrapper's plugins have theirs back too.
 	ReplayDue bool `json:"replayDue,omitempty"`
+	// Landmarks are from when those plugins were last seen to have all their rules.
+	Landmarks []backend.Landmark `json:"landmarks,omitempty"`
 	// Paths is nil unless the node has gateways or an snat entry with an interface.
 	Paths *egress.Layout `json:"paths,omitempty"`
 
@@ -46,13 +48,17 @@ type State struct {
 type Network struct {
 	Name  string    `json:"name"`
 	Swept time.Time `json:"swept,omitzero"`
+	// RollCalled is when an ADD last found that a sweep would remove nothing.
+	RollCalled time.Time `json:"rollCalled,omitzero"`
+	// AllRecorded is set if the last sweep left no rules of ours without a live record.
+	AllRecorded bool `json:"allRecorded,omitempty"`
 	// LeaseDir is the store that held the lease of a container being added.
 	LeaseDir string         `json:"leaseDir,omitempty"`
 	Subnets  []netip.Prefix `json:"subnets,omitempty"`
 	// Veths is set once the network is known to give its containers veths.
 	Veths bool `json:"veths,omitempty"`
 	// Watched holds addresses that a host port may lead to although no record
-	// says so. An ADD that gets one of them sweeps.
+	// says so. An ADD that gets one of them looks.
 	Watched []netip.Addr `json:"watched,omitempty"`
 }
 
@@ -126,7 +132,7 @@ func (s *State) Network(name string) *Network {
 // Watch adds addresses to Watched. Past a few, one sweep is cheaper than the list.
 func (n *Network) Watch(addrs []netip.Addr) {
 	const most = 64
-	n.Watched = append(n.Watched, addrs...)
+	n.Watched = append(slices.DeleteFunc(n.Watched, func(addr netip.Addr) bool { return slices.Contains(addrs, addr) }), addrs...)
 	if len(n.Watched) > most {
 		n.Swept, n.Watched = time.Time{}, nil
 	}

@@ -190,7 +190,7 @@ func (s Store) Remove(all ...Removal) error {
 
 // Tidy removes what a killed writer or a deleted record left behind.
 func (s Store) Tidy() error {
-	errs := []error{removeFile(s.mappingPath() + tempSuffix), s.tidyIndex(), s.tidyCalls()}
+	errs := []error{removeFile(s.mappingPath() + tempSuffix), removeFile(s.portsPath() + tempSuffix), s.tidyIndex(), s.tidyCalls()}
 	files, _ := os.ReadDir(s.recordDir())
 	for _, file := range files {
 		if strings.HasSuffix(file.Name(), tempSuffix) {

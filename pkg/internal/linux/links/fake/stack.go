@@ -97,3 +97,6 @@ func (s *Stack) Answering(addrs []netip.Addr) map[netip.Addr]bool {
 
 // ForgetNeighbour implements links.Stack.
 func (s *Stack) ForgetNeighbour(netip.Addr) {}
+
+// AnyGone implements links.Stack.
+func (s *Stack) AnyGone(some []links.Link) bool { return slices.ContainsFunc(some, s.Gone) }

@@ -59,6 +59,11 @@ func (k *Kernel) ForgetFlows(match func(conntrack.Flow) bool) {
 	k.Flows = slices.DeleteFunc(k.Flows, match)
 }
 
+// ForgetAddresses implements backend.Kernel.
+func (k *Kernel) ForgetAddresses(addrs []netip.Addr) {
+	k.ForgetFlows(func(f conntrack.Flow) bool { return slices.ContainsFunc(addrs, f.Involves) })
+}
+
 // AwaitFlows implements backend.Kernel.
 func (k *Kernel) AwaitFlows() {}
 
@@ -73,6 +78,14 @@ type others struct{ kernel *Kernel }
 func (o others) Read() (backend.Traces, []error) {
 	return backend.Traces{Claims: slices.Clone(o.kernel.Claims)}, nil
 }
+
+func (o others) Glance(*backend.PortCache, string) ([]backend.Claim, error) {
+	return slices.Clone(o.kernel.Claims), nil
+}
+
+func (others) Landmarks() []backend.Landmark { return nil }
+
+func (others) Unmoved([]backend.Landmark) bool { return false }
 
 func (others) Unparsed() []error { return nil }
 

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
+	"slices"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/rules/backend"
@@ -85,6 +86,17 @@ func (t *Table) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
 		next.Rules[a.Addr], s.Last = rulesOf(e, a), a.Addr
 	}
 	return s, t.commit(next)
+}
+
+// Remove implements backend.Table.
+func (t *Table) Remove(key names.Key, addrs []netip.Addr, s backend.Stamp) (backend.Stamp, error) {
+	next := Contents{Rules: maps.Clone(t.Rules), Epoch: backend.NewEpoch()}
+	maps.DeleteFunc(next.Rules, func(addr netip.Addr, r Rules) bool { return r.Key == key && slices.Contains(addrs, addr) })
+	hasMore := slices.ContainsFunc(slices.Collect(maps.Values(next.Rules)), func(r Rules) bool { return r.Key == key })
+	if !t.holds(s) || t.Displaced || len(t.Faults) > 0 || hasMore || len(next.Rules) == 0 || len(next.Rules) == len(t.Rules) {
+		return s, backend.ErrReadFirst
+	}
+	return backend.Stamp{RuleSet: t.set, Epoch: next.Epoch}, t.commit(next)
 }
 
 func (t *Table) commit(next Contents) error {

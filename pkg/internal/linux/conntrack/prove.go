@@ -1,0 +1,81 @@
+package conntrack
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"ip-masq/pkg/internal/linux/netns"
+	"ip-masq/pkg/internal/linux/nfnetlink"
+)
+
+// ProveFilters tries them on entries of its own, in a namespace of its own. Old
+// kernels ignore a filter, and many invert one on IPv6: a flush would then end
+// everyone else's connections.
+func ProveFilters() (proven Filters, err error) {
+	err = netns.DoInScratch(func() error {
+		var conn nfnetlink.Conn
+		defer conn.Close()
+		var errs [2]error
+		proven.IPv4, errs[0] = prove(&conn, netip.MustParseAddr("192.0.2.1"))
+		proven.IPv6, errs[1] = prove(&conn, netip.MustParseAddr("2001:db8::1"))
+		return errors.Join(errs[:]...)
+	})
+	return proven, err
+}
+
+func prove(conn *nfnetlink.Conn, own netip.Addr) (Filtering, error) {
+	peer, stranger := own.Next(), own.Next().Next()
+	outbound, inbound, others := trial{own, peer}, trial{peer, own}, trial{stranger, peer}
+	create := func() error {
+		for _, t := range []trial{outbound, inbound, others} {
+			if err := t.create(conn); err != nil && !errors.Is(err, unix.EEXIST) {
+				return fmt.Errorf("making a conntrack entry: %w", err)
+			}
+		}
+		return nil
+	}
+	if err := create(); err != nil {
+		return Unfiltered, err
+	}
+	flushes := Forget(conn, []netip.Addr{own}, Filters{FiltersFlushes, FiltersFlushes}) == nil
+	if flushes && others.find(conn) == nil && errors.Is(outbound.find(conn), unix.ENOENT) && errors.Is(inbound.find(conn), unix.ENOENT) {
+		return FiltersFlushes, nil
+	}
+	listsOnly := func(direction uint16, want trial) bool {
+		var clients []netip.Addr
+		err := dump(conn, bySource(msgGet, direction, own), func(m nfnetlink.Message) { clients = append(clients, decode(m.Attrs).Original.Source.Addr()) })
+		return err == nil && slices.Equal(clients, []netip.Addr{want.client})
+	}
+	if err := create(); err != nil || !listsOnly(attrOriginal, outbound) || !listsOnly(attrReply, inbound) {
+		return Unfiltered, err
+	}
+	return FiltersListings, nil
+}
+
+// trial is a UDP flow that no packet belongs to.
+type trial struct{ client, server netip.Addr }
+
+func (t trial) tuple(direction uint16) nfnetlink.Attrs {
+	from, to, fromPort, toPort := t.client, t.server, []byte{9, 0}, []byte{0, 9}
+	if direction == attrReply {
+		from, to, fromPort, toPort = to, from, toPort, fromPort
+	}
+	udp := nfnetlink.Attrs{}.Put(protoNumber, []byte{unix.IPPROTO_UDP}).Put(protoSourcePort, fromPort).Put(protoDestinationPort, toPort)
+	return nfnetlink.Attrs{}.Nest(direction, addresses(from, to).Nest(tupleProto, udp))
+}
+
+func (t trial) create(conn *nfnetlink.Conn) error {
+	const seconds = 60
+	return conn.Do(nfnetlink.Message{
+		Type: msgNew, Flags: unix.NLM_F_CREATE | unix.NLM_F_EXCL, Family: familyOf(t.client),
+		Attrs: append(t.tuple(attrOriginal), t.tuple(attrReply)...).PutUint32(attrTimeout, seconds),
+	}, nil)
+}
+
+func (t trial) find(conn *nfnetlink.Conn) error {
+	return conn.Do(nfnetlink.Message{Type: msgGet, Family: familyOf(t.client), Attrs: t.tuple(attrOriginal)}, nil)
+}

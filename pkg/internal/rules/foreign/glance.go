@@ -1,0 +1,103 @@
+package foreign
+
+import (
+	"errors"
+	"slices"
+
+	"ip-masq/pkg/internal/linux/nft"
+	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/rules/iptables"
+)
+
+const portsChain = "CNI-HOSTPORT-DNAT"
+
+var errUnclear = errors.New("a rule of portmap's has a form that only iptables can read")
+
+// glance is one reading of iptables-nft's tables by netlink.
+type glance struct {
+	*Plugins
+	before, after backend.PortCache
+	fresh         string
+}
+
+// Glance implements backend.Others.
+func (p *Plugins) Glance(cache *backend.PortCache, fresh string) ([]backend.Claim, error) {
+	g := glance{Plugins: p, before: *cache, fresh: fresh}
+	g.after.Chains = make(map[backend.ChainVersion][]backend.Forward, len(cache.Chains)+1)
+	traces := backend.Traces{Claims: make([]backend.Claim, 0, len(cache.Chains)+1)}
+	for _, set := range backend.RuleSets() {
+		read := p.readIPTables
+		switch set.Backend {
+		case backend.NFTables:
+			read = p.readNFTables
+		case backend.IPTablesNFT:
+			read = g.read
+		}
+		if err := read(set, &traces); err != nil {
+			return nil, err
+		}
+	}
+	cache.Chains, cache.Changed = g.after.Chains, g.after.Changed || len(g.after.Chains) != len(g.before.Chains)
+	return traces.Claims, nil
+}
+
+func (g *glance) read(set backend.RuleSet, into *backend.Traces) error {
+	nat := iptables.InNFTables(set.Family, "nat")
+	table, chains, err := nat.Census(g.Conn)
+	if err != nil {
+		return err
+	}
+	hasBridge := false
+	for _, chain := range chains {
+		switch pluginOf(chain.Name) {
+		case backend.Bridge:
+			hasBridge = true
+		case backend.Portmap:
+			forwards, err := g.forwards(nat, chain.Name, backend.ChainVersion{TableHandle: table.Handle, ChainHandle: chain.Handle, Uses: uint64(chain.Uses)})
+			if err != nil {
+				return err
+			}
+			for _, f := range forwards {
+				into.Claims = append(into.Claims, backend.Claim{Plugin: backend.Portmap, RuleSet: set, Object: chain.Name, Addr: f.To, Port: f.Port})
+			}
+		}
+	}
+	if !hasBridge {
+		return nil
+	}
+	jumps, err := nat.Rules(g.Conn, "POSTROUTING")
+	for _, jump := range jumps {
+		if gist := jump.Gist(); pluginOf(gist.Next) == backend.Bridge {
+			into.Claims = append(into.Claims, backend.Claim{Plugin: backend.Bridge, RuleSet: set, Object: gist.Next, Addr: gist.Source.Addr()})
+		}
+	}
+	return err
+}
+
+func (g *glance) forwards(nat nft.TableID, chain string, version backend.ChainVersion) ([]backend.Forward, error) {
+	cached := g.before.Chains[version]
+	if len(cached) > 0 && chain != g.fresh {
+		g.after.Chains[version] = cached
+		return cached, nil
+	}
+	rules, err := nat.Rules(g.Conn, chain)
+	var found []backend.Forward
+	for _, rule := range rules {
+		switch gist := rule.Gist(); {
+		case gist.Next != "":
+		case !gist.To.IsValid() || gist.Port == 0 || gist.Protocol == 0:
+			return nil, errUnclear
+		default:
+			found = append(found, backend.Forward{To: gist.To.Addr(), Port: portOf(gist)})
+		}
+	}
+	// Before Linux 4.16 a table has no handle.
+	if len(found) > 0 && version.TableHandle != 0 {
+		g.after.Chains[version], g.after.Changed = found, g.after.Changed || !slices.Equal(found, cached)
+	}
+	return found, err
+}
+
+func portOf(g nft.Gist) backend.HostPort {
+	return backend.HostPort{Protocol: g.Protocol, Addr: g.Destination.Addr(), Port: g.Port, ContainerPort: g.To.Port()}
+}
