@@ -55,7 +55,8 @@ func TestOnlyAChangeThatCouldBlendMakesTheLateHookDecideAfresh(t *testing.T) {
 		f.writePolicy(step.policy)
 		f.sync()
 		f.run(fmt.Sprint("new", i))
-		f.Expect(f.program(2) != f.program(3+i)).To(Equal(step.afresh), step.policy)
+		differsFromANewContainer := f.program(2) != f.program(3+i)
+		f.Expect(differsFromANewContainer).To(Equal(step.afresh), step.policy)
 		f.Expect(f.check("a")).To(Succeed())
 	}
 }
