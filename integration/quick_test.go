@@ -219,7 +219,10 @@ var _ = Describe("DEL beside a crowded conntrack table", func() {
 	DescribeTable("ends the flows from and to its container in both families, and no others", slow, func(proven string) {
 		node, network := newNode(lab.Nftables), pods(lab.Nftables, exempting)
 		web, db, busy := must(node.RunContainer("web", network)), must(node.RunContainer("db", network)), must(node.RunContainer("busy", network))
-		Expect(node.Sysctl("netfilter/nf_conntrack_udp_timeout", "300")).To(Succeed())
+		// The entry of a connection that was reset would last only 10 s.
+		for _, timeout := range []string{"udp_timeout", "tcp_timeout_close"} {
+			Expect(node.Sysctl("netfilter/nf_conntrack_"+timeout, "300")).To(Succeed())
+		}
 		Expect(busy.Do(func() error {
 			conn, err := net.ListenUDP("udp4", nil)
 			for port := 1; port <= 21000 && err == nil; port++ {
