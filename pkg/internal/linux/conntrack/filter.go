@@ -57,26 +57,22 @@ func crowded() bool {
 // Forget deletes every flow from or to the addresses.
 func Forget(conn *nfnetlink.Conn, addrs []netip.Addr, proven Filters) error {
 	involved := func(f Flow) bool { return slices.ContainsFunc(addrs, f.Involves) }
-	isCrowded := crowded()
 	var listings []nfnetlink.Message
+	var unfiltered []netip.Addr
 	for _, addr := range addrs {
-		for _, direction := range []uint16{attrOriginal, attrReply} {
-			switch filtering := proven.of(addr); {
-			case filtering == FiltersFlushes:
-				if err := conn.Do(bySource(msgDelete, direction, addr), nil); err != nil {
-					return fmt.Errorf("flushing the conntrack entries of %s: %w", addr, err)
-				}
-			case filtering == FiltersListings && isCrowded:
-				listings = append(listings, bySource(msgGet, direction, addr))
-			default:
-				whole := nfnetlink.Message{Type: msgGet, Family: familyOf(addr)}
-				if i := slices.IndexFunc(listings, func(m nfnetlink.Message) bool { return m.Attrs == nil }); i < 0 {
-					listings = append(listings, whole)
-				} else if listings[i].Family != whole.Family {
-					listings[i].Family = unix.AF_UNSPEC
-				}
+		switch filtering := proven.of(addr); {
+		case filtering == FiltersFlushes:
+			if err := flush(conn, addr); err != nil {
+				return err
 			}
+		case filtering == FiltersListings && crowded():
+			listings = append(listings, bySource(msgGet, attrOriginal, addr), bySource(msgGet, attrReply, addr))
+		default:
+			unfiltered = append(unfiltered, addr)
 		}
+	}
+	if len(unfiltered) > 0 {
+		listings = append(listings, wholeListing(unfiltered))
 	}
 	for _, listing := range listings {
 		if _, err := deleteListed(conn, listing, involved); err != nil {
@@ -84,6 +80,24 @@ func Forget(conn *nfnetlink.Conn, addrs []netip.Addr, proven Filters) error {
 		}
 	}
 	return nil
+}
+
+// flush is safe only where ProveFilters has found it so.
+func flush(conn *nfnetlink.Conn, addr netip.Addr) error {
+	for _, direction := range []uint16{attrOriginal, attrReply} {
+		if err := conn.Do(bySource(msgDelete, direction, addr), nil); err != nil {
+			return fmt.Errorf("flushing the conntrack entries of %s: %w", addr, err)
+		}
+	}
+	return nil
+}
+
+// wholeListing asks for every entry in the addresses' families.
+func wholeListing(addrs []netip.Addr) nfnetlink.Message {
+	if slices.ContainsFunc(addrs, netip.Addr.Is4) && slices.ContainsFunc(addrs, netip.Addr.Is6) {
+		return nfnetlink.Message{Type: msgGet}
+	}
+	return nfnetlink.Message{Type: msgGet, Family: familyOf(addrs[0])}
 }
 
 func familyOf(addr netip.Addr) uint8 {

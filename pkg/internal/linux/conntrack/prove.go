@@ -41,8 +41,7 @@ func prove(conn *nfnetlink.Conn, own netip.Addr) (Filtering, error) {
 	if err := create(); err != nil {
 		return Unfiltered, err
 	}
-	flushes := Forget(conn, []netip.Addr{own}, Filters{FiltersFlushes, FiltersFlushes}) == nil
-	if flushes && others.find(conn) == nil && errors.Is(outbound.find(conn), unix.ENOENT) && errors.Is(inbound.find(conn), unix.ENOENT) {
+	if flush(conn, own) == nil && others.find(conn) == nil && errors.Is(outbound.find(conn), unix.ENOENT) && errors.Is(inbound.find(conn), unix.ENOENT) {
 		return FiltersFlushes, nil
 	}
 	listsOnly := func(direction uint16, want trial) bool {

@@ -25,8 +25,8 @@ type Chain struct {
 	Hook
 	// Drops is set if the chain's policy is to drop what its rules leave undecided.
 	Drops bool
-	// Uses counts the chain's rules and the references to it together.
-	Uses int
+	// uses counts the chain's rules and the references to it together.
+	uses int
 }
 
 func decodeChain(family uint8, a attrs) Chain {
@@ -41,7 +41,7 @@ func decodeChain(family uint8, a attrs) Chain {
 			Device:   hook.Get(unix.NFTA_HOOK_DEV).Text(),
 		},
 		Drops: policy != nil && policy.Uint() == Drop,
-		Uses:  int(a.Get(unix.NFTA_CHAIN_USE).Uint()),
+		uses:  int(a.Get(unix.NFTA_CHAIN_USE).Uint()),
 	}
 }
 
@@ -70,7 +70,7 @@ func (t TableID) References(conn *nfnetlink.Conn, name string) int {
 	if err != nil || rules == 0 {
 		return 0
 	}
-	return chain.Uses - rules
+	return chain.uses - rules
 }
 
 // DescribeChains lists the table's chains with their hooks.

@@ -27,7 +27,7 @@ type Forward struct {
 	Port HostPort
 }
 
-// AppendLines writes one line for each port. JSON would take a tenth of an ADD to read.
+// AppendLines writes one line for each port.
 func (c *PortCache) AppendLines(text []byte) []byte {
 	for v, forwards := range c.Chains {
 		for _, f := range forwards {

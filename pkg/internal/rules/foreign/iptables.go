@@ -36,7 +36,7 @@ func pluginOf(chain string) backend.Plugin {
 	const nameLen = 28
 	isHash := func(prefix string) bool {
 		hash, found := strings.CutPrefix(chain, prefix)
-		return found && len(chain) == nameLen && strings.TrimLeft(hash, "0123456789abcdef") == ""
+		return found && len(chain) == nameLen && strings.Trim(hash, "0123456789abcdef") == ""
 	}
 	switch {
 	case isHash("CNI-"):

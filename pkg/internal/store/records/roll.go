@@ -66,7 +66,7 @@ func skimAll(dir *os.File, files []string) []*Record {
 	return all
 }
 
-// readAt makes three system calls, where os.ReadFile makes ten.
+// readAt makes three system calls, which is fewer than os.ReadFile.
 func readAt(dir *os.File, name string, buffer []byte) []byte {
 	fd, err := unix.Openat(int(dir.Fd()), name, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
