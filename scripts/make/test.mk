@@ -33,9 +33,9 @@ test-integration: build plugins released test-packages
 	$(TEST_SUDO) .cache/bin/ginkgo --procs=$(TEST_PROCS) --randomize-all --fail-on-empty --silence-skips --timeout=25m \
 		$(TEST_FLAGS) integration/integration.test
 
-# The binary that the upgrade specs start from.
+# The binaries that the upgrade specs start from.
 released:
-	scripts/build-released $$(cat integration/released-commit)
+	set -e; for commit in $$(cut -d' ' -f2 integration/releases); do scripts/build-released $$commit; done
 
 test-packages:
 	scripts/need-packages ip:iproute2 iptables:iptables nft:nftables conntrack:conntrack flock:util-linux
