@@ -10,6 +10,8 @@ import (
 // Network is what a list says of how its containers are joined to the node.
 type Network struct {
 	Name, Path string
+	// Main is the type of the plugin that gives a container its address, or "".
+	Main string
 	// Store is "" unless the addresses come from host-local.
 	Store hostlocal.Store
 	// Subnets and Routes are those that an ADD's result would hold, as far as files tell.
@@ -47,6 +49,7 @@ func (l List) Network() Network {
 	return Network{
 		Name:     l.Name(),
 		Path:     l.Path,
+		Main:     main.Type(),
 		Store:    ipam.Store(l.Name()),
 		Subnets:  append(flannel.subnets, ipam.Subnets()...),
 		Routes:   append(flannel.cluster, ipam.Routes()...),

@@ -26,6 +26,10 @@ type Installer struct {
 	DryRun, Force   bool
 	// Watched says that sync --watch follows, and looks after the rules of recorded containers.
 	Watched bool
+	// PlainEntry writes a new entry with no settings, as 0.2.0 did.
+	PlainEntry bool
+	// KeepCopy keeps a copy with our entry ahead of a conflist that its owner may write again.
+	KeepCopy bool
 
 	Binary *Binary
 	Layout conflist.Layout
