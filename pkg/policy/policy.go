@@ -11,7 +11,13 @@ type Policy struct {
 	// Masquerade is the verdict for flows that match no list; false yields.
 	Masquerade bool
 	// MasqueradeOrigin is where Masquerade was set; zero for the default.
-	MasqueradeOrigin  Origin
+	MasqueradeOrigin Origin
+	// Auto is set by masquerade: auto. Masquerade is then the opposite of Served.
+	Auto bool
+	// Served leaves all that no list or snat entry names to another program, which masquerades the network.
+	Served bool
+	// Pods holds the cluster's pod ranges, where they are part of the built-in layer.
+	Pods              []Range
 	MasqLinkLocal     bool
 	MasqLinkLocalIPv6 bool
 	EnableIPv6        bool

@@ -52,6 +52,19 @@ type ClusterRanges struct {
 	// ID is a digest of the rest.
 	ID          string
 	Pods, Nodes []netip.Prefix
+
+	pods []policy.Range
+}
+
+// podList gives the same slice each time, so that it is flattened once.
+func (c *ClusterRanges) podList() []policy.Range {
+	if c == nil {
+		return nil
+	}
+	if c.pods == nil {
+		c.pods = c.inRanges([]policy.Range{{Prefix: podsStandIn}}, nil)
+	}
+	return c.pods
 }
 
 func (c *ClusterRanges) of(standIn netip.Prefix) []netip.Prefix {

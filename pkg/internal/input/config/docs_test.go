@@ -84,7 +84,7 @@ func TestSchemaAndReferenceHaveTheCodesValues(t *testing.T) {
 		}
 		// The code's own list of words is in its remedy.
 		if words := property.Get("enum"); words.Exists() {
-			all := captures(`"([\w-]+)"`, words.Raw)
+			all := captures(`([\w-]+)`, words.Raw)
 			_, _, err := load(fmt.Sprintf(`{%s: "?"}`, key.Raw))
 			g.Expect(err).To(HaveField("Remedy", "use "+strings.Join(all[:len(all)-1], ", ")+" or "+all[len(all)-1]))
 			for _, word := range words.Array() {

@@ -14,7 +14,7 @@ import (
 
 // ParserRevision is part of each stored revision's name. Raise it whenever the
 // same input comes to be read differently, so that stored results are not reused.
-const ParserRevision = 5
+const ParserRevision = 6
 
 const (
 	keyKeep        = "nonMasqueradeCIDRs"
@@ -30,7 +30,7 @@ const (
 var (
 	topKeys = []string{
 		keyKeep, keyMasquerade, "masquerade", "masqLinkLocal", "masqLinkLocalIPv6", "enableIPv6",
-		"randomFully", "toPorts", "snat", "masqueradeInterfaces", "dropInvalid", "workloads",
+		"randomFully", "toPorts", "snat", "masqueradeInterfaces", "dropInvalid", "guardAddresses", "workloads",
 		"allowRequests", keyGateways, "gatewayPort", "gatewayMark", keyConfigPaths, "backend", "comments", "yieldMark", "sweep",
 		"resyncInterval", "cidrLimit", "dataDir", "logFile", "logLevel", "flowLog", "flowLogMiB",
 	}
@@ -64,10 +64,7 @@ func (r *reader) readSetting(name string, f field) error {
 	case keyMasquerade:
 		return r.readRanges(f, &s.Lists.Masquerade)
 	case "masquerade":
-		if !f.null() {
-			s.MasqueradeOrigin = r.At(f.keyNode)
-		}
-		return readValue(r, f, &s.Masquerade, parseBool)
+		return r.readMasquerade(f)
 	case "masqLinkLocal":
 		return r.readSwitch(f, &s.MasqLinkLocal)
 	case "masqLinkLocalIPv6":
@@ -89,6 +86,8 @@ func (r *reader) readSetting(name string, f field) error {
 		})
 	case "dropInvalid":
 		return readValue(r, f, &s.DropInvalid, parseBool)
+	case "guardAddresses":
+		return readValue(r, f, &s.Guard, parseGuard)
 	case "workloads":
 		return r.eachItem(f, r.readWorkload)
 	case "allowRequests":
@@ -123,6 +122,16 @@ func (r *reader) readSetting(name string, f field) error {
 		return readValue(r, f, &s.GatewayMark, parseGatewayMark)
 	}
 	return nil // cidrLimit, which only ip-masq-agent needs
+}
+
+func (r *reader) readMasquerade(f field) error {
+	var said Option[string]
+	err := readValue(r, f, &said, parseAutoOrBool)
+	if said.Set {
+		s := &r.source
+		s.Masquerade, s.MasqueradeAuto, s.MasqueradeOrigin = some(said.Value != "false"), said.Value == auto, r.At(f.keyNode)
+	}
+	return err
 }
 
 // readSwitch reads a setting that is true if any source says so.

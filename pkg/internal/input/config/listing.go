@@ -43,7 +43,7 @@ func Values(entry, files *Source, wrapped bool) []Value {
 	}
 	p, show := s.Base, strconv.FormatBool
 	l.lists("", p.Network)
-	l.single("masquerade", show(p.Masquerade), entry.Masquerade.Set, files.Masquerade.Set)
+	l.single("masquerade", showMasquerade(p), entry.Masquerade.Set, files.Masquerade.Set)
 	l.single("masqLinkLocal", show(p.MasqLinkLocal), entry.MasqLinkLocal.Set, files.MasqLinkLocal.Set && !entry.MasqLinkLocal.Value)
 	l.single("masqLinkLocalIPv6", show(p.MasqLinkLocalIPv6), entry.MasqLinkLocalIPv6.Set, files.MasqLinkLocalIPv6.Set && !entry.MasqLinkLocalIPv6.Value)
 	l.single("enableIPv6", show(p.EnableIPv6), entry.EnableIPv6.Set, files.EnableIPv6.Set)
@@ -52,6 +52,7 @@ func Values(entry, files *Source, wrapped bool) []Value {
 	l.snat("", p.SNAT)
 	l.joined("masqueradeInterfaces", entry.Interfaces, files.Interfaces)
 	l.single("dropInvalid", show(p.DropInvalid), entry.DropInvalid.Set, files.DropInvalid.Set)
+	l.single("guardAddresses", string(s.Guard), entry.Guard.Set, files.Guard.Set)
 	for i, w := range s.Workloads {
 		l.workload(fmt.Sprintf("workloads[%d].", i), w, i < len(entry.Workloads))
 	}
@@ -223,6 +224,13 @@ func showPorts(ranges []policy.PortRange) string {
 		}
 	}
 	return showList(items)
+}
+
+func showMasquerade(p policy.Policy) string {
+	if p.Auto {
+		return auto
+	}
+	return strconv.FormatBool(p.Masquerade)
 }
 
 func showRandom(r policy.Random) string {

@@ -30,6 +30,9 @@ type Container struct {
 	// Static is set if an annotation says that the pod is a static one.
 	Static bool `json:"static,omitempty"`
 
+	// Served is set if, under masquerade: auto, another program masquerades the container's network.
+	Served bool `json:"served,omitempty"`
+
 	// The rest is what the cluster said, as far as the policy needs it.
 	Labels   Labels `json:"labels,omitempty"`
 	RangesID string `json:"ranges,omitempty"`

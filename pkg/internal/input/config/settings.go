@@ -27,6 +27,7 @@ const (
 type Settings struct {
 	// Backend and Comments hold the documented words; "auto" by default.
 	Backend, Comments string
+	Guard             Guard
 	Sweep             bool
 	ResyncInterval    time.Duration
 	LogFile           string
@@ -43,6 +44,10 @@ type Settings struct {
 	AllowRequests Allowance
 	Egress        egress.Settings
 
+	// NamesExemptions is set by a top-level nonMasqueradeCIDRs, even with no items.
+	NamesExemptions bool
+	// NamesDropInvalid is set if dropInvalid is written, and not just the default.
+	NamesDropInvalid bool
 	// NamesCluster is set if a list has kubernetes-pods or kubernetes-nodes. Its
 	// ranges are then fit for use only after WithRanges, which Policy calls.
 	NamesCluster bool
@@ -53,24 +58,27 @@ type Settings struct {
 // the bridge wrapper behave like bridge's own ipMasq.
 func Merge(entry, files *Source, wrapped bool) (*Settings, []Warning) {
 	s := &Settings{
-		Backend:        last(entry.Backend, files.Backend).Or(auto),
-		Comments:       last(entry.Comments, files.Comments).Or(auto),
-		Sweep:          last(entry.Sweep, files.Sweep).Or(true),
-		ResyncInterval: last(entry.ResyncInterval, files.ResyncInterval).Or(time.Minute),
-		LogFile:        last(entry.LogFile, files.LogFile).Value,
-		LogLevel:       last(entry.LogLevel, files.LogLevel).Or(slog.LevelInfo),
-		FlowLog:        last(entry.FlowLog, files.FlowLog).Value,
-		FlowLogMiB:     last(entry.FlowLogMiB, files.FlowLogMiB).Or(defaultFlowLogMiB),
-		ConfigPaths:    entry.ConfigPaths.Or([]string{DefaultConfigPath}),
-		Files:          files.Files,
-		Base:           basePolicy(entry, files, wrapped),
-		Workloads:      join(entry.Workloads, files.Workloads),
-		AllowRequests:  entry.AllowRequests.joined(files.AllowRequests),
-		NamesCluster:   entry.NamesCluster || files.NamesCluster,
-		Egress:         mergeEgress(entry, files),
+		Backend:          last(entry.Backend, files.Backend).Or(auto),
+		Comments:         last(entry.Comments, files.Comments).Or(auto),
+		Guard:            last(entry.Guard, files.Guard).Or(GuardAuto),
+		NamesExemptions:  entry.NamesExemptions || files.NamesExemptions,
+		NamesDropInvalid: entry.DropInvalid.Set || files.DropInvalid.Set,
+		Sweep:            last(entry.Sweep, files.Sweep).Or(true),
+		ResyncInterval:   last(entry.ResyncInterval, files.ResyncInterval).Or(time.Minute),
+		LogFile:          last(entry.LogFile, files.LogFile).Value,
+		LogLevel:         last(entry.LogLevel, files.LogLevel).Or(slog.LevelInfo),
+		FlowLog:          last(entry.FlowLog, files.FlowLog).Value,
+		FlowLogMiB:       last(entry.FlowLogMiB, files.FlowLogMiB).Or(defaultFlowLogMiB),
+		ConfigPaths:      entry.ConfigPaths.Or([]string{DefaultConfigPath}),
+		Files:            files.Files,
+		Base:             basePolicy(entry, files, wrapped),
+		Workloads:        join(entry.Workloads, files.Workloads),
+		AllowRequests:    entry.AllowRequests.joined(files.AllowRequests),
+		NamesCluster:     entry.NamesCluster || files.NamesCluster,
+		Egress:           mergeEgress(entry, files),
 	}
 	warnings := join(entry.Warnings, files.Warnings)
-	if files.AgentFile != "" && !entry.NamesExemptions && !files.NamesExemptions {
+	if files.AgentFile != "" && !s.NamesExemptions {
 		warnings = append(warnings, Warning{
 			Origin:  policy.Origin{File: files.AgentFile},
 			Message: "no nonMasqueradeCIDRs: ip-masq-agent would have assumed rfc1918, and ip-masq assumes none; write nonMasqueradeCIDRs: [rfc1918] or []",
@@ -83,9 +91,9 @@ func basePolicy(entry, files *Source, wrapped bool) policy.Policy {
 	p := policy.Default()
 	p.Network = joinLists(entry.Lists, files.Lists)
 	p.Masquerade = last(entry.Masquerade, files.Masquerade).Or(p.Masquerade)
-	p.MasqueradeOrigin = entry.MasqueradeOrigin
+	p.Auto, p.MasqueradeOrigin = entry.MasqueradeAuto, entry.MasqueradeOrigin
 	if files.Masquerade.Set {
-		p.MasqueradeOrigin = files.MasqueradeOrigin
+		p.Auto, p.MasqueradeOrigin = files.MasqueradeAuto, files.MasqueradeOrigin
 	}
 	p.MasqLinkLocal = either(entry.MasqLinkLocal, files.MasqLinkLocal).Or(wrapped)
 	p.MasqLinkLocalIPv6 = either(entry.MasqLinkLocalIPv6, files.MasqLinkLocalIPv6).Value
@@ -141,7 +149,32 @@ func (s *Settings) Policy(c Container) (policy.Policy, error) {
 	}
 	p.Request = c.Ranges.inLists(c.Request.lists())
 	p.SNAT = join(c.Request.snat(), p.SNAT)
+	if p.Auto {
+		p.Masquerade, p.Served, p.Pods = !c.Served, c.Served, c.Ranges.podList()
+	}
 	return p, nil
+}
+
+// Auto reports whether masquerade is auto.
+func (s *Settings) Auto() bool { return s.Base.Auto }
+
+// NeedsRanges reports whether the cluster's ranges can matter to c. Under auto the
+// pods' are part of the built-in layer, which on a served network only snat could take.
+func (s *Settings) NeedsRanges(c Container) bool {
+	if s.NamesCluster || !s.Auto() {
+		return s.NamesCluster
+	}
+	hasSNAT := func(w Workload) bool { return len(w.SNAT) > 0 }
+	return !c.Served || len(s.Base.SNAT) > 0 || slices.ContainsFunc(s.Workloads, hasSNAT) || len(c.Request.snat()) > 0
+}
+
+// Guards reports whether guardAddresses is on. Under auto it is wherever one
+// container's address can be worth more than another's.
+func (s *Settings) Guards() bool {
+	if s.Guard != GuardAuto {
+		return s.Guard == GuardOn
+	}
+	return len(s.Base.SNAT) > 0 || len(s.Workloads) > 0 || !s.AllowRequests.isEmpty() || s.FlowLog != ""
 }
 
 // SNATEntries yields the network's entries, and then each workload's.

@@ -26,12 +26,14 @@ type Source struct {
 	Gateways      []egress.Gateway
 
 	Masquerade        Option[bool]
+	MasqueradeAuto    bool
 	MasqueradeOrigin  policy.Origin
 	MasqLinkLocal     Option[bool]
 	MasqLinkLocalIPv6 Option[bool]
 	EnableIPv6        Option[bool]
 	RandomFully       Option[bool]
 	DropInvalid       Option[bool]
+	Guard             Option[Guard]
 	Sweep             Option[bool]
 	ToPorts           Option[[]policy.PortRange]
 	YieldMark         Option[uint32]
@@ -89,10 +91,24 @@ func (o Option[T]) Or(fallback T) T {
 	return fallback
 }
 
+// Guard is the guardAddresses setting.
+type Guard string
+
+// Its values.
+const (
+	GuardAuto Guard = auto
+	GuardOn   Guard = "true"
+	GuardOff  Guard = "false"
+)
+
 // Allowance is allowRequests: the ranges within which a container may ask.
 type Allowance struct {
 	Keep, Masquerade, SNATTo []netip.Prefix
 	Gateways                 []AllowedGateway
+}
+
+func (a Allowance) isEmpty() bool {
+	return len(a.Keep)+len(a.Masquerade)+len(a.SNATTo)+len(a.Gateways) == 0
 }
 
 func (a Allowance) joined(b Allowance) Allowance {

@@ -214,3 +214,20 @@ func parseComments(text string) (string, error) {
 	}
 	return "off", nil
 }
+
+// parseAutoOrBool returns "auto", "true" or "false".
+func parseAutoOrBool(text string) (string, error) {
+	if strings.EqualFold(text, auto) {
+		return auto, nil
+	}
+	on, err := parseBool(text)
+	if err != nil {
+		return "", errors.New("use true, false or auto")
+	}
+	return strconv.FormatBool(on), nil
+}
+
+func parseGuard(text string) (Guard, error) {
+	word, err := parseAutoOrBool(text)
+	return Guard(word), err
+}

@@ -212,7 +212,9 @@ func source(c *codec, s *config.Source) {
 	} {
 		option(c, o, flag)
 	}
+	flag(c, &s.MasqueradeAuto)
 	origin(c, &s.MasqueradeOrigin)
+	option(c, &s.Guard, text)
 	option(c, &s.ToPorts, ports)
 	option(c, &s.YieldMark, number)
 	for _, o := range []*config.Option[string]{&s.Backend, &s.Comments, &s.DataDir, &s.LogFile, &s.FlowLog} {
