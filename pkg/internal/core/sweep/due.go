@@ -52,6 +52,10 @@ func LookForSuspects(s *session.Session, r *records.Record, request Request) Out
 	if mayInherit && slices.ContainsFunc(claims, concerns(r, request.Adding.Ports)) || needsRollCall && !callRoll(s, network, claims) {
 		return Due
 	}
+	// The sweep tries again, and reports the error.
+	if completePorts(s, r, request) != nil {
+		return Due
+	}
 	return NoSuspect
 }
 

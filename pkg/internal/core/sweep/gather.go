@@ -33,6 +33,8 @@ type gathering struct {
 	// unread names our own rule sets that could not be read, and warnings others'.
 	unread   error
 	warnings []error
+	// incomplete says why the ADD's host ports may still lack a rule.
+	incomplete error
 }
 
 // attachment is what the node has of ours under one key.
@@ -58,6 +60,9 @@ func gather(s *session.Session, request Request) (*gathering, error) {
 		evidence: Evidence{Request: request, Answers: map[netip.Addr]bool{}},
 	}
 	g.readOurs()
+	if adding := g.ours[request.Adding.Key]; adding != nil && adding.record != nil {
+		g.incomplete = completePorts(s, adding.record, request)
+	}
 	if !request.OnlyOurs {
 		traces, unread := g.others.Read()
 		g.evidence.Claims, g.orphans, g.warnings = append(g.evidence.Claims, traces.Claims...), traces.Orphans, unread

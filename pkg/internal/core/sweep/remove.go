@@ -60,7 +60,7 @@ func (g *gathering) removeOthers(toRemove []*Judged) error {
 		return nil
 	}
 	before := index(g.evidence)
-	err := errors.Join(g.session.Host.Records.ForgetPorts(), g.others.Remove(claimsOf(toRemove)))
+	err := errors.Join(g.session.Host.Records.ForgetPorts(), g.removeClaims(claimsOf(toRemove), before))
 	g.look()
 	after := index(g.evidence)
 	unseen := map[netip.Addr]int{}

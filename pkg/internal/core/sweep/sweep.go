@@ -99,7 +99,7 @@ func Run(s *session.Session, request Request) (Report, error) {
 				"network", f.Network, "containerID", f.ContainerID, "plugin", f.Plugin, "object", f.Object, "proof", f.Reason)
 		}
 	}
-	return report, errors.Join(g.unread, err)
+	return report, errors.Join(g.unread, g.incomplete, err)
 }
 
 // findings has a line for each object and fate, and for ours one for each attachment.
