@@ -21,6 +21,7 @@ var _ = Describe("A gateway's paths", onGateways, func() {
 	damages := []string{
 		deleteDevices, deleteRoutingRules, flushRoutes, "nft flush ruleset", "ip nexthop flush", "nft flush chain inet cni_ip_masq_egress route",
 		`for d in /sys/class/net/ipmasq*; do ip link set "${d##*/}" down; done`,
+		`for d in /sys/class/net/ipmasq*v; do ip link set "${d##*/}" nomaster; done`, "nft delete table bridge cni_ip_masq_egress",
 		`for d in /sys/class/net/ipmasq*; do ip addr flush dev "${d##*/}"; done`,
 		`for d in /sys/class/net/ipmasq*; do ip -6 neigh del fe80::1 dev "${d##*/}" || :; done`,
 		`for d in /proc/sys/net/ipv4/conf/ipmasq*; do echo 0 >"$d/src_valid_mark"; done`,
@@ -113,6 +114,18 @@ var _ = Describe("A gateway's paths", onGateways, func() {
 		Expect(job.Check(jobs())).To(Succeed())
 		expectFleetPolicy(must(f.g3.RunContainer("next", jobs())), f.g3)
 		Expect(open.Ask()).To(Equal(first))
+	})
+
+	It("are saved as rules that load at boot, when there is no tunnel and no uplink yet", func() {
+		onEach("ip link add later up type veth; ip addr add 10.9.9.2/24 dev later; ip route add default via 10.9.9.1 metric 9", f.g3)
+		f.apply(fleetPolicy(fixedNodes)+"  - {to: 10.9.9.2, interface: later, destinations: [198.18.0.0/24]}\n", f.g3)
+		must(f.g3.RunContainer("job", jobs()))
+		saved := must(f.g3.Run("nft", "list", "ruleset"))
+		// Recent kernels load a hook on a missing device. Most refuse the whole file.
+		Expect(saved).To(And(ContainSubstring(`"later"`), Not(MatchRegexp(`hook \w+ device`))))
+		booted := newNode(lab.Nftables)
+		Expect(booted.NFT("table inet admin {}\n" + saved)).To(Succeed())
+		Expect(booted.Run("nft", "list", "tables")).To(ContainSubstring("inet admin"))
 	})
 
 	It("stay as they are for a running container until sync", func() {

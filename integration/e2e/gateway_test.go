@@ -125,6 +125,11 @@ snat: [{gateway: fixed, protocol: tcp, ports: [22]}, {gateway: guest, protocol: 
 			Eventually(func() string { return guest.Run("ip-masq", "explain", "web", harness.Internet+":22") }).ShouldNot(ContainSubstring("silent"))
 		}
 
+		By("loading its saved rules where no tunnel exists, as at boot")
+		Expect(guest.Sh(`nft add table inet admin; nft list ruleset >/run/saved
+			/usr/sbin/ip netns add boot; /usr/sbin/ip netns exec boot sh -c 'nft -f /run/saved && nft list tables'`)).
+			To(And(ContainSubstring("inet admin"), ContainSubstring("bridge cni_ip_masq_egress")))
+
 		By("the loss of its devices, and a flush")
 		guest.Sh(`for d in /sys/class/net/ipmasq*; do /usr/sbin/ip link delete "${d##*/}"; done`)
 		Expect(guest.Run("ip-masq", "sync")).To(ContainSubstring("Repaired gateway paths"))

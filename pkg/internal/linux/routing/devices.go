@@ -20,7 +20,9 @@ import (
 
 // Device is a VXLAN device. With no Remote it learns where its peers are.
 type Device struct {
-	Name          string
+	Name string
+	// Bridged makes it a bridge of that name, with the VXLAN device as its one port.
+	Bridged       bool
 	MAC           [6]byte
 	VNI           uint32
 	Port          uint16
@@ -59,8 +61,8 @@ func (s socket) link(name string) (*link, error) {
 
 func isOurs(l netlink.Link, prefix string) bool {
 	digits, named := strings.CutPrefix(l.Attrs().Name, prefix)
-	_, err := strconv.ParseUint(digits, 10, 8)
-	return named && err == nil && l.Type() == "vxlan"
+	_, err := strconv.ParseUint(strings.TrimSuffix(digits, portSuffix), 10, 8)
+	return named && err == nil && (l.Type() == "vxlan" || l.Type() == "bridge")
 }
 
 func listLinks() (all []netlink.Link, err error) {
@@ -81,7 +83,7 @@ func (p *pass) strayDevices() error {
 	}
 	all, err := listLinks()
 	for _, l := range all {
-		wanted := slices.ContainsFunc(p.goal.Devices, func(d Device) bool { return d.Name == l.Attrs().Name && d.is(l) })
+		wanted := slices.ContainsFunc(p.goal.Devices, func(d Device) bool { return d.is(l) })
 		if isOurs(l, p.goal.DevicePrefix) && !wanted {
 			p.mend("device "+l.Attrs().Name+" is not one that is wanted", func() error { return netlink.LinkDel(l) })
 		}
@@ -95,14 +97,28 @@ func (d Device) vxlan() *netlink.Vxlan {
 		Learning: !d.Remote.IsValid(), NoAge: true,
 	}
 	v.Name, v.HardwareAddr, v.MTU = d.Name, d.MAC[:], d.MTU
+	if d.Bridged {
+		v.Name = PortOf(d.Name)
+	}
 	return v
 }
 
-// is compares what cannot be changed in place.
+// top returns the link that has the device's name, addresses and routes.
+func (d Device) top() netlink.Link {
+	if d.Bridged {
+		return d.bridge()
+	}
+	return d.vxlan()
+}
+
+// is reports whether a link is one of the device's, by what cannot be changed in place.
 func (d Device) is(l netlink.Link) bool {
+	if d.Bridged && l.Attrs().Name == d.Name {
+		return l.Type() == "bridge" && bytes.Equal(l.Attrs().HardwareAddr, d.MAC[:])
+	}
 	got, isVXLAN := l.(*netlink.Vxlan)
 	want := d.vxlan()
-	return isVXLAN && got.VxlanId == want.VxlanId && got.Port == want.Port && got.Learning == want.Learning &&
+	return isVXLAN && got.Name == want.Name && got.VxlanId == want.VxlanId && got.Port == want.Port && got.Learning == want.Learning &&
 		got.SrcAddr.Equal(want.SrcAddr) && got.Group.Equal(want.Group) && bytes.Equal(got.HardwareAddr, want.HardwareAddr)
 }
 
@@ -114,18 +130,33 @@ func (p *pass) devices() error {
 	return errors.Join(errs...)
 }
 
-func (p *pass) device(d Device) error {
-	l, err := p.socket.link(d.Name)
+// ensure returns one of a device's links, or nil if that is missing or another's.
+func (p *pass) ensure(d Device, want netlink.Link) (*link, error) {
+	name := want.Attrs().Name
+	l, err := p.socket.link(name)
 	if err == nil && l == nil {
-		p.mend("device "+d.Name+" is missing", func() error { return netlink.LinkAdd(d.vxlan()) })
-		l, err = p.socket.link(d.Name)
+		p.mend("device "+name+" is missing", func() error { return netlink.LinkAdd(want) })
+		l, err = p.socket.link(name)
 	}
 	if err != nil || l == nil {
-		return err
+		return nil, err
 	}
 	if !d.is(l.Link) {
-		p.mend("device "+d.Name+" is not our tunnel", func() error { return errors.New("rename or delete that device") })
-		return nil
+		p.mend("device "+name+" is not our tunnel", func() error { return errors.New("rename or delete that device") })
+		return nil, nil
+	}
+	return l, nil
+}
+
+func (p *pass) device(d Device) error {
+	l, err := p.ensure(d, d.top())
+	if l == nil {
+		return err
+	}
+	if d.Bridged {
+		if err := p.port(d, l); err != nil {
+			return err
+		}
 	}
 	p.links[d.Name] = l.Attrs().Index
 	// rp_filter is not compared: systemd gives each new device a value of its own.
@@ -147,8 +178,7 @@ func (s socket) bringUp(d Device, l *link) error {
 	conf = putNumber(putNumber(conf, confSrcValidMark, 1), confRPFilter, 1)
 	families := attrs{}.Nest(unix.AF_INET, attrs{}.Nest(unix.IFLA_INET_CONF, conf))
 	if slices.ContainsFunc(d.Addresses, func(own netip.Prefix) bool { return own.Addr().Is6() }) {
-		const noAutomaticAddress = 1
-		families = families.Nest(unix.AF_INET6, attrs{}.Put(unix.IFLA_INET6_ADDR_GEN_MODE, []byte{noAutomaticAddress}))
+		families = noAutomaticAddress(families)
 	}
 	err := errors.Join(netlink.LinkSetMTU(l.Link, d.MTU), s.change(unix.RTM_SETLINK, header.Serialize(), attrs{}.Nest(unix.IFLA_AF_SPEC, families)))
 	for _, n := range d.Neighbours {
@@ -160,6 +190,11 @@ func (s socket) bringUp(d Device, l *link) error {
 		return err
 	}
 	return netlink.LinkSetUp(l.Link)
+}
+
+func noAutomaticAddress(families attrs) attrs {
+	const none = 1
+	return families.Nest(unix.AF_INET6, attrs{}.Put(unix.IFLA_INET6_ADDR_GEN_MODE, []byte{none}))
 }
 
 func (p *pass) addresses(d Device, l *link) error {

@@ -89,9 +89,9 @@ func PortTaken(port uint16, devicePrefix string) (string, error) {
 	return "", trial.Close()
 }
 
-// Try makes a device that stays down, runs with while it exists, and deletes it.
-// It names what the kernel lacks for our tunnels, or gives "".
-func Try(d Device, with func() (lack string, err error)) (lack string, err error) {
+// Try makes a device that stays down, and deletes it. It names what the kernel
+// lacks for our tunnels, or gives "".
+func Try(d Device) (lack string, err error) {
 	s, err := open()
 	if err != nil {
 		return "", err
@@ -115,5 +115,5 @@ func Try(d Device, with func() (lack string, err error)) (lack string, err error
 	if got, _ := s.neighbour(device.Index, probed.Addr); !probed.is(got) {
 		return "managed neighbours, which came with Linux 5.16", nil
 	}
-	return with()
+	return "", nil
 }

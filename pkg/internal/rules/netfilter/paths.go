@@ -51,7 +51,9 @@ func (p paths) Lacks(tunnels bool) (lack string, err error) {
 		Name: t.Device(), MAC: egress.MACOf(t.Local), VNI: t.VNI, Port: egress.DefaultPort, Local: t.Local,
 		Neighbours: []routing.Neighbour{{Addr: t.GatewayEnd(plan.IPv4), Probed: true}},
 	}
-	lack, err = routing.Try(trial, func() (string, error) { return p.tables().LacksForTunnel(trial.Name) })
+	if lack, err = routing.Try(trial); lack == "" && err == nil {
+		lack, err = p.tables().LacksForTunnel()
+	}
 	probes.Tunnels = lack == "" && err == nil
 	return lack, err
 }
@@ -86,11 +88,10 @@ func (p paths) Apply(goal backend.PathGoal) error {
 		}
 		return p.tables().Remove()
 	}
-	if err := p.tables().WriteInet(goal); err != nil {
+	if err := p.tables().Write(goal); err != nil {
 		return err
 	}
-	err := routingOf(goal.Layout).Apply()
-	return errors.Join(err, p.tables().WriteNetdev(goal))
+	return routingOf(goal.Layout).Apply()
 }
 
 func (p paths) Withhold(t egress.Tunnel, withheld bool) error {

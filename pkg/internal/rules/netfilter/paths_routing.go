@@ -70,6 +70,7 @@ func (g *goal) rule(f plan.Family, slot egress.Slot, r routing.Rule) {
 
 func (g *goal) tunnel(t egress.Tunnel) {
 	d := routing.Device{Name: t.Device(), MAC: egress.MACOf(t.Local), VNI: t.VNI, Port: g.layout.Port, Local: t.Local, MTU: t.MTU}
+	d.Bridged = len(g.layout.Served()) > 0
 	for _, f := range plan.Families() {
 		if !g.layout.Carries(t, f) {
 			continue

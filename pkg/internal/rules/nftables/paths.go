@@ -27,8 +27,15 @@ func PathTable() nft.TableID {
 	return nft.TableID{Family: unix.NFPROTO_INET, Name: "cni_ip_masq_egress"}
 }
 
-func deviceTable() nft.TableID {
-	return nft.TableID{Family: unix.NFPROTO_NETDEV, Name: PathTable().Name}
+// frameTable is of the bridge family, whose rules name devices that need not
+// exist. A saved rule set must load at boot, before there is any tunnel.
+func frameTable() nft.TableID {
+	return nft.TableID{Family: unix.NFPROTO_BRIDGE, Name: PathTable().Name}
+}
+
+// retiredTable is what release 0.2.0 had in its place. It is only ever deleted.
+func retiredTable() *whole {
+	return &whole{id: nft.TableID{Family: unix.NFPROTO_NETDEV, Name: PathTable().Name}}
 }
 
 // An empty chain with this prefix names the dataDir that the tables are of.
@@ -88,7 +95,7 @@ func (t PathTables) Present() (bool, error) {
 	if found, err := PathTable().Exists(t.Conn); found || err != nil {
 		return found, err
 	}
-	return deviceTable().Exists(t.Conn)
+	return frameTable().Exists(t.Conn)
 }
 
 // Owner returns the goal's Owner that the tables were written with, or "".
@@ -107,9 +114,17 @@ func (t PathTables) Owner() (string, error) {
 
 // Diff names each way in which the tables differ from the goal.
 func (t PathTables) Diff(goal backend.PathGoal) ([]string, error) {
-	inet, err := t.diff(inetTable(goal), goal.Admission != nil)
-	netdev, netdevErr := t.diff(netdevTable(goal.Layout), goal.Admission != nil)
-	return append(inet, netdev...), errors.Join(err, netdevErr)
+	var faults []string
+	var errs []error
+	for _, w := range tablesOf(goal) {
+		found, err := t.diff(w, goal.Admission != nil)
+		faults, errs = append(faults, found...), append(errs, err)
+	}
+	return faults, errors.Join(errs...)
+}
+
+func tablesOf(goal backend.PathGoal) []*whole {
+	return []*whole{inetTable(goal), bridgeTable(goal.Layout), retiredTable()}
 }
 
 func (t PathTables) diff(w *whole, thorough bool) ([]string, error) {
@@ -171,17 +186,19 @@ func (t PathTables) diffThoroughly(w *whole, v *view) (faults []string, err erro
 	return faults, nil
 }
 
-// WriteInet replaces the table that sees IP packets, unless it is as it should be.
-func (t PathTables) WriteInet(goal backend.PathGoal) error { return t.write(inetTable(goal)) }
-
-// WriteNetdev does the same for the table on the devices, which must exist.
-func (t PathTables) WriteNetdev(goal backend.PathGoal) error {
-	return t.write(netdevTable(goal.Layout))
+// Write replaces each table that is not as it should be.
+func (t PathTables) Write(goal backend.PathGoal) error {
+	for _, w := range tablesOf(goal) {
+		if err := t.write(w); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Remove deletes both tables.
 func (t PathTables) Remove() error {
-	return errors.Join(t.write(&whole{id: deviceTable()}), t.write(&whole{id: PathTable()}))
+	return errors.Join(t.write(retiredTable()), t.write(&whole{id: frameTable()}), t.write(&whole{id: PathTable()}))
 }
 
 func (t PathTables) write(w *whole) error {
@@ -233,7 +250,7 @@ func etherType(protocol uint16) []byte { return binary.BigEndian.AppendUint16(ni
 
 // Withhold implements that of backend.Paths.
 func (t PathTables) Withhold(tunnel egress.Tunnel, withheld bool) error {
-	b, set := nft.Batch{Table: deviceTable()}, withheldSet(tunnel).Name
+	b, set := nft.Batch{Table: frameTable()}, withheldSet(tunnel).Name
 	b.FlushSet(set)
 	if withheld {
 		b.AddElements(set, []nft.Element{{Key: string(etherType(unix.ETH_P_ARP))}, {Key: string(etherType(unix.ETH_P_IPV6))}})
@@ -246,7 +263,7 @@ func (t PathTables) Withhold(tunnel egress.Tunnel, withheld bool) error {
 
 // IsWithheld reports whether a served tunnel's check has lately failed.
 func (t PathTables) IsWithheld(tunnel egress.Tunnel) (bool, error) {
-	return deviceTable().HasElement(t.Conn, withheldSet(tunnel).Name, string(etherType(unix.ETH_P_ARP)))
+	return frameTable().HasElement(t.Conn, withheldSet(tunnel).Name, string(etherType(unix.ETH_P_ARP)))
 }
 
 // LacksForSteering names the module that any diverting entry needs and the kernel lacks, or gives "".
@@ -255,9 +272,9 @@ func (t PathTables) LacksForSteering() (string, error) {
 	return t.lacks("the module nft_fib_inet, or conntrack marks", unix.NFPROTO_INET, baseChains[plan.Steer].Hook, rule)
 }
 
-// LacksForTunnel is the same for a gateway's rules, which it tries on a device.
-func (t PathTables) LacksForTunnel(device string) (string, error) {
-	lack, err := t.lacks("netfilter's egress hook, which came with Linux 5.16", unix.NFPROTO_NETDEV, egressHook(device), backToSender(plan.IPv4))
+// LacksForTunnel is the same for a gateway's rules.
+func (t PathTables) LacksForTunnel() (string, error) {
+	lack, err := t.lacks("nftables' bridge family", unix.NFPROTO_BRIDGE, bridgeOutput(), backToSender(plan.IPv4))
 	if errors.Is(err, unix.EPERM) {
 		return "the right to rewrite a frame, which no user namespace has", nil
 	}

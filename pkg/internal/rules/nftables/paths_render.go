@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/linux/nft"
+	"ip-masq/pkg/internal/linux/routing"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/rules/plan"
@@ -308,8 +309,10 @@ func (r *pathRules) outer() {
 	}
 }
 
-func egressHook(device string) nft.Hook {
-	return nft.Hook{Type: "filter", Number: nft.NetdevEgress, Device: device}
+// bridgeOutput sees each frame that the node itself sends to a bridge's port.
+func bridgeOutput() nft.Hook {
+	const localOut, filter = 3, -200 // from linux/netfilter_bridge.h
+	return filterAt(localOut, filter)
 }
 
 // backToSender copies the end of the destination into its MAC. A sender's MAC ends
@@ -319,10 +322,10 @@ func backToSender(f plan.Family) nft.Exprs {
 	return nft.Exprs{}.Payload(unix.NFT_PAYLOAD_NETWORK_HEADER, h.source+2*h.length-4, 4, unix.NFT_REG_1).StorePayload(unix.NFT_PAYLOAD_LL_HEADER, 2, 4)
 }
 
-// netdevTable is for a gateway. It gives all that enters a tunnel, probes too,
+// bridgeTable is for a gateway. It gives all that enters a tunnel, probes too,
 // the bare flag, without which a routing rule refuses the outer packet.
-func netdevTable(l *egress.Layout) *whole {
-	w := &whole{id: deviceTable()}
+func bridgeTable(l *egress.Layout) *whole {
+	w := &whole{id: frameTable()}
 	if len(l.Served()) == 0 {
 		return w
 	}
@@ -337,7 +340,9 @@ func netdevTable(l *egress.Layout) *whole {
 		w.chain("back"+suffix(f), backToSender(f))
 	}
 	w.chain("answers", drop(carrying(unix.ETH_P_ARP)), drop(to6([]byte{0xfe, 0x80})))
+	var ports []nft.Exprs
 	for _, t := range l.Tunnels {
+		ports = append(ports, goTo(t.Device())(out(nil, routing.PortOf(t.Device()))))
 		var rules []nft.Exprs
 		if t.IsServed() {
 			w.sets = append(w.sets, withheldSet(t))
@@ -347,7 +352,8 @@ func netdevTable(l *egress.Layout) *whole {
 				to6(t.Senders6().Addr().AsSlice()[:12]).Verdict(unix.NFT_JUMP, "back6"),
 			}
 		}
-		w.base(t.Device(), egressHook(t.Device()), append(rules, nft.Exprs{}.ReplaceMark(l.Mask.Flag()))...)
+		w.chain(t.Device(), append(rules, nft.Exprs{}.ReplaceMark(l.Mask.Flag()))...)
 	}
+	w.base("output", bridgeOutput(), ports...)
 	return w
 }
