@@ -18,6 +18,7 @@ dist: $(NFPM)
 # The end-to-end specs install the real package and image.
 e2e: dist-native
 dist-native:
+	scripts/need-packages rpm:rpm systemctl:systemd
 	$(MAKE) dist DIST_DIR=bin/dist DIST_ARCHES=$$(go env GOARCH)
 
 # Builds again with an empty build cache and another umask and time zone.
