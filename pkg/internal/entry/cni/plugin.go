@@ -22,6 +22,7 @@ import (
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/logging"
+	"ip-masq/pkg/internal/tools/install"
 )
 
 // Main answers the runtime's call and returns the exit status.
@@ -30,7 +31,7 @@ func Main() int {
 		// DEL never enters the container, so no netns may make skel fail it.
 		_ = os.Setenv("CNI_NETNS_OVERRIDE", "1")
 	}
-	verbs := skel.CNIFuncs{Add: verb(add), Del: verb(del), Check: verb(check), GC: verb(gc), Status: verb(status)}
+	verbs := skel.CNIFuncs{Add: verb(following(add)), Del: verb(following(del)), Check: verb(check), GC: verb(gc), Status: verb(status)}
 	failure := skel.PluginMainFuncsWithError(verbs, version.PluginSupports(config.CNIVersions()...), "")
 	if failure == nil {
 		return 0
@@ -92,6 +93,14 @@ func verb(run func(Invocation) error) func(*skel.CmdArgs) error {
 			err = run(i)
 		}
 		return Coded(err)
+	}
+}
+
+// following first brings the conflist's copy up to date, for the runtime's next call.
+func following(run func(Invocation) error) func(Invocation) error {
+	return func(i Invocation) error {
+		install.FollowOriginals(i.DataDir, i.Host.Logs.Own)
+		return run(i)
 	}
 }
 

@@ -12,7 +12,7 @@ import (
 )
 
 // Check refuses a network whose containers could not start with our entry,
-// where it stands or, if there is none, where WithEntry would put it.
+// where it stands or, if there is none, where With would put it.
 func (l List) Check() error {
 	if err := l.checkVersion(); err != nil {
 		return err

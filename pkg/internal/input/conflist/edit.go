@@ -6,37 +6,43 @@ import (
 	"strings"
 
 	"github.com/tidwall/gjson"
-
-	"ip-masq/pkg/internal/input/config"
 )
 
 // Edits splice the text, so that every byte that is not ours stays as its owner wrote it.
 
 const jsonSpace = " \t\r\n"
 
-// WithEntry returns the list with our entry last, set apart as the plugin
-// before it is. A lone plugin is first wrapped in a list.
-func (l List) WithEntry(dataDir string) (List, error) {
-	if l.Entry().Exists() {
-		return l, nil
-	}
+// With returns the list with each plugin whose type it lacks, last and set apart
+// as the plugin before it is. A lone plugin is first wrapped in a list.
+func (l List) With(plugins ...Plugin) (List, error) {
 	if l.Lone {
 		list, err := l.asList()
 		if err != nil {
 			return List{}, err
 		}
-		return list.WithEntry(dataDir)
+		return list.With(plugins...)
+	}
+	plugins = slices.DeleteFunc(slices.Clone(plugins), func(p Plugin) bool { return l.has(p.Type()) })
+	if len(plugins) == 0 {
+		return l, nil
 	}
 	if len(l.inline) == 0 {
 		return List{}, invalid(l.at(l.root), `the network has no "plugins" of its own`, "add ip-masq as a drop-in")
 	}
 	last := l.inline[len(l.inline)-1].value
-	before := l.Text[:last.Index]
-	spacing := before[len(strings.TrimRight(before, jsonSpace)):]
-	return l.splice(end(last), end(last), ","+spacing+newEntry(dataDir))
+	var text strings.Builder
+	for _, plugin := range plugins {
+		text.WriteString("," + l.spaceBefore(last) + plugin.value.Raw)
+	}
+	return l.splice(end(last), end(last), text.String())
 }
 
-// WithoutEntry undoes WithEntry on a list, byte for byte. Drop-ins stay.
+func (l List) spaceBefore(value gjson.Result) string {
+	before := l.Text[:value.Index]
+	return before[len(strings.TrimRight(before, jsonSpace)):]
+}
+
+// WithoutEntry undoes With for our entry in a list, byte for byte. Drop-ins stay.
 func (l List) WithoutEntry() (List, error) {
 	i := slices.IndexFunc(l.inline, Plugin.isOurs)
 	var from, to int
@@ -71,14 +77,6 @@ func (l List) splice(from, to int, text string) (List, error) {
 }
 
 func end(value gjson.Result) int { return value.Index + len(value.Raw) }
-
-func newEntry(dataDir string) string {
-	entry := `{"type": "ip-masq", "capabilities": {"portMappings": true, "io.kubernetes.cri.pod-annotations": true}`
-	if dataDir != config.DefaultDataDir {
-		entry += `, "dataDir": ` + string(gjson.AppendJSONString(nil, dataDir))
-	}
-	return entry + "}"
-}
 
 func (l List) asList() (List, error) {
 	if l.Delegate != 0 {

@@ -56,7 +56,7 @@ func mustParse(t *testing.T, text string) List {
 
 func mustAdd(t *testing.T, text string) List {
 	t.Helper()
-	c, err := mustParse(t, text).WithEntry(config.DefaultDataDir)
+	c, err := mustParse(t, text).With(PlainEntry(config.DefaultDataDir))
 	NewWithT(t).Expect(err).NotTo(HaveOccurred())
 	return c
 }
@@ -107,7 +107,7 @@ func TestADelegateIsEditedInItsPlace(t *testing.T) {
 		delegates := mustParse(t, text).Delegates()
 		g.Expect(delegates).To(HaveLen(2))
 		for i, delegate := range delegates {
-			edited, err := delegate.WithEntry(config.DefaultDataDir)
+			edited, err := delegate.With(PlainEntry(config.DefaultDataDir))
 			g.Expect(err).NotTo(HaveOccurred())
 			var read struct{ Delegates []json.RawMessage }
 			g.Expect(json.Unmarshal([]byte(edited.Text), &read)).To(Succeed())
@@ -151,7 +151,7 @@ func TestAnEntryWrittenByHandIsKeptAndRemovedWhereverItStands(t *testing.T) {
 func TestAnotherDataDirGoesIntoTheEntryAsText(t *testing.T) {
 	g := NewWithT(t)
 	const dir = `/srv/a "b"\c`
-	edited, err := mustParse(t, lists["minified"]).WithEntry(dir)
+	edited, err := mustParse(t, lists["minified"]).With(PlainEntry(dir))
 	g.Expect(err).NotTo(HaveOccurred())
 	g.Expect(edited.Call(nil)).To(HaveField("DataDir", dir))
 }
@@ -213,7 +213,7 @@ func FuzzEditing(f *testing.F) {
 			if !c.Main().Exists() || c.Entry().Exists() {
 				continue
 			}
-			edited, err := c.WithEntry(config.DefaultDataDir)
+			edited, err := c.With(PlainEntry(config.DefaultDataDir))
 			if err != nil || !edited.inline[len(c.inline)].isOurs() {
 				t.Fatalf("the entry is not last in %q: %v", edited.Text, err)
 			}

@@ -81,6 +81,11 @@ func readText(path string) (string, fs.FileInfo, error) {
 	return string(data), info, err
 }
 
+func isFile(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && info.Mode().IsRegular()
+}
+
 // readDropIns returns the plugins that libcni appends from a folder named after the network.
 func (l List) readDropIns() (plugins []Plugin, err error) {
 	if l.Lone || strings.EqualFold(member(l.root, "loadOnlyInlinedPlugins").String(), "true") {

@@ -50,7 +50,7 @@ func (l Layout) ConfDirs() (dirs []string) {
 
 // Paths returns the files in moreDirs and in the runtimes' folders, in the
 // order in which they would be chosen. Those that nerdctl keeps in a subfolder
-// for each namespace come last.
+// for each namespace come last. A copy stands for its original.
 func (l Layout) Paths(moreDirs ...string) []string {
 	var top, nested []string
 	dirs := slices.Concat(moreDirs, l.ConfDirs())
@@ -66,7 +66,7 @@ func (l Layout) Paths(moreDirs ...string) []string {
 			}
 		}
 	}
-	return append(top, nested...)
+	return withoutOriginals(append(top, nested...))
 }
 
 // Files returns each network of Paths that can be read, inline delegates too.

@@ -112,6 +112,10 @@ func (l List) Entry() (found Plugin) {
 	return found
 }
 
+func (l List) has(pluginType string) bool {
+	return slices.ContainsFunc(l.Plugins(), func(p Plugin) bool { return p.Type() == pluginType })
+}
+
 // Main returns the plugin that gives a container its address, which may not exist.
 func (l List) Main() Plugin {
 	plugins := l.Plugins()

@@ -2,7 +2,6 @@ package conflist
 
 import (
 	"net/netip"
-	"os"
 	"path/filepath"
 	"slices"
 
@@ -61,11 +60,14 @@ func Load(file config.File) (*Loaded, error) {
 	if err != nil {
 		return nil, err
 	}
-	if info, err := os.Stat(file.Name); err == nil && info.Mode().IsRegular() { // a stream has no folder
+	if isFile(file.Name) { // a stream has no folder
 		list.dropIns, err = list.readDropIns()
 		if err != nil {
 			return nil, err
 		}
+	}
+	if inUse, ok := CopyOf(file.Name); ok && !list.Entry().Exists() {
+		return inUse.Load()
 	}
 	// A meta-plugin's containers get the policy from its default network.
 	if behind := (File{List: list}).DefaultNetwork(); len(behind) > 0 && !list.Entry().Exists() {

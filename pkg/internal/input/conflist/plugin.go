@@ -70,11 +70,17 @@ func (p Plugin) bridge() string {
 	return cmp.Or(p.setting("bridge").Str, defaultBridge)
 }
 
-// Masquerades reports whether the plugin, or its daemon, gives containers a way out by itself.
-func (p Plugin) Masquerades() bool {
+// HasIPMasq reports whether the plugin masquerades each container by its address, as bridge's ipMasq does.
+func (p Plugin) HasIPMasq() bool {
 	if p.Type() != flannelType {
 		return p.setting("ipMasq").Bool()
 	}
-	// Unless told not to, flannel has bridge masquerade whenever flanneld does not.
-	return p.setting("delegate", "ipMasq").Type != gjson.False || readFlannelEnv(p).masquerades
+	if chosen := p.setting("delegate", "ipMasq"); chosen.Exists() {
+		return chosen.Bool()
+	}
+	// flannel has bridge masquerade whenever flanneld does not.
+	return !readFlannelEnv(p).masquerades
 }
+
+// Masquerades reports whether the plugin, or its daemon, gives containers a way out by itself.
+func (p Plugin) Masquerades() bool { return p.HasIPMasq() || readFlannelEnv(p).masquerades }

@@ -13,11 +13,14 @@ import (
 	"ip-masq/pkg/internal/input/conflist"
 )
 
-// readNamed follows a lone plugin's file that an install has made a list of.
+// readNamed follows a file to its copy, and a lone plugin's to the list that an install has made of it.
 func readNamed(path string) (conflist.File, error) {
+	if inUse, ok := conflist.CopyOf(path); ok {
+		return inUse, nil
+	}
 	file, err := conflist.Read(path)
-	if errors.Is(err, fs.ErrNotExist) && exists(path+keptSuffix) {
-		return conflist.Read(listPath(path))
+	if errors.Is(err, fs.ErrNotExist) && exists(path+keptSuffix) && path != listPath(path) {
+		return readNamed(listPath(path))
 	}
 	return file, err
 }
@@ -80,6 +83,9 @@ func (in Installer) family(file conflist.File) (wrapper conflist.File, lists []c
 	if wrapper, ok := in.Layout.WrapperOf(file); ok {
 		return wrapper, wrapper.DefaultNetwork()
 	}
+	if original, ok := file.Original(); ok {
+		return in.family(original)
+	}
 	return conflist.File{}, nil
 }
 
@@ -97,7 +103,11 @@ type target struct {
 func (in Installer) targetsFor(file conflist.File) (targets []target) {
 	wrapper, lists := in.family(file)
 	if len(lists) == 0 {
-		return []target{{File: file}}
+		targets = []target{{File: file}}
+		for _, list := range slices.DeleteFunc(file.IstioSources(), isLoneFile) {
+			targets = append(targets, target{File: list, source: true})
+		}
+		return targets
 	}
 	// Multus may know a lone plugin's file by its name, which a list could not keep.
 	lists = slices.DeleteFunc(lists, isLoneFile)

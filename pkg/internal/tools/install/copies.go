@@ -36,8 +36,10 @@ func (in Installer) placeBinary(dir string) error {
 }
 
 // notedDirs returns the unusual folders into which a copy was put.
-func (in Installer) notedDirs() []string {
-	text, _ := os.ReadFile(in.CopiesFile) // most nodes have none
+func (in Installer) notedDirs() []string { return readLines(in.CopiesFile) }
+
+func readLines(path string) []string {
+	text, _ := os.ReadFile(path) // most nodes have none
 	return strings.FieldsFunc(string(text), func(r rune) bool { return r == '\n' })
 }
 
@@ -60,7 +62,7 @@ func (in Installer) noteDirs(dirs ...string) {
 
 func writeLines(path string, lines []string) error {
 	if len(lines) == 0 {
-		return os.Remove(path)
+		return removeIfThere(path)
 	}
 	dir, name := filepath.Split(path)
 	if err := errors.Join(os.MkdirAll(dir, 0o755), RemovePending(dir, name)); err != nil {

@@ -23,7 +23,7 @@ func TestTheDiffAppliesWithGit(t *testing.T) {
 		g, dir := NewWithT(t), t.TempDir()
 		list, err := conflist.Parse("net", text)
 		g.Expect(err).NotTo(HaveOccurred())
-		edited, err := list.WithEntry(config.DefaultDataDir)
+		edited, err := list.With(conflist.PlainEntry(config.DefaultDataDir))
 		g.Expect(err).NotTo(HaveOccurred())
 		g.Expect(os.WriteFile(filepath.Join(dir, "net"), []byte(text), 0o644)).To(Succeed())
 		apply := exec.CommandContext(t.Context(), "git", "apply")

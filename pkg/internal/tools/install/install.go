@@ -21,6 +21,9 @@ var ErrNotAdopted = errors.New("the plugin is installed, but not every running c
 // checked before any is changed, and repeating it changes only what is no
 // longer so. It returns the files that it looks after.
 func (in Installer) Install() (paths []string, err error) {
+	if err := in.followOriginals(); err != nil {
+		return nil, err
+	}
 	joins, unjoined := in.plan()
 	if len(joins) == 0 {
 		return nil, unjoined
@@ -46,6 +49,12 @@ func (in Installer) Install() (paths []string, err error) {
 			return nil, err
 		}
 		paths = append(paths, path, cmp.Or(j.Entry().Path, path), cmp.Or(j.wrapper.Path, path))
+		if original := j.followed(); original != "" {
+			paths = append(paths, original)
+			if err := in.noteOriginal(j.dataDir, original); err != nil {
+				return nil, err
+			}
+		}
 		// This comes after the binary, which a DEL needs all the same.
 		rev, err := j.network.resolve()
 		if err == nil && !in.DryRun {
@@ -128,11 +137,14 @@ func (in Installer) prepare(n network) error {
 
 // placeEntry returns the path that the list has afterwards.
 func (in Installer) placeEntry(j join) (string, error) {
+	if j.copied {
+		return in.placeCopy(j)
+	}
 	file, err := current(j.File)
 	if err != nil {
 		return "", err
 	}
-	edited, err := file.WithEntry(j.dataDir)
+	edited, err := file.With(j.network.list.Entry())
 	if err != nil {
 		return "", err
 	}
@@ -157,7 +169,7 @@ func (in Installer) placeEntry(j join) (string, error) {
 // checkRoomForList refuses to turn a lone plugin's file into a list that is
 // someone else's. Ours is there if an install was cut short, or if the file's
 // owner has written it again.
-func checkRoomForList(file conflist.File, dataDir string) error {
+func checkRoomForList(file conflist.File) error {
 	path := listPath(file.Path)
 	if !isLoneFile(file) {
 		return nil
@@ -165,22 +177,22 @@ func checkRoomForList(file conflist.File, dataDir string) error {
 	if !slices.Contains(conflist.LoneExtensions(), filepath.Ext(file.Path)) {
 		return fmt.Errorf(`%s has no "plugins" list, so runtimes read it only if its name ends in .conf; rename it`, file.Path)
 	}
-	if !exists(path) || isListOf(path, file.Path, dataDir) || isListOf(path, file.Path+keptSuffix, dataDir) {
+	if !exists(path) || isListOf(path, file.Path) || isListOf(path, file.Path+keptSuffix) {
 		return nil
 	}
 	return fmt.Errorf("%s has to become %s, which exists; remove the one that is not in use", file.Path, path)
 }
 
-// isListOf reports whether the file at list is just what Install makes of the one at lone.
-func isListOf(list, lone, dataDir string) bool {
+// isListOf reports whether the file at list is the one at lone with an entry of ours, and no more.
+func isListOf(list, lone string) bool {
 	original, err := conflist.Read(lone)
 	if err != nil {
 		return false
 	}
-	made, err := original.WithEntry(dataDir)
-	if err != nil {
+	found, err := conflist.Read(list)
+	if err != nil || !found.Entry().Exists() {
 		return false
 	}
-	text, err := os.ReadFile(list)
-	return err == nil && string(text) == made.Text
+	made, err := original.With(found.Entry())
+	return err == nil && made.Text == found.Text
 }

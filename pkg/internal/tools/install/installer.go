@@ -67,7 +67,7 @@ func (in Installer) change(text, diff string, apply func() error) error {
 
 // dataDirOf returns the folder of the network's records. An entry that exists
 // knows better than the flag, which must not contradict it.
-func (in Installer) dataDirOf(file conflist.File) (string, error) {
+func (in Installer) dataDirOf(file conflist.List) (string, error) {
 	if !file.Entry().Exists() {
 		return cmp.Or(in.DataDir, config.DefaultDataDir), nil
 	}
@@ -100,6 +100,14 @@ func (n network) resolve() (*revisions.Revision, error) {
 		return nil, err
 	}
 	return n.policies.Current(n.list.Name(), call.Entry, false)
+}
+
+// namedDirs returns the folders of the conflists that the operator named.
+func (in Installer) namedDirs() (dirs []string) {
+	for _, path := range in.Conflists {
+		dirs = append(dirs, filepath.Dir(path))
+	}
+	return dirs
 }
 
 func (in Installer) removePending(paths ...string) {

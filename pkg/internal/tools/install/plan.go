@@ -1,12 +1,14 @@
 package install
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
 )
 
@@ -17,6 +19,8 @@ type join struct {
 	network network
 	dataDir string
 	binDirs []string
+	// copied is set if the entry goes into a new copy of the target.
+	copied bool
 }
 
 // plan returns the networks to join. With All it may return both some and an
@@ -26,12 +30,13 @@ func (in Installer) plan() ([]join, error) {
 	var joins []join
 	var seen []conflist.File
 	for _, file := range files {
-		for _, t := range in.targetsFor(file) {
+		targets := in.targetsFor(file)
+		for _, t := range targets {
 			if slices.ContainsFunc(seen, t.Is) {
 				continue
 			}
 			seen = append(seen, t.File)
-			j, err := in.planJoin(t)
+			j, err := in.planJoin(t, targets)
 			switch {
 			case err == nil:
 				joins = append(joins, j)
@@ -68,7 +73,7 @@ func (in Installer) chooseToJoin() ([]conflist.File, error) {
 	return []conflist.File{first}, nil
 }
 
-func (in Installer) planJoin(t target) (join, error) {
+func (in Installer) planJoin(t target, related []target) (join, error) {
 	if err := t.Check(); err != nil {
 		return join{}, err
 	}
@@ -79,15 +84,54 @@ func (in Installer) planJoin(t target) (join, error) {
 	if err != nil {
 		return join{}, err
 	}
-	dataDir, err := in.dataDirOf(t.File)
+	edited, err := t.With(in.entryFor(t, related))
 	if err != nil {
 		return join{}, err
 	}
-	edited, err := t.WithEntry(dataDir)
+	dataDir, err := in.dataDirOf(edited)
 	if err != nil {
 		return join{}, err
 	}
-	return join{t, in.openNetwork(dataDir, edited), dataDir, binDirs}, checkRoomForList(t.File, dataDir)
+	j := join{t, in.openNetwork(dataDir, edited), dataDir, binDirs, in.wantsCopy(t)}
+	if j.copied {
+		return j, nil
+	}
+	return j, checkRoomForList(t.File)
+}
+
+// entryFor returns the entry that the network has in another of its files, or else a new one.
+func (in Installer) entryFor(t target, related []target) conflist.Plugin {
+	var files []conflist.File
+	for _, other := range related {
+		files = append(files, other.File)
+	}
+	if inUse, ok := conflist.CopyOf(t.Path); ok {
+		files = append(files, inUse)
+	}
+	if list, err := conflist.Read(listPath(t.Path)); err == nil && isLoneFile(t.File) {
+		files = append(files, list)
+	}
+	for _, file := range files {
+		if file.Name() == t.Name() && file.Entry().Exists() {
+			return file.Entry()
+		}
+	}
+	dataDir := cmp.Or(in.DataDir, config.DefaultDataDir)
+	if in.PlainEntry {
+		return conflist.PlainEntry(dataDir)
+	}
+	return t.AutoEntry(dataDir)
+}
+
+// followed returns the original, if the entry is in a copy.
+func (j join) followed() string {
+	switch {
+	case j.copied:
+		return j.Path
+	case j.IsCopy():
+		return j.OriginalPath()
+	}
+	return ""
 }
 
 // isPodmans goes by the names that podman gives to a network's file and bridge.

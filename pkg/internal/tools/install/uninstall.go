@@ -2,6 +2,7 @@ package install
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -46,10 +47,8 @@ func (in Installer) Uninstall() error {
 			return err
 		}
 	}
-	for _, l := range leaves {
-		if err := in.removeEntry(l.File, l.dataDir); err != nil {
-			return err
-		}
+	if err := in.removeEntries(leaves); err != nil {
+		return err
 	}
 	for i, l := range leaves {
 		isDone := func(other leave) bool { return other.Name() == l.Name() && other.dataDir == l.dataDir }
@@ -92,17 +91,30 @@ func (in Installer) chooseToLeave() (chosen []conflist.File, err error) {
 		if list, err := conflist.Read(listPath(file.Path)); err == nil && isLoneFile(file) && list.Name() == file.Name() && list.Entry().Exists() {
 			file = list
 		}
-		related := []conflist.File{file}
-		if wrapper, lists := in.family(file); len(lists) > 0 {
-			related = append([]conflist.File{wrapper}, lists...)
-		}
-		for _, list := range related {
+		for _, list := range in.relatives(file) {
 			if !slices.ContainsFunc(chosen, list.Is) {
 				chosen = append(chosen, list)
 			}
 		}
 	}
 	return chosen, err
+}
+
+// relatives returns each file of a network that an install may have written.
+func (in Installer) relatives(file conflist.File) []conflist.File {
+	related := append([]conflist.File{file}, file.IstioSources()...)
+	if wrapper, lists := in.family(file); len(lists) > 0 {
+		related = append([]conflist.File{wrapper}, lists...)
+	}
+	for _, list := range related {
+		if inUse, ok := conflist.CopyOf(list.Path); ok {
+			related = append(related, inUse)
+		}
+		if original, ok := list.Original(); ok && original.Entry().Exists() {
+			related = append(related, original)
+		}
+	}
+	return related
 }
 
 // findInstalled falls back on the file that Install would choose.
@@ -140,7 +152,7 @@ func (in Installer) planLeave(file conflist.File, staying []conflist.File) (leav
 	if _, err := file.WithoutEntry(); err != nil {
 		return leave{}, err
 	}
-	dataDir, err := in.dataDirOf(file)
+	dataDir, err := in.dataDirOf(file.List)
 	if err != nil {
 		return leave{}, err
 	}
@@ -201,7 +213,32 @@ func firstFew(names []string) string {
 	return strings.Join(names, ", ")
 }
 
-func (in Installer) removeEntry(file conflist.File, dataDir string) error {
+// removeEntries takes the copies last, so that a second run finds all that a killed one has left.
+func (in Installer) removeEntries(leaves []leave) error {
+	var copies []leave
+	for _, l := range leaves {
+		if l.IsCopy() {
+			copies = append(copies, l)
+			continue
+		}
+		if err := errors.Join(in.removeEntry(l.File), in.removeCiliumBackup(l)); err != nil {
+			return err
+		}
+	}
+	for _, l := range copies {
+		if err := in.removeCopy(l); err != nil {
+			return err
+		}
+	}
+	for _, l := range leaves {
+		if err := in.forgetOriginals(l.dataDir); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (in Installer) removeEntry(file conflist.File) error {
 	in.removePending(file.Path)
 	for _, plugin := range file.Plugins() {
 		if plugin.Type() != pluginType || plugin.Path == file.Path {
@@ -228,14 +265,14 @@ func (in Installer) removeEntry(file conflist.File, dataDir string) error {
 	for _, extension := range conflist.LoneExtensions() {
 		lone := strings.TrimSuffix(file.Path, filepath.Ext(file.Path)) + extension
 		kept, err := os.ReadFile(lone + keptSuffix)
-		if err != nil && isListOf(file.Path, lone, dataDir) {
+		if err != nil && isListOf(file.Path, lone) {
 			// An earlier run was killed between its two steps.
 			return in.change("Removing "+file.Path+", since "+filepath.Base(lone)+" is back", "", func() error { return os.Remove(file.Path) })
 		}
 		if err != nil {
 			continue
 		}
-		if exists(lone) || !isListOf(file.Path, lone+keptSuffix, dataDir) {
+		if exists(lone) || !isListOf(file.Path, lone+keptSuffix) {
 			in.Report.Note(fmt.Sprintf("%s stays a list, because the network has been edited since. Its old form is %s.", file.Path, lone+keptSuffix))
 			continue
 		}
