@@ -11,6 +11,9 @@ type Container struct {
 	Addresses []netip.Prefix
 	// Routes holds the destinations of the container's routes.
 	Routes []netip.Prefix
+	// Relay names the node's link to a user-space network stack, as rootless podman
+	// has. Nothing comes back by it to a container's own address.
+	Relay string
 }
 
 // A shorter route is a default route in halves, not a cluster range.
@@ -48,4 +51,13 @@ func (p *Policy) BuiltIn(c Container) []netip.Prefix {
 		}
 	}
 	return keep
+}
+
+// BuiltInRanges is BuiltIn as a list.
+func (p *Policy) BuiltInRanges(c Container) []Range {
+	var ranges []Range
+	for _, prefix := range p.BuiltIn(c) {
+		ranges = append(ranges, Range{Prefix: prefix})
+	}
+	return ranges
 }

@@ -14,6 +14,8 @@ type Flow struct {
 	Mark                uint32
 	DNATed              bool
 	OutInterface        string
+	// IPsec is set if one of the node's IPsec policies covers the flow with the container's own address.
+	IPsec bool
 }
 
 // Verdict is what happens to a flow's source address.
@@ -58,20 +60,36 @@ type Decision struct {
 
 // Decide returns the fate of a flow from container c.
 func (p *Policy) Decide(c Container, f Flow) Decision {
-	if d, fixed := p.decideFixed(c, f); fixed {
-		return d
+	d, fixed := p.decideFixed(c, f)
+	if !fixed {
+		d = p.decideByDestination(c, f)
 	}
-	d, listed := p.decideByLists(c, f.Destination)
-	if !listed {
-		d = Decision{Verdict: Yield, Setting: "masquerade", Origin: p.MasqueradeOrigin}
-		if p.Masquerade {
-			d.Verdict, d.Late = Masquerade, true
-		}
-	}
-	if d.Verdict == Masquerade {
-		return p.shape(d, f)
+	if d.Verdict == Keep && c.Relay != "" && f.OutInterface == c.Relay {
+		return Decision{Verdict: Masquerade, Setting: "rootless"}
 	}
 	return d
+}
+
+func (p *Policy) decideByDestination(c Container, f Flow) Decision {
+	d, listed := p.decideByLists(f.Destination)
+	if !listed {
+		d, listed = p.decideBuiltIn(c, f)
+	}
+	first := slices.IndexFunc(p.SNAT, f.matches)
+	switch {
+	case listed && d.Verdict != Masquerade:
+		if i := slices.IndexFunc(p.SNAT, func(entry SNAT) bool { return f.overrules(entry, d) }); i >= 0 {
+			return p.translate(p.SNAT[i], f)
+		}
+		return d
+	case first >= 0 && (listed || p.Masquerade || p.Served):
+		return p.translate(p.SNAT[first], f)
+	case listed:
+		return p.shape(d, f)
+	case p.Masquerade:
+		return p.shape(Decision{Verdict: Masquerade, Setting: "masquerade", Origin: p.MasqueradeOrigin, Late: true}, f)
+	}
+	return Decision{Verdict: Yield, Setting: "masquerade", Origin: p.MasqueradeOrigin}
 }
 
 // decideFixed holds the rules that no list can overrule.
@@ -90,11 +108,20 @@ func (p *Policy) decideFixed(c Container, f Flow) (Decision, bool) {
 	case f.Destination == f.Source, f.DNATed && inSubnet:
 		return Decision{Verdict: Yield, Setting: "hairpin"}, true
 	case inSubnet:
-		return Decision{Verdict: Keep, Setting: "own subnet"}, true
+		return p.decideNearby(f, "own subnet"), true
 	case anyContains(GroupDestinations(), f.Destination):
-		return Decision{Verdict: Keep, Setting: "multicast or broadcast"}, true
+		return p.decideNearby(f, "multicast or broadcast"), true
 	}
 	return Decision{}, false
+}
+
+// decideNearby is for destinations that we never translate. On a served network
+// we bind them only if a list names them.
+func (p *Policy) decideNearby(f Flow, setting string) Decision {
+	if _, listed := p.decideByLists(f.Destination); p.Served && !listed {
+		return Decision{Verdict: Yield, Setting: setting}
+	}
+	return Decision{Verdict: Keep, Setting: setting}
 }
 
 // decideMarked lets other rules go first. A mark is only a hint that one of them
@@ -113,7 +140,7 @@ func (p *Policy) decideMarked(c Container, f Flow) Decision {
 	return d
 }
 
-func (p *Policy) decideByLists(c Container, dst netip.Addr) (Decision, bool) {
+func (p *Policy) decideByLists(dst netip.Addr) (Decision, bool) {
 	for _, l := range []struct {
 		name  Layer
 		lists Lists
@@ -126,12 +153,27 @@ func (p *Policy) decideByLists(c Container, dst netip.Addr) (Decision, bool) {
 			return Decision{Verdict: Keep, Setting: "nonMasqueradeCIDRs", Layer: l.name, Range: keep.Prefix, Origin: keep.Origin}, true
 		}
 	}
-	for _, prefix := range p.BuiltIn(c) {
-		if prefix.Contains(dst) {
-			return Decision{Verdict: Keep, Setting: builtInSetting(prefix), Layer: BuiltInLayer, Range: prefix}, true
-		}
-	}
 	return Decision{}, false
+}
+
+// decideBuiltIn keeps the source of the lowest layer's flows, or on a served network yields them.
+func (p *Policy) decideBuiltIn(c Container, f Flow) (Decision, bool) {
+	d := Decision{Verdict: Keep, Layer: BuiltInLayer}
+	if p.Served {
+		d.Verdict = Yield
+	}
+	pod, other := longestMatch(p.Pods, f.Destination), longestMatch(p.BuiltInRanges(c), f.Destination)
+	switch {
+	case f.IPsec:
+		d.Setting = "IPsec"
+	case pod.Prefix.IsValid():
+		d.Setting, d.Range = "kubernetes-pods", pod.Prefix
+	case other.Prefix.IsValid():
+		d.Setting, d.Range = builtInSetting(other.Prefix), other.Prefix
+	default:
+		return Decision{}, false
+	}
+	return d, true
 }
 
 func builtInSetting(prefix netip.Prefix) string {
@@ -163,19 +205,21 @@ func (p *Policy) MasqueradesOn(name string) bool {
 	})
 }
 
-// shape applies the settings that say how a flow is masqueraded.
-func (p *Policy) shape(d Decision, f Flow) Decision {
-	if i := slices.IndexFunc(p.SNAT, f.matches); i >= 0 {
-		entry := p.SNAT[i]
-		d = Decision{Verdict: FixedSource, Setting: "snat", Layer: entry.Layer, Origin: entry.Origin, To: entry.To}
-		if entry.Gateway != "" {
-			d.Verdict, d.Gateway = Gateway, entry.Gateway
-			return d
-		}
-		if entry.Interface != "" && !f.Destination.IsLinkLocalUnicast() {
-			d.Interface, f.OutInterface = entry.Interface, entry.Interface
-		}
+// translate gives a flow to an snat entry.
+func (p *Policy) translate(entry SNAT, f Flow) Decision {
+	d := Decision{Verdict: FixedSource, Setting: "snat", Layer: entry.Layer, Origin: entry.Origin, To: entry.To}
+	if entry.Gateway != "" {
+		d.Verdict, d.Gateway = Gateway, entry.Gateway
+		return d
 	}
+	if entry.Interface != "" && !f.Destination.IsLinkLocalUnicast() {
+		d.Interface, f.OutInterface = entry.Interface, entry.Interface
+	}
+	return p.shape(d, f)
+}
+
+// shape applies the settings that say how a flow is translated.
+func (p *Policy) shape(d Decision, f Flow) Decision {
 	if !p.MasqueradesOn(f.OutInterface) {
 		return Decision{Verdict: Keep, Setting: "masqueradeInterfaces"}
 	}
@@ -194,6 +238,13 @@ func (f Flow) matches(s SNAT) bool {
 		(len(s.Destinations) == 0 || anyContains(s.Destinations, f.Destination)) &&
 		(s.Protocol == 0 || s.Protocol == f.Protocol) &&
 		(len(s.Ports) == 0 || slices.ContainsFunc(s.Ports, holdsPort))
+}
+
+// overrules reports whether an entry takes the flow from an exemption: by a
+// destination strictly inside it, in the entry's own layer or a lower one.
+func (f Flow) overrules(entry SNAT, exemption Decision) bool {
+	inside := func(p netip.Prefix) bool { return p.Bits() > exemption.Range.Bits() && p.Contains(f.Destination) }
+	return !f.IPsec && entry.Layer.Covers(exemption.Layer) && f.matches(entry) && slices.ContainsFunc(entry.Destinations, inside)
 }
 
 func anyContains(prefixes []netip.Prefix, addr netip.Addr) bool {

@@ -2,7 +2,11 @@
 // shows. It is pure: no files, no kernel. The back ends are tested against it.
 package policy
 
-import "net/netip"
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+)
 
 // Policy is everything that decides the flows of one container.
 type Policy struct {
@@ -34,7 +38,7 @@ type Policy struct {
 // Default returns the policy of a network with no settings.
 func Default() Policy {
 	const kubeProxyMark, portmapMark = 0x4000, 0x2000
-	return Policy{Masquerade: true, EnableIPv6: true, YieldMark: kubeProxyMark | portmapMark}
+	return Policy{Masquerade: true, EnableIPv6: true, DropInvalid: true, YieldMark: kubeProxyMark | portmapMark}
 }
 
 // Lists is one layer's nonMasqueradeCIDRs and masqueradeCIDRs.
@@ -64,6 +68,12 @@ const (
 	NetworkLayer  Layer = "network"
 	BuiltInLayer  Layer = "built-in"
 )
+
+// Covers reports whether l is other, or a higher layer. No layer counts as the network's.
+func (l Layer) Covers(other Layer) bool {
+	order := []Layer{BuiltInLayer, NetworkLayer, WorkloadLayer, RequestLayer}
+	return slices.Index(order, cmp.Or(l, NetworkLayer)) >= slices.Index(order, other)
+}
 
 // Random is the randomFully setting.
 type Random uint8

@@ -41,8 +41,8 @@ func Review(s *session.Session, before, after []*records.Record) {
 	for i, r := range before {
 		moved = moved || r != after[i]
 		for _, addr := range r.Addrs() {
-			// The release that wrote no namespace kept no list either.
-			spared[addr] = r.NetNS == 0
+			// An earlier release may have decided a flow otherwise.
+			spared[addr] = !r.IsCurrent()
 		}
 	}
 	for _, addr := range s.State.OlderFlows {

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 
 	"ip-masq/pkg/internal/core/session"
+	"ip-masq/pkg/internal/store/facts"
 	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/store/revisions"
@@ -160,3 +161,6 @@ func (s *Snapshot) Drift(r *records.Record) ([]string, error) {
 	defer reading.End()
 	return reading.Rules.Faults(r)
 }
+
+// Facts returns what is known of a network's other masquerader.
+func (s *Snapshot) Facts(network string) facts.Network { return s.host.Facts.Network(network) }

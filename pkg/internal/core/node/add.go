@@ -59,7 +59,7 @@ func (n *Node) Add(req Request) error {
 		return err
 	}
 	a := addition{request: req, record: r}
-	if err := a.awaitPolicy(n.host.Revisions, &n.waiter); err != nil {
+	if err := a.awaitPolicy(n.host, &n.waiter); err != nil {
 		return err
 	}
 
@@ -72,9 +72,6 @@ func (n *Node) Add(req Request) error {
 	if !n.host.Revisions.IsLastGood(r.Network, a.revision) {
 		a.revision, err = n.host.Revisions.Current(req.Network, req.Entry, req.Wrapped)
 	}
-	if err == nil {
-		err = a.decide(n.host.Revisions)
-	}
 	if err != nil {
 		return err
 	}
@@ -82,6 +79,11 @@ func (n *Node) Add(req Request) error {
 	s.LogTo(r.Log())
 	s.Liveness.Stamp(r)
 	r.Added, a.log = time.Now().UTC(), n.host.Logs.About(r.Attachment, r.Log())
+	a.askIfFirst(s)
+	a.learnServed(n.host.Facts)
+	if err := a.decide(n.host.Revisions); err != nil {
+		return err
+	}
 	return a.run(s)
 }
 
@@ -102,11 +104,13 @@ type addition struct {
 }
 
 // awaitPolicy refuses what it can before the lock is taken.
-func (a *addition) awaitPolicy(store *revisions.Store, waiter *pods.Waiter) (err error) {
+func (a *addition) awaitPolicy(host session.Host, waiter *pods.Waiter) (err error) {
+	store := host.Revisions
 	if a.revision, err = store.Current(a.request.Network, a.request.Entry, a.request.Wrapped); err != nil {
 		return err
 	}
-	if err := waiter.Await(store, a.revision.Settings, a.request.Container, a.request.Adopt); err != nil {
+	a.learnServed(host.Facts)
+	if err := waiter.Await(store, a.revision.Settings, a.record.Container, a.request.Adopt); err != nil {
 		return err
 	}
 	return a.decide(store)
@@ -146,6 +150,10 @@ func (a *addition) run(s *session.Session) (err error) {
 			return err
 		}
 	}
+	if len(s.State.Stamps) == 0 {
+		s.State.Relay = s.Host.Stack.Relay()
+	}
+	r.Relay = s.State.Relay
 	if err := s.Rules.CheckFeatures(r, a.revision.Settings, &a.policy); err != nil {
 		return err
 	}

@@ -20,6 +20,9 @@ import (
 // Check compares the kernel with an attachment's record, and the record with
 // result unless that is nil.
 func (n *Node) Check(a names.Attachment, result *types100.Result) error {
+	if err := n.migrate(a); err != nil {
+		return fmt.Errorf("renewing the rules that an earlier release made for %s: %w", a, err)
+	}
 	s, err := n.host.BeginReading()
 	if err != nil {
 		return err

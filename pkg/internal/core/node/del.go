@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/core/gap"
 	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/rules/backend"
@@ -104,6 +103,6 @@ func del(s *session.Session, key names.Key, r *records.Record) (found bool, err 
 	if err := s.Rules.Reconcile(toChange, ruleset.Goal{Remove: []names.Key{key}}); err != nil {
 		return false, err
 	}
-	defer gap.Close(s)
+	defer afterRepair(s)
 	return found || r != nil, s.Host.Records.Remove(removal)
 }

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"time"
 
-	"ip-masq/pkg/internal/core/gap"
 	"ip-masq/pkg/internal/core/leases"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/core/sweep"
@@ -18,7 +17,7 @@ func (a *addition) lookAfterOthers(s *session.Session) {
 	if err := s.Rules.CheckStamps(r.RuleSets()); err != nil {
 		a.log.Warn("cannot check other containers' rules", "error", err)
 	}
-	gap.Close(s)
+	afterRepair(s)
 	if a.request.Adopt {
 		return
 	}
@@ -73,7 +72,7 @@ func (n *Node) GC(request sweep.Request, entry []byte, isWrapped bool) error {
 		s.Host.Logs.Own.Warn("leaving other plugins' rules alone", "error", err)
 	}
 	report, err := sweep.Run(s, request)
-	gap.Close(s)
+	afterRepair(s)
 	for _, warning := range report.Warnings {
 		s.Host.Logs.Own.Warn(warning.Error(), "network", request.Network)
 	}
@@ -91,7 +90,7 @@ func (n *Node) Sweep(request sweep.Request, withLeases, dryRun bool) (sweep.Repo
 		return sweep.Report{}, err
 	}
 	defer s.End()
-	defer gap.Close(s)
+	defer afterRepair(s)
 	request.Everywhere = true
 	report, err := sweep.Run(s, request)
 	if !withLeases {

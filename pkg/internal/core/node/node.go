@@ -7,6 +7,8 @@ import (
 
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/core/pods"
+	"ip-masq/pkg/internal/core/ruleset"
+	"ip-masq/pkg/internal/core/served"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/logging"
@@ -17,6 +19,9 @@ import (
 type Node struct {
 	host   session.Host
 	waiter pods.Waiter
+	// Doubts is set by a watcher, which keeps it from one sync to the next.
+	Doubts    served.Doubts
+	sightings ruleset.Sightings
 }
 
 // Open returns the node for a command. It touches nothing. log gets what no logFile does.
@@ -25,7 +30,7 @@ func Open(dataDir string, log *slog.Logger) *Node {
 }
 
 // On returns the node of any host.
-func On(host session.Host) *Node { return &Node{host: host} }
+func On(host session.Host) *Node { return &Node{host: host, sightings: ruleset.Sightings{}} }
 
 // Host returns the node's files and kernel.
 func (n *Node) Host() session.Host { return n.host }

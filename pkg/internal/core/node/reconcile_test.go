@@ -72,7 +72,7 @@ func TestAnAddRepairsTheOtherBackEndToo(t *testing.T) {
 	f.kernel.At(iptables6).Contents = fake.Contents{}
 	commits := f.kernel.At(iptables4).Commits
 	f.run("b")
-	f.Expect(f.ruled(nftables)).To(ConsistOf("b"))
+	f.Expect(f.ruled(nftables)).To(ConsistOf("a", "b"), "a has its exemptions there")
 	f.Expect(f.ruled(iptables6)).To(ConsistOf("a"))
 	f.Expect(f.kernel.At(iptables4).Commits).To(Equal(commits))
 }

@@ -5,7 +5,6 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/base/words"
-	"ip-masq/pkg/internal/core/gap"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/core/wrapped"
 )
@@ -25,7 +24,7 @@ func (n *Node) Repair(a names.Attachment) error {
 				n.host.Logs.About(a, r.Log()).Info("repaired", "drift", words.Summary(faults))
 			}
 		}
-		gap.Close(s)
+		afterRepair(s)
 		_, replayErr := wrapped.Replay(s, a.Key())
 		return errors.Join(err, replayErr)
 	})

@@ -11,11 +11,13 @@ import (
 	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/core/pods"
 	"ip-masq/pkg/internal/core/ruleset"
+	"ip-masq/pkg/internal/core/served"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/core/wrapped"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/store/facts"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/store/revisions"
 )
@@ -38,6 +40,8 @@ type SyncReport struct {
 
 	// Settings holds each network's current settings.
 	Settings []*config.Settings `json:"-"`
+	// AwaitsContainer is set if a network under masquerade: auto had none to send a test packet from.
+	AwaitsContainer bool `json:"-"`
 }
 
 // Repair is drift that was put right.
@@ -64,10 +68,12 @@ type syncing struct {
 	today  revisions.Today
 	// before and after hold the live records as they were and as they are.
 	before, after []*records.Record
+	known         map[string]facts.Network
+	doubts        served.Doubts
 }
 
 func (n *Node) newSync() *syncing {
-	return &syncing{today: revisions.Today{Store: n.host.Revisions}, report: SyncReport{
+	return &syncing{known: map[string]facts.Network{}, doubts: n.Doubts, today: revisions.Today{Store: n.host.Revisions}, report: SyncReport{
 		Moved: []names.Attachment{}, Repaired: []Repair{}, Swept: []sweep.Finding{}, Affected: []outdated.Group{}, Warnings: []string{}, Faults: []string{},
 	}}
 }
@@ -108,7 +114,7 @@ func (y *syncing) listAffected() {
 	}
 }
 
-// LooksFlushed reports, with no child process, whether the kernel has lost our
+// LooksFlushed reports, cheaply enough to poll, whether the kernel has lost our
 // rules. It takes no lock, so during a change it may raise a false alarm.
 func (n *Node) LooksFlushed() bool {
 	s, err := n.host.Peek()
@@ -116,7 +122,7 @@ func (n *Node) LooksFlushed() bool {
 		return false
 	}
 	defer s.End()
-	return s.Rules.LookFlushed()
+	return s.Rules.LookFlushed(n.sightings)
 }
 
 func (y *syncing) run(s *session.Session) error {
@@ -132,7 +138,7 @@ func (y *syncing) run(s *session.Session) error {
 	if err != nil {
 		return err
 	}
-	y.before = s.Liveness.Live(all)
+	y.before, s.State.Relay = s.Liveness.Live(all), s.Host.Stack.Relay()
 	for _, r := range y.before {
 		if !slices.Contains(networks, r.Network) {
 			networks = append(networks, r.Network)
@@ -194,6 +200,7 @@ func (y *syncing) markGood(s *session.Session, network string) {
 	if rev == nil {
 		return
 	}
+	y.ask(s, network, rev.Settings)
 	if y.report.Settings = append(y.report.Settings, rev.Settings); !s.ReadOnly {
 		y.report.fault(s.Host.Revisions.MarkGood(network, rev))
 	}
@@ -234,10 +241,13 @@ func (y *syncing) move(s *session.Session, r *records.Record) (*records.Record, 
 	if rev == nil {
 		return r, nil
 	}
-	moved, err := pods.Moved(s.Host.Revisions, r, rev)
-	if moved == r {
+	told := *r
+	told.Container.Served, told.Relay = y.ask(s, r.Network, rev.Settings).Served, s.State.Relay
+	moved, err := pods.Moved(s.Host.Revisions, &told, rev)
+	if err != nil || moved == &told && told.Container.Served == r.Container.Served && told.Relay == r.Relay {
 		return r, err
 	}
+	s.Host.Revisions.NoteChange(r, moved)
 	p, err := s.Host.Revisions.PolicyOf(moved)
 	if err == nil {
 		err = s.Rules.CheckFeatures(moved, rev.Settings, &p)
@@ -252,6 +262,7 @@ func (y *syncing) move(s *session.Session, r *records.Record) (*records.Record, 
 		y.report.warn(fmt.Sprintf("the request of %s is withdrawn: %v", r.Attachment, err))
 	}
 	if s.Rules.Differ(r, moved) {
+		served.NoteTakeOver(s, r, moved)
 		y.report.Moved = append(y.report.Moved, r.Attachment)
 		if !s.ReadOnly {
 			s.Host.Logs.About(r.Attachment, moved.Log()).Info("moved to the current policy", "revision", rev.ID)

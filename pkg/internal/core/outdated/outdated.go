@@ -5,6 +5,7 @@ package outdated
 import (
 	"net/netip"
 	"slices"
+	"sync"
 
 	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/linux/conntrack"
@@ -23,18 +24,19 @@ type owner struct {
 	// old is nil for a container that has had no rules of ours.
 	old, now *policy.Policy
 	// flag is in the mark of each flow that has a gateway or an interface.
-	flag uint32
+	flag  uint32
+	ipsec func() links.IPsec
 }
 
 // Between compares two versions of the same records, which may be equal.
 func Between(store *revisions.Store, before, after []*records.Record) Flows {
-	owners := Flows{}
+	owners, ipsec := Flows{}, sync.OnceValue(links.ReadIPsec)
 	for i, r := range after {
 		now, err := store.PolicyOf(r)
 		if err != nil {
 			continue
 		}
-		o := &owner{record: r, old: &now, now: &now}
+		o := &owner{record: r, old: &now, now: &now, ipsec: ipsec}
 		if old, err := store.PolicyOf(before[i]); err == nil {
 			o.old = &old
 		}
@@ -53,7 +55,7 @@ func Between(store *revisions.Store, before, after []*records.Record) Flows {
 // Adopting adds a running container that is about to get its first policy.
 func (owners Flows) Adopting(r *records.Record, p *policy.Policy) {
 	for _, addr := range r.Owned() {
-		owners[addr] = &owner{record: r, now: p}
+		owners[addr] = &owner{record: r, now: p, ipsec: sync.OnceValue(links.ReadIPsec)}
 	}
 }
 
@@ -74,6 +76,7 @@ func (o *owner) judge(f conntrack.Flow) (now policy.Decision, outdated bool) {
 	if len(o.now.Interfaces) > 0 || o.old != nil && len(o.old.Interfaces) > 0 {
 		flow.OutInterface = links.Toward(flow.Destination)
 	}
+	flow.IPsec = o.ipsec().Covers(flow)
 	now = o.now.Decide(o.record.Subject(), flow)
 	if o.old != nil {
 		outdated = o.differs(f, o.old.Decide(o.record.Subject(), flow), now)

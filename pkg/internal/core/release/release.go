@@ -76,7 +76,7 @@ func release(host session.Host, network string, wrapped bool) error {
 		return err
 	}
 	if !slices.ContainsFunc(all, func(r *records.Record) bool { return r.Network == network && spared[r.Key()] }) {
-		err = host.Revisions.Forget(network)
+		err = errors.Join(host.Revisions.Forget(network), s.ForgetFacts())
 	}
 	err = errors.Join(err, host.Records.Remove(removals...), host.Records.Tidy())
 	_, pathErr := s.Rules.SettlePaths()

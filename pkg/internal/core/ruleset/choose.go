@@ -134,6 +134,13 @@ func (rs *Rules) missing(set backend.RuleSet, settings *config.Settings, p *poli
 		return missing, cannot(`comments "on"`, errors.New("the kernel has no xt_comment"), `set "comments": "auto"`)
 	case missing.Random && p.RandomFully == policy.RandomOn:
 		return missing, cannot("randomFully true", errors.New("--random-fully needs iptables 1.6.2"), "leave randomFully out")
+	case missing.Drop && p.DropInvalid && settings.NamesDropInvalid:
+		return missing, cannot("dropInvalid true", errors.New("iptables has no mangle table"), "load iptable_mangle and ip6table_mangle, or leave dropInvalid out")
+	}
+	if set.Backend == backend.IPTablesNFT {
+		if native, err := rs.Kernel.Table(backend.RuleSet{Backend: backend.NFTables}).Probe(); err == nil {
+			missing.Native, missing.IPsec = true, native.IPsec
+		}
 	}
 	missing.Comments = missing.Comments || settings.Comments == "off" && set.Backend.CommentsOptional()
 	return missing, rs.checkModules(set, p)

@@ -42,13 +42,17 @@ func (rs *Rules) Drift(set backend.RuleSet, live []*records.Record) (Drift, erro
 		e, err := rs.entry(r, set)
 		switch {
 		case err != nil: // the loss of a policy is reported by itself
+		case e != nil && !r.IsCurrent():
+			if !installed[r.Key()] {
+				d.Faults = append(d.Faults, fmt.Sprintf("%s has no rules", r.Attachment))
+			}
 		case e != nil:
 			faults, err := view.Diff(*e)
 			if err != nil {
 				return Drift{}, err
 			}
 			d.Faults = append(d.Faults, faults...)
-		case r.Backend == set.Backend && installed[r.Key()]:
+		case slices.Contains(r.RuleSets(), set) && installed[r.Key()]:
 			d.Faults = append(d.Faults, fmt.Sprintf("%s has rules that its policy does not ask for", r.Attachment))
 		}
 	}

@@ -30,7 +30,7 @@ func (rs *Rules) AddNew(r *records.Record) error {
 func (rs *Rules) RemoveRecorded(r *records.Record) (left []backend.RuleSet) {
 	rs.pathsInDoubt = true
 	for _, set := range r.RuleSets() {
-		addrs := slices.DeleteFunc(r.Owned(), func(addr netip.Addr) bool { return backend.RuleSetOf(r.Backend, plan.FamilyOf(addr)) != set })
+		addrs := slices.DeleteFunc(r.Owned(), func(addr netip.Addr) bool { return !r.Uses(set, plan.FamilyOf(addr)) })
 		if stamp, err := rs.Kernel.Table(set).Remove(r.Key(), addrs, rs.State.Stamp(set)); err == nil {
 			rs.State.SetStamp(stamp)
 		} else {
@@ -69,7 +69,15 @@ func (rs *Rules) tryFastPath(set backend.RuleSet, e *backend.Entry, otherwise Go
 	return err
 }
 
-// LookFlushed reports, with no child process, whether a rule set has lost our rules.
-func (rs *Rules) LookFlushed() bool {
-	return rs.Paths.LookLost() || slices.ContainsFunc(rs.State.Stamps, func(s backend.Stamp) bool { return rs.Kernel.Table(s.RuleSet).LooksFlushed(s) })
+// Sightings is what LookFlushed remembers between its calls.
+type Sightings map[backend.RuleSet]backend.Sighting
+
+// LookFlushed reports whether a rule set has lost our rules. It is cheap enough to poll.
+func (rs *Rules) LookFlushed(sightings Sightings) bool {
+	return rs.Paths.LookLost() || slices.ContainsFunc(rs.State.Stamps, func(s backend.Stamp) bool {
+		seen := sightings[s.RuleSet]
+		flushed := rs.Kernel.Table(s.RuleSet).LooksFlushed(s, &seen)
+		sightings[s.RuleSet] = seen
+		return flushed
+	})
 }

@@ -47,7 +47,7 @@ func families(r *records.Record, p *policy.Policy) []plan.Family {
 
 // entry returns the rules that a record should have in a rule set; nil for none.
 func (rs *Rules) entry(r *records.Record, set backend.RuleSet) (*backend.Entry, error) {
-	if r.Backend != set.Backend {
+	if !r.Uses(set, plan.IPv4) && !r.Uses(set, plan.IPv6) {
 		return nil, nil
 	}
 	p, err := rs.Revisions.PolicyOf(r)
@@ -56,13 +56,13 @@ func (rs *Rules) entry(r *records.Record, set backend.RuleSet) (*backend.Entry, 
 	}
 	e := &backend.Entry{Names: r.Attachment, Key: r.Key()}
 	for _, f := range families(r, &p) {
-		if backend.RuleSetOf(r.Backend, f) != set {
+		if !r.Uses(set, f) {
 			continue
 		}
-		e.Missing = *r.Missing(f)
+		e.Missing = rs.missingFor(r, f)
 		target := set.Target(f, e.Missing)
-		target.Network, target.Layout, target.PathOf = r.Network, r.Layout, rs.Paths.PathOf(r)
-		target.SplitHooks = set.Backend == backend.NFTables && (r.DecidesTwice || r.Layout == plan.FirstLayout)
+		target.Network, target.PathOf = r.Network, rs.Paths.PathOf(r)
+		target.SplitHooks = r.Backend == backend.NFTables && r.DecidesTwice
 		program := plan.Compile(&p, r.Subject(), target, &rs.sets)
 		for _, addr := range r.Owned() {
 			if plan.FamilyOf(addr) == f {
@@ -74,6 +74,17 @@ func (rs *Rules) entry(r *records.Record, set backend.RuleSet) (*backend.Entry, 
 		return nil, nil
 	}
 	return e, nil
+}
+
+// missingFor leaves out of an earlier release's rules, when a repair puts them back,
+// what that release did not probe the kernel for.
+func (rs *Rules) missingFor(r *records.Record, f plan.Family) backend.Missing {
+	missing := *r.Missing(f)
+	if !r.IsCurrent() {
+		rev, err := rs.Revisions.Of(r)
+		missing.IPsec, missing.Drop = true, err != nil || !rev.Settings.NamesDropInvalid
+	}
+	return missing
 }
 
 // Needed lists the rule sets in which one of the records should have rules.
@@ -99,7 +110,9 @@ func (rs *Rules) InUse(live []*records.Record) []backend.RuleSet {
 
 // Differ reports whether two versions of a record have different rules. An
 // edited comment makes no difference.
-func (rs *Rules) Differ(a, b *records.Record) bool { return rs.fingerprint(a) != rs.fingerprint(b) }
+func (rs *Rules) Differ(a, b *records.Record) bool {
+	return a.Layout != b.Layout || rs.fingerprint(a) != rs.fingerprint(b)
+}
 
 func (rs *Rules) fingerprint(r *records.Record) string {
 	var hashes []byte

@@ -11,6 +11,7 @@ import (
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/netfilter"
+	"ip-masq/pkg/internal/store/facts"
 	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/internal/store/nodelock"
 	"ip-masq/pkg/internal/store/records"
@@ -21,6 +22,7 @@ import (
 type Host struct {
 	Records    records.Store
 	Revisions  *revisions.Store
+	Facts      facts.Store
 	Logs       logging.Logs
 	Stack      links.Stack
 	OpenKernel func(backend.Access) backend.Kernel
@@ -32,7 +34,7 @@ type Host struct {
 // NewHost returns the real node whose records are in dataDir. It touches nothing.
 func NewHost(dataDir string, logs logging.Logs) Host {
 	return Host{
-		Records: records.Store{Dir: dataDir, Log: logs.Own}, Revisions: revisions.Open(dataDir), Logs: logs,
+		Records: records.Store{Dir: dataDir, Log: logs.Own}, Revisions: revisions.Open(dataDir), Facts: facts.Store{Dir: dataDir}, Logs: logs,
 		Stack: links.Kernel{}, OpenKernel: netfilter.Open, Conflists: conflist.Configured, SharedLock: nodelock.SharedPath,
 	}
 }

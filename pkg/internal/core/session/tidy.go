@@ -16,11 +16,20 @@ func (s *Session) Tidy(all []*records.Record, unreadable []records.Unreadable, m
 	}
 	errs := []error{s.Reinstate(s.Liveness.Live(all)), s.Host.Records.Tidy(), s.Host.Records.Remap(all, needed)}
 	if inUse, err := s.Host.Networks(all); err == nil {
-		errs = append(errs, s.Host.Revisions.Expire(inUse))
+		errs = append(errs, s.Host.Revisions.Expire(inUse), s.ForgetFacts())
 	}
 	// A newer release's record may name any revision.
 	if !slices.ContainsFunc(unreadable, func(u records.Unreadable) bool { return !errors.Is(u.Err, records.ErrCorrupt) }) {
 		errs = append(errs, s.Host.Revisions.Prune(all))
 	}
 	return errors.Join(errs...)
+}
+
+// ForgetFacts drops what is known of each network that has no policy any more.
+func (s *Session) ForgetFacts() error {
+	networks, err := s.Host.Revisions.Networks()
+	if err != nil {
+		return err
+	}
+	return s.Host.Facts.Keep(networks)
 }

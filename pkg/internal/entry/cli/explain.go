@@ -15,6 +15,7 @@ import (
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
+	"ip-masq/pkg/internal/store/facts"
 	"ip-masq/pkg/internal/store/revisions"
 	"ip-masq/pkg/internal/tools/explain"
 	"ip-masq/pkg/policy"
@@ -148,7 +149,7 @@ func (o *explainOptions) whatIf(dataDir, container string, flow policy.Flow) (*e
 	if err != nil {
 		return nil, err
 	}
-	answer, err := explain.WhatIf(network, own, c, flow)
+	answer, err := explain.WhatIf(network, facts.Store{Dir: dataDir}.Network(network.Name), own, c, flow)
 	if err == nil && unreadable != nil && network.Settings.NamesCluster {
 		answer.Notes = append(answer.Notes, unreadable.Error())
 	}
@@ -272,6 +273,14 @@ func describeCause(a explain.Outcome) string {
 	switch {
 	case a.Layer == policy.BuiltInLayer && a.Setting == "cluster range":
 		text = a.Range.String() + " is the cluster range, by the container's routes"
+	case a.Setting == "IPsec":
+		text = "an IPsec policy of the node covers the connection"
+	case a.Setting == "kubernetes-pods":
+		text = a.Range.String() + " is a Node's pod range"
+	case a.Setting == "rootless":
+		text = "the only way out is a user-space network stack, which cannot answer the container's own address"
+	case a.Setting == "masquerade" && a.Auto:
+		text = "no list holds the destination, and masquerade is auto"
 	case a.Layer == policy.BuiltInLayer:
 		text = fmt.Sprintf("%s is link-local, and %s is false", a.Range, a.Setting)
 	case a.Range.IsValid():

@@ -11,6 +11,7 @@ import (
 
 	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/core/inventory"
+	"ip-masq/pkg/internal/core/served"
 	"ip-masq/pkg/internal/input/config"
 )
 
@@ -21,6 +22,8 @@ type networkPolicy struct {
 	Revision    string         `json:"revision"`
 	PolicyFiles []string       `json:"policyFiles"`
 	Values      []config.Value `json:"values"`
+	// Auto is set under masquerade: auto.
+	Auto served.Status `json:"auto,omitzero"`
 	// Fault says why the files are not in force.
 	Fault string   `json:"fault,omitempty"`
 	Notes []string `json:"notes"`
@@ -92,6 +95,7 @@ func policyOf(node *inventory.Snapshot, n inventory.Network) networkPolicy {
 		return p
 	}
 	p.Revision, p.Values = n.Current.ID, n.Current.Values()
+	p.Auto = served.Judge(node.Facts(n.Name), n.Current.Settings)
 	for _, file := range n.Current.Settings.Files {
 		p.PolicyFiles = append(p.PolicyFiles, file.Name)
 	}
@@ -136,6 +140,9 @@ func printPolicies(w io.Writer, policies []networkPolicy) error {
 		fmt.Fprintf(w, "Network %s, policy %.8s\n", safe(p.Network), p.Revision)
 		if p.Fault != "" {
 			fmt.Fprintln(w, paint.red("Fault:"), safe(p.Fault))
+		}
+		if text := p.Auto.Describe(p.Network); text != "" {
+			fmt.Fprintln(w, "Auto:", safe(text))
 		}
 		for _, note := range p.Notes {
 			fmt.Fprintln(w, paint.yellow("Note:"), note)

@@ -76,6 +76,7 @@ func TestSchemaAndReferenceHaveTheCodesValues(t *testing.T) {
 		with := func(value string) *Settings {
 			settings := mustLoad(t, fmt.Sprintf("{%s: %s}", key.Raw, value))
 			settings.Base.MasqueradeOrigin = policy.Origin{}
+			settings.NamesDropInvalid = false
 			return settings
 		}
 		if value := property.Get("default"); value.Exists() {
@@ -138,28 +139,25 @@ func outcome(t *testing.T, settings *Settings, flow string) string {
 	if p.RandomFully == policy.RandomOff {
 		result += " same port"
 	}
-	if p.DropInvalid {
-		result += " drop invalid"
-	}
 	return result
 }
 
 func TestEveryRecipeDoesWhatItSays(t *testing.T) {
 	const out = "203.0.113.9:443 eth0"
 	recipes := map[string]map[string]string{
-		"Keep the source inside the cluster":          {"10.240.0.1:80 eth0": "keep", "10.244.2.1:80 eth0": "keep", "10.128.0.1:80 eth0": "masquerade"},
-		"An exception inside a range":                 {"10.100.9.1:80 eth0": "keep", "10.100.10.1:80 eth0": "masquerade"},
-		"Masquerade only a list":                      {out: "keep", "[2001:db8::1]:80 eth0": "keep", "198.51.100.1:80 eth0": "masquerade"},
-		"Add exemptions to another masquerader":       {out: "yield", "10.240.0.1:80 eth0": "keep"},
-		"Several files with different owners":         {"10.244.2.1:80 eth0": "keep", "172.20.1.1:80 eth0": "keep", "172.20.9.1:80 eth0": "masquerade"},
-		"A fixed egress address":                      {out: "snat 192.0.2.9", "[2001:db8::1]:80 eth0": "snat 2001:db8::9"},
-		"SSH alone from a second address":             {out: "masquerade", "203.0.113.9:22 eth0": "snat 192.0.2.22"},
-		"Keep clear of the NodePort range":            {out: "masquerade [{1024 29999} {32768 65535}]"},
-		"Keep source ports for one workload":          {out: "masquerade", out + " K8S_POD_NAMESPACE=voip": "masquerade same port"},
-		"Masquerade on the uplink only":               {"203.0.113.9:80 ens3": "masquerade", "203.0.113.9:80 wg0": "keep"},
-		"No stray packets with a container's address": {out: "masquerade drop invalid"},
-		"An address for one namespace or job":         {out + " K8S_POD_NAMESPACE=billing": "snat 192.0.2.40", "10.50.0.1:80 eth0 NOMAD_NAMESPACE=prod;NOMAD_JOB_ID=backup-1": "keep"},
-		"Follow a Kubernetes cluster as it grows":     {"10.244.2.1:80 eth0": "keep", "[fd00:1::9]:80 eth0": "keep", "192.0.2.2:80 eth0": "keep", "192.0.2.3:80 eth0": "masquerade"},
+		"Keep the source inside the cluster":      {"10.240.0.1:80 eth0": "keep", "10.244.2.1:80 eth0": "keep", "10.128.0.1:80 eth0": "masquerade"},
+		"An exception inside a range":             {"10.100.9.1:80 eth0": "keep", "10.100.10.1:80 eth0": "masquerade"},
+		"Masquerade only a list":                  {out: "keep", "[2001:db8::1]:80 eth0": "keep", "198.51.100.1:80 eth0": "masquerade"},
+		"Add exemptions to another masquerader":   {out: "yield", "10.240.0.1:80 eth0": "keep"},
+		"Several files with different owners":     {"10.244.2.1:80 eth0": "keep", "172.20.1.1:80 eth0": "keep", "172.20.9.1:80 eth0": "masquerade"},
+		"A fixed egress address":                  {out: "snat 192.0.2.9", "[2001:db8::1]:80 eth0": "snat 2001:db8::9"},
+		"SSH alone from a second address":         {out: "masquerade", "203.0.113.9:22 eth0": "snat 192.0.2.22"},
+		"Keep clear of the NodePort range":        {out: "masquerade [{1024 29999} {32768 65535}]"},
+		"Keep source ports for one workload":      {out: "masquerade", out + " K8S_POD_NAMESPACE=voip": "masquerade same port"},
+		"Masquerade on the uplink only":           {"203.0.113.9:80 ens3": "masquerade", "203.0.113.9:80 wg0": "keep"},
+		"A fixed address for a private partner":   {"192.168.50.9:22 eth0": "snat 192.0.2.9", "192.168.50.10:22 eth0": "keep", out: "masquerade"},
+		"An address for one namespace or job":     {out + " K8S_POD_NAMESPACE=billing": "snat 192.0.2.40", "10.50.0.1:80 eth0 NOMAD_NAMESPACE=prod;NOMAD_JOB_ID=backup-1": "keep"},
+		"Follow a Kubernetes cluster as it grows": {"10.244.2.1:80 eth0": "keep", "[fd00:1::9]:80 eth0": "keep", "192.0.2.2:80 eth0": "keep", "192.0.2.3:80 eth0": "masquerade"},
 		"An address for pods with a label": {
 			out + " K8S_POD_UID=u;K8S_POD_NAMESPACE=billing;K8S_POD_NAME=sftp": "snat 192.0.2.40", out + " K8S_POD_UID=u;K8S_POD_NAMESPACE=shop;K8S_POD_NAME=sftp": "masquerade",
 			out + " K8S_POD_UID=u;K8S_POD_NAMESPACE=shop-eu;IP_MASQ_SNAT_TO=192.0.2.50": "snat 192.0.2.50", out + " K8S_POD_UID=u;K8S_POD_NAMESPACE=lab;IP_MASQ_SNAT_TO=192.0.2.50": "refused",

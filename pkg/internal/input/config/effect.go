@@ -55,6 +55,10 @@ func (s *Settings) Ineffective(subnets []netip.Prefix) []Warning {
 			r.warn(w.Origin, "this workload has no effect: the one at "+Place(s.Workloads[first].Origin)+" matches all its containers first")
 		}
 	}
+	for _, at := range s.unreachableEntries() {
+		r.warn(at, "this snat entry can never apply: an exemption or an earlier entry has all its connections, or masquerade is false. "+
+			"A destination wins over an exemption only from strictly inside it; masqueradeCIDRs always does")
+	}
 	return r.source.Warnings
 }
 

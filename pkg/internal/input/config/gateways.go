@@ -260,7 +260,7 @@ func (s *Settings) Senders(gateway string) []policy.Policy {
 	add := func(p policy.Policy, allowed Allowance) {
 		p.SNAT = slices.DeleteFunc(slices.Clone(p.SNAT), func(entry policy.SNAT) bool { return entry.Gateway != gateway })
 		if allowed.allowsGateway(gateway) {
-			p.SNAT = []policy.SNAT{{Gateway: gateway}}
+			p.SNAT = append(p.SNAT, policy.SNAT{Gateway: gateway})
 		}
 		p.Request = Request{Masquerade: allowed.Masquerade}.lists()
 		if len(p.SNAT) > 0 {

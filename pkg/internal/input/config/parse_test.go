@@ -281,7 +281,7 @@ func badPolicies() []struct{ text, want string } {
 		{"sweep: true\nSweep: false", `a:2: the key "sweep" is given twice (first at a:1)`},
 		{`{"sweep": true, "sweep": true}`, "given twice"},
 		{"nonMasqueradeCIDRs: [rfc1918]\nmasqueradeCIDRs: [10.0.0.0/8]", "a:1: 10.0.0.0/8 is in both nonMasqueradeCIDRs and masqueradeCIDRs (a:2)"},
-		{"masquerade: maybe", `invalid masquerade "maybe"; use true or false`},
+		{"masquerade: maybe", `invalid masquerade "maybe"; use true, false or auto`},
 		{"masquerade: [true]", "masquerade is a list; use a single value: true or false"},
 		{"toPorts: 2000-1000", `invalid toPorts "2000-1000"`},
 		{"toPorts: 0-10", `invalid toPorts "0-10"`},

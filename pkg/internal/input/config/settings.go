@@ -107,7 +107,7 @@ func basePolicy(entry, files *Source, wrapped bool) policy.Policy {
 	if interfaces := join(entry.Interfaces, files.Interfaces); !slices.Contains(interfaces, "*") {
 		p.Interfaces = interfaces
 	}
-	p.DropInvalid = last(entry.DropInvalid, files.DropInvalid).Value
+	p.DropInvalid = last(entry.DropInvalid, files.DropInvalid).Or(p.DropInvalid)
 	p.YieldMark = last(entry.YieldMark, files.YieldMark).Or(p.YieldMark)
 	return p
 }

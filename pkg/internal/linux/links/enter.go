@@ -11,10 +11,10 @@ import (
 )
 
 // Open finds a namespace among those that runtimes mount and that processes
-// are in: the kernel has no call that opens one by the node's number for it.
-func (n Namespace) Open() (*os.File, error) {
+// are in, after the likely paths: the kernel has no call that opens one by the node's number for it.
+func (n Namespace) Open(likely ...string) (*os.File, error) {
 	failure := errors.New("no mount or process in sight leads to it; run this on the node itself")
-	for _, pattern := range []string{"/run/netns/*", "/var/run/netns/*", "/run/docker/netns/*", "/proc/[0-9]*/ns/net"} {
+	for _, pattern := range append(likely, "/run/netns/*", "/var/run/netns/*", "/run/docker/netns/*", "/proc/[0-9]*/ns/net") {
 		paths, _ := filepath.Glob(pattern)
 		for _, path := range paths {
 			candidate, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)

@@ -25,6 +25,8 @@ type Stack interface {
 	Direct(netip.Addr) int
 	// Answering asks once, and returns those addresses that answer.
 	Answering([]netip.Addr) map[netip.Addr]bool
+	// Relay names the link to a user-space network stack, if that is the node's only way out.
+	Relay() string
 	// ForgetNeighbour drops what the node has cached of an address's holder.
 	ForgetNeighbour(netip.Addr)
 }

@@ -52,6 +52,12 @@ func (e Exprs) Ct(key uint32) Exprs {
 	return e.add("ct", attrs{}.PutUint32(unix.NFTA_CT_KEY, key).PutUint32(unix.NFTA_CT_DREG, unix.NFT_REG_1))
 }
 
+// IPsec matches if the packet's route leads into an IPsec transformation.
+func (e Exprs) IPsec() Exprs {
+	const xfrm = 4 // NFT_RT_XFRM
+	return e.add("rt", attrs{}.PutUint32(unix.NFTA_RT_KEY, xfrm).PutUint32(unix.NFTA_RT_DREG, unix.NFT_REG_1)).Equals(1)
+}
+
 // Payload loads bytes of a header.
 func (e Exprs) Payload(base, offset, length, register uint32) Exprs {
 	return e.add("payload", attrs{}.PutUint32(unix.NFTA_PAYLOAD_DREG, register).PutUint32(unix.NFTA_PAYLOAD_BASE, base).

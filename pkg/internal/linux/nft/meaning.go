@@ -55,6 +55,8 @@ func (e Exprs) Meaning() string {
 			numbers(unix.NFTA_META_KEY, unix.NFTA_META_SREG)
 		case "ct":
 			numbers(unix.NFTA_CT_KEY, unix.NFTA_CT_SREG)
+		case "rt":
+			numbers(unix.NFTA_RT_KEY)
 		case "fib":
 			numbers(unix.NFTA_FIB_RESULT, unix.NFTA_FIB_FLAGS)
 		case "exthdr":

@@ -21,6 +21,8 @@ func (t TableID) String() string {
 	switch t.Family {
 	case unix.NFPROTO_IPV4:
 		return "ip " + t.Name
+	case unix.NFPROTO_BRIDGE:
+		return "bridge " + t.Name
 	case unix.NFPROTO_IPV6:
 		return "ip6 " + t.Name
 	case unix.NFPROTO_INET:

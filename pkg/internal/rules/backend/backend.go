@@ -56,17 +56,28 @@ func (s RuleSet) String() string {
 // CommentsOptional reports whether the back end's comments can be turned off or be missing.
 func (n Name) CommentsOptional() bool { return n != NFTables }
 
-// Missing lists what iptables rules must do without. The zero value lacks nothing.
+// Missing lists what rules must do without. The zero value lacks nothing.
 type Missing struct {
 	Comments bool `json:"comments,omitempty"`
 	NETMAP   bool `json:"netmap,omitempty"`
 	Random   bool `json:"randomFully,omitempty"`
+	IPsec    bool `json:"ipsec,omitempty"`
+	// Drop is the table in which dropInvalid has its rules.
+	Drop bool `json:"drop,omitempty"`
+	// Native is for iptables-nft. nft cannot load a listing that has NETMAP or
+	// xt_policy, so the nftables table binds the exemptions and knows of IPsec.
+	Native bool `json:"native,omitempty"`
 }
 
 // Target returns what a policy must be compiled for, to be rendered here.
 func (s RuleSet) Target(f plan.Family, missing Missing) plan.Target {
-	target := plan.Target{Family: f, Random: !missing.Random}
-	if missing.NETMAP {
+	target := plan.Target{Family: f, Random: !missing.Random, NoIPsec: missing.IPsec, NoDrop: missing.Drop}
+	switch {
+	case missing.Native && s.Backend == NFTables:
+		target.KeepsOnly = true
+	case missing.Native:
+		target.Variant, target.NoIPsec, target.NoDrop = "native", true, true
+	case missing.NETMAP:
 		target.Variant = "accept"
 	}
 	return target

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/netip"
 	"os"
+	"time"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/linux/conntrack"
@@ -56,8 +57,16 @@ type Table interface {
 	MissingModule(plan.Feature) (string, error)
 	// Present reports, with no child process, whether anything of ours may be here.
 	Present() (bool, error)
-	// LooksFlushed checks a stamp with no child process, and is false where that cannot tell.
-	LooksFlushed(Stamp) bool
+	// LooksFlushed checks a stamp as cheaply as it can, and is false in doubt. The
+	// caller keeps seen from one call to the next.
+	LooksFlushed(s Stamp, seen *Sighting) bool
+}
+
+// Sighting is how a legacy table looked when it last held a stamp. Only a child
+// process can check one there, so that waits until the table's size changes.
+type Sighting struct {
+	Entries, Bytes uint32
+	At             time.Time
 }
 
 // Writer is the part of a Table that renders rules.
@@ -118,6 +127,7 @@ type Program struct {
 	Version  string      `json:"version"`
 	// RestoreLocks is set if restore takes the xtables lock and can wait for it.
 	RestoreLocks bool `json:"restoreLocks"`
-	// Missing is nil until a probe has found NAT to work.
-	Missing *Missing `json:"lacks,omitempty"`
+	// Missing is nil until a probe has found NAT to work. Its JSON name changes
+	// with what the probe asks, so that an earlier release's answer is not taken for ours.
+	Missing *Missing `json:"missing,omitempty"`
 }

@@ -52,6 +52,7 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 			e.writeDispatch(hooks[h], dispatch[h], branched)
 		}
 	}
+	edits[formerDrop.table].writeJump(formerDrop, false)
 
 	next := stampFor(s.RuleSet, dispatch, branched)
 	changed := slices.ContainsFunc(edits[:], func(e *edit) bool { return !e.Empty() })

@@ -30,7 +30,7 @@ func (v *view) dormantFault(t table) string {
 	return fmt.Sprintf("table %s is dormant (nft add table %[1]s wakes it)", id)
 }
 
-// wakeNAT leaves the filter table asleep: waking that would switch on a firewall
+// wakeNAT leaves the other tables asleep: waking one would switch on a firewall
 // that somebody switched off, and might lock them out.
 func (v *view) wakeNAT() error {
 	if !v.dormant[nat] {

@@ -13,15 +13,18 @@ type table uint8
 
 const (
 	nat table = iota
+	mangle
 	filter
 	// tables is their number.
 	tables
 )
 
-func (t table) String() string { return [tables]string{nat: "nat", filter: "filter"}[t] }
+func (t table) String() string {
+	return [tables]string{nat: "nat", mangle: "mangle", filter: "filter"}[t]
+}
 
 func (t table) in(dump *xtables.Dump) xtables.Chains {
-	return [tables]xtables.Chains{nat: dump.NAT, filter: dump.Filter}[t]
+	return [tables]xtables.Chains{nat: dump.NAT, mangle: dump.Mangle, filter: dump.Filter}[t]
 }
 
 // hook is how a plan.Hook is reached: a rule in a built-in chain that jumps to
@@ -34,12 +37,16 @@ type hook struct {
 	last bool
 }
 
-// plan.Steer has no row: a policy that needs it is refused on iptables.
+// plan.Steer and plan.Recall have no row: a policy that needs them is refused on iptables.
 var hooks = [plan.Hooks]hook{
-	plan.Early:   {table: nat, builtIn: "POSTROUTING", chain: NodeChain},
-	plan.Late:    {table: nat, builtIn: "POSTROUTING", chain: LateChain, last: true},
-	plan.Invalid: {table: filter, builtIn: "FORWARD", chain: DropChain, matches: "-m conntrack --ctstate INVALID "},
+	plan.Early: {table: nat, builtIn: "POSTROUTING", chain: NodeChain},
+	plan.Late:  {table: nat, builtIn: "POSTROUTING", chain: LateChain, last: true},
+	// In FORWARD the replies of IPVS's servers are still invalid, and have the container's address.
+	plan.Invalid: {table: mangle, builtIn: "POSTROUTING", chain: DropChain, matches: "-m conntrack --ctstate INVALID "},
 }
+
+// formerDrop is where releases before 0.3.0 had plan.Invalid. The first change takes it away.
+var formerDrop = hook{table: filter, builtIn: "FORWARD", chain: DropChain}
 
 func (h hook) jump() xtables.Rule { return xtables.Rule(h.matches + "-j " + h.chain) }
 
@@ -64,5 +71,5 @@ func (h hook) inPosition(chains xtables.Chains) bool {
 }
 
 func isHookJump(chain string, rule xtables.Rule) bool {
-	return slices.ContainsFunc(hooks[:], func(h hook) bool { return h.builtIn == chain && h.chain == rule.Target() })
+	return slices.ContainsFunc(append(hooks[:], formerDrop), func(h hook) bool { return h.builtIn == chain && h.chain == rule.Target() })
 }

@@ -58,20 +58,52 @@ func (x extension) askLegacy() error {
 	if x.isTarget {
 		option = getRevisionTarget
 	}
-	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = unix.Close(fd) }()
-
-	// This option reads its buffer, which no wrapper in x/sys/unix allows for.
 	var request struct {
 		name     [29]byte
 		revision uint8
 	}
 	copy(request.name[:], x.name)
-	size := uint32(unsafe.Sizeof(request))
-	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.IPPROTO_IP, option, uintptr(unsafe.Pointer(&request)), uintptr(unsafe.Pointer(&size)), 0)
+	return askLegacy(plan.IPv4, option, &request)
+}
+
+// LegacySizes adds up the tables that a stamp has rules in.
+func LegacySizes(s backend.Stamp) (sum backend.Sighting, err error) {
+	for _, sharing := range byBuiltIn(s) {
+		size, err := legacySize(s.RuleSet.Family, sharing[0].table)
+		if err != nil {
+			return sum, err
+		}
+		sum.Entries, sum.Bytes = sum.Entries+size.Entries, sum.Bytes+size.Bytes
+	}
+	return sum, nil
+}
+
+// legacySize returns how large a legacy table is, and loads it if that can be done.
+func legacySize(f plan.Family, t table) (backend.Sighting, error) {
+	const getInfo, hookCount = 64, 5
+	var info struct {
+		name           [32]byte
+		_              [1 + 2*hookCount]uint32
+		entries, bytes uint32
+	}
+	copy(info.name[:], t.String())
+	err := askLegacy(f, getInfo, &info)
+	return backend.Sighting{Entries: info.entries, Bytes: info.bytes}, err
+}
+
+// askLegacy is for the options that read their buffer, which no wrapper in x/sys/unix allows for.
+func askLegacy[T any](f plan.Family, option uintptr, request *T) error {
+	domain, level := unix.AF_INET, uintptr(unix.IPPROTO_IP)
+	if f == plan.IPv6 {
+		domain, level = unix.AF_INET6, unix.IPPROTO_IPV6
+	}
+	fd, err := unix.Socket(domain, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = unix.Close(fd) }()
+	size := uint32(unsafe.Sizeof(*request))
+	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), level, option, uintptr(unsafe.Pointer(request)), uintptr(unsafe.Pointer(&size)), 0)
 	if errno != 0 {
 		return errno
 	}

@@ -3,6 +3,7 @@ package iptables
 import (
 	"errors"
 	"fmt"
+	"os"
 
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
@@ -33,13 +34,19 @@ func Probe(tool *xtables.Tool) (backend.Missing, error) {
 	comment := xtables.Rule("-m comment --comment probe -j RETURN")
 	netmap := xtables.Rule(renderAction(plan.Rule{Action: plan.Keep}, tool.Family, backend.Missing{}))
 	random := xtables.Rule(renderAction(plan.Rule{Action: plan.Masquerade, Random: true}, tool.Family, backend.Missing{}))
+	ipsec := xtables.Rule(renderMatches(plan.Rule{IPsec: true}) + "-j RETURN")
 
 	type feature struct {
 		rule   xtables.Rule
 		lacked *bool
 	}
 	missing := backend.Missing{Random: !tool.KnowsRandomFully()}
-	features, all := []feature{{comment, &missing.Comments}, {netmap, &missing.NETMAP}}, []xtables.Rule{basic, comment, netmap}
+	if tool.Backend == backend.IPTablesLegacy {
+		_, err := legacySize(tool.Family, mangle)
+		missing.Drop = errors.Is(err, os.ErrNotExist)
+	}
+	features := []feature{{comment, &missing.Comments}, {netmap, &missing.NETMAP}, {ipsec, &missing.IPsec}}
+	all := []xtables.Rule{basic, comment, netmap, ipsec}
 	if !missing.Random {
 		features, all = append(features, feature{random, &missing.Random}), append(all, random)
 	}

@@ -28,7 +28,7 @@ func RemoveInNFTables(conn *nfnetlink.Conn, key names.Key, addrs []netip.Addr, s
 	if s.Epoch == "" || len(addrs) != 1 || !HoldsInNFTables(conn, s, s.Chains) {
 		return s, backend.ErrReadFirst
 	}
-	r := removal{conn: conn, stamp: s, released: [tables]map[string]int{{}, {}}}
+	r := removal{conn: conn, stamp: s, released: [tables]map[string]int{{}, {}, {}}}
 	r.batch.Table = r.in(nat)
 	for _, h := range s.Hooks().All() {
 		if !r.unhook(h, key, addrs[0]) {

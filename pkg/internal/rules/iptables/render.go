@@ -82,7 +82,9 @@ func renderShared(into xtables.Chains, c *plan.Chain, missing backend.Missing, e
 		renderShared(into, r.Chain, missing, exists)
 		action := renderAction(r, c.Family, missing)
 		if r.ToSet == nil {
-			into[name] = append(into[name], xtables.Rule(renderMatches(r)+action))
+			for _, chance := range renderChance(r, missing) {
+				into[name] = append(into[name], xtables.Rule(renderMatches(r)+chance+action))
+			}
 			continue
 		}
 		var prefixes []netip.Prefix
@@ -190,10 +192,29 @@ func renderMatches(r plan.Rule) string {
 	if r.DNATed {
 		text += "-m conntrack --ctstate DNAT "
 	}
-	if r.OutOf != 0 {
-		text += fmt.Sprintf("-m statistic --mode random --probability %.6f ", float64(r.Chance)/float64(r.OutOf))
+	if r.IPsec {
+		text += "-m policy --dir out --pol ipsec "
 	}
 	return text
+}
+
+// renderChance returns a match for each rule that r becomes. nft cannot load a
+// listing that has a probability, so with Native a few rules that each take every
+// nth packet come within 2% of it.
+func renderChance(r plan.Rule, missing backend.Missing) (matches []string) {
+	if r.OutOf == 0 {
+		return []string{""}
+	}
+	chance := float64(r.Chance) / float64(r.OutOf)
+	if !missing.Native {
+		return []string{fmt.Sprintf("-m statistic --mode random --probability %.6f ", chance)}
+	}
+	for wanted, passed := 1-chance, 1.0; passed-wanted > 0.02*min(chance, wanted); {
+		every := math.Ceil(passed / (passed - wanted))
+		matches = append(matches, fmt.Sprintf("-m statistic --mode nth --every %d --packet 0 ", int(every)))
+		passed -= passed / every
+	}
+	return matches
 }
 
 func renderAction(r plan.Rule, f plan.Family, missing backend.Missing) string {
@@ -211,7 +232,7 @@ func renderAction(r plan.Rule, f plan.Family, missing backend.Missing) string {
 	case plan.Accept:
 		return "-j ACCEPT"
 	case plan.Keep:
-		if missing.NETMAP {
+		if missing.NETMAP || missing.Native {
 			return "-j ACCEPT"
 		}
 		// A map onto all addresses leaves each as it is, and binds the flow.

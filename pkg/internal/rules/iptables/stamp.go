@@ -80,10 +80,16 @@ func askForListing(scripts *[tables]xtables.Script, s backend.Stamp, inUse []str
 }
 
 func listingHolds(listing string, s backend.Stamp, inUse []string) bool {
-	listed := xtables.ParseDump("*nat\n" + listing).NAT
-	misplaced := func(h plan.Hook) bool { return !hooks[h].inPosition(listed) }
-	if !strings.Contains(listing, "-N "+epochPrefix+s.Epoch) || slices.ContainsFunc(s.Hooks().All(), misplaced) {
+	// The listings come in the order of the tables, and each starts with its chain's policy.
+	builtIns, groups := strings.Split(listing, "-P POSTROUTING ")[1:], byBuiltIn(s)
+	if !strings.Contains(listing, "-N "+epochPrefix+s.Epoch) || len(builtIns) != len(groups) {
 		return false
+	}
+	for i, sharing := range groups {
+		listed := xtables.ParseDump("*nat\n" + builtIns[i]).NAT
+		if slices.ContainsFunc(sharing, func(h hook) bool { return !h.inPosition(listed) }) {
+			return false
+		}
 	}
 	for _, chain := range inUse {
 		_, section, found := strings.Cut(listing, "Chain "+chain+" (")

@@ -68,7 +68,7 @@ type addition struct {
 }
 
 func (a *addition) add(e *backend.Entry) {
-	a.made = [tables]xtables.Chains{{e.Key.Chain(): containerRules(e)}, {}}
+	a.made = [tables]xtables.Chains{{e.Key.Chain(): containerRules(e)}, {}, {}}
 	for _, address := range e.Addresses {
 		for h, program := range address.Program {
 			in := hooks[h].table

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"time"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/rules/backend"
@@ -72,7 +73,7 @@ func (t nativeTable) Read() (backend.View, error) { return nftables.Table{Conn: 
 
 func (t nativeTable) Present() (bool, error) { return nftables.Ours().Exists(&t.kernel.conn) }
 
-func (t nativeTable) LooksFlushed(s backend.Stamp) bool {
+func (t nativeTable) LooksFlushed(s backend.Stamp, _ *backend.Sighting) bool {
 	_, err := t.Add(nil, s)
 	return err != nil
 }
@@ -98,7 +99,8 @@ func (t nativeTable) Probe() (backend.Missing, error) {
 	if *probes.NFTables != "" {
 		return backend.Missing{}, noNAT(*probes.NFTables)
 	}
-	return backend.Missing{}, nil
+	module, err := t.MissingModule(plan.IPsec)
+	return backend.Missing{IPsec: module != ""}, err
 }
 
 // MissingModule remembers a feature that is there, since the probe's delete costs 10 ms.
@@ -161,8 +163,23 @@ func (t xTable) Present() (bool, error) {
 	return nat.HasChain(&t.kernel.conn, iptables.ProbeChain)
 }
 
-func (t xTable) LooksFlushed(s backend.Stamp) bool {
-	return t.set.Backend == backend.IPTablesNFT && !iptables.HoldsInNFTables(&t.kernel.conn, s, s.Chains)
+func (t xTable) LooksFlushed(s backend.Stamp, seen *backend.Sighting) bool {
+	if t.set.Backend == backend.IPTablesNFT {
+		return !iptables.HoldsInNFTables(&t.kernel.conn, s, s.Chains)
+	}
+	// Where others change the table all the time, this bounds the child processes.
+	const rest = 500 * time.Millisecond
+	now, err := iptables.LegacySizes(s)
+	if err != nil || now.Entries == seen.Entries && now.Bytes == seen.Bytes || time.Since(seen.At) < rest {
+		return false
+	}
+	if _, err = t.Add(nil, s); err == nil {
+		*seen = now
+	}
+	if !errors.Is(err, backend.ErrReadFirst) {
+		seen.At = time.Now()
+	}
+	return errors.Is(err, backend.ErrReadFirst)
 }
 
 func (t xTable) Probe() (backend.Missing, error) {

@@ -26,6 +26,8 @@ var baseChains = [plan.Hooks]baseChain{
 	plan.Late:    {Hook: nft.Hook{Type: "nat", Number: unix.NF_INET_POST_ROUTING, Priority: srcnat + 20}},
 	plan.Invalid: {Hook: nft.Hook{Type: "filter", Number: unix.NF_INET_POST_ROUTING}, ctStates: ctStateInvalid},
 	plan.Steer:   {Hook: nft.Hook{Type: "filter", Number: unix.NF_INET_PRE_ROUTING, Priority: dstnat + 10}, firstPackets: true},
+	// Ahead of the gateways' rules, which drop a marked packet that leaves by another way.
+	plan.Recall: {Hook: nft.Hook{Type: "filter", Number: unix.NF_INET_FORWARD, Priority: mangle - 10}, firstPackets: true},
 }
 
 // hookRules returns the rules of a base chain, which send each container

@@ -34,12 +34,19 @@ func Probe(conn *nfnetlink.Conn) error {
 // MissingModule names the module that the kernel lacks for a feature, or gives ""
 // if it has it. Probe must have succeeded.
 func MissingModule(conn *nfnetlink.Conn, f plan.Feature) (string, error) {
-	if f != plan.Chance {
-		return "", nil // the others need no more than Probe has tried
+	switch f {
+	case plan.Chance:
+		return missingFor(conn, plan.Rule{Chance: 1, OutOf: 2}, "nft_numgen")
+	case plan.IPsec:
+		return missingFor(conn, plan.Rule{IPsec: true}, "xfrm")
 	}
-	err := try(conn, plan.Rule{Chance: 1, OutOf: 2, Action: plan.Return})
-	if errors.Is(err, unix.ENOENT) {
-		return "nft_numgen", nil
+	return "", nil // the others need no more than Probe has tried
+}
+
+func missingFor(conn *nfnetlink.Conn, rule plan.Rule, module string) (string, error) {
+	err := try(conn, rule)
+	if errors.Is(err, unix.ENOENT) || nfnetlink.Unsupported(err) {
+		return module, nil
 	}
 	return "", err
 }

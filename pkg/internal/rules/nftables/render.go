@@ -81,6 +81,9 @@ func renderMatches(r plan.Rule, h header) nft.Exprs {
 	if r.DNATed {
 		e = e.Ct(unix.NFT_CT_STATUS).AnyBit(ctStatusDNAT)
 	}
+	if r.IPsec {
+		e = e.IPsec()
+	}
 	if r.Out != "" {
 		e = e.Meta(unix.NFT_META_OIFNAME).Equals(nft.Name(r.Out)...)
 	}
@@ -121,7 +124,7 @@ func renderAction(e nft.Exprs, r plan.Rule, h header) nft.Exprs {
 		return e.Verdict(nft.Drop, "")
 	case plan.Accept:
 		return e.Verdict(nft.Accept, "")
-	case plan.Divert:
+	case plan.Divert, plan.Undivert:
 		mark := r.Path.Mark
 		return e.SetMark(mark.Mask, mark.Value).SetConnMark(mark.Mask, mark.Value).Verdict(nft.Accept, "")
 	case plan.Keep:

@@ -11,9 +11,12 @@ import (
 type Target struct {
 	Network string
 	Family  Family
-	Layout  Layout
 	// Random says whether the kernel can choose source ports fully at random.
 	Random bool
+	// NoIPsec and NoDrop leave out what the kernel cannot do, or another rule set does.
+	NoIPsec, NoDrop bool
+	// KeepsOnly binds the flows that keep their source, and leaves the translations to another rule set.
+	KeepsOnly bool
 	// SplitHooks is set if a commit that matters can fall between a packet's visits
 	// to the early and the late hook. The late one then decides afresh, so that
 	// the packet gets the old verdict or the new, never a blend.
@@ -27,44 +30,62 @@ type Target struct {
 type compiler struct {
 	Target
 	policy  *policy.Policy
+	relay   string
+	sets    *Sets
 	subnets []netip.Prefix
-	builtIn []netip.Prefix
-	layers  []layerSets
+	// layers holds the request's, the workload's and the network's lists, and pods the cluster's ranges.
+	layers []layer
+	pods   layer
+	// builtIn is the rest of the lowest layer, which is too short to be worth a set.
+	builtIn []policy.Range
 	// These remember chains that many rules lead to.
 	shapes     map[bool]*Chain
 	snatChains map[netip.Addr]*Chain
 }
 
+// layer is one source of lists.
+type layer struct {
+	name  policy.Layer
+	lists policy.Lists
+	layerSets
+}
+
 // Compile returns the program for a container's addresses of one family.
 func Compile(p *policy.Policy, container policy.Container, target Target, sets *Sets) Program {
 	c := newCompiler(p, container, target, sets)
-	decide := c.decideRules()
-	program := Program{
-		Early: c.chain("early", slices.Concat(c.leakRules(), c.markRules(), c.hairpinRules(), decide)),
-		Late:  c.chain("late", c.lateRules(decide)),
+	var program Program
+	if c.KeepsOnly {
+		program = c.keepsProgram()
+	} else {
+		decide := c.decideRules()
+		program[Early] = c.chain("early", slices.Concat(c.leakRules(), c.markRules(), c.hairpinRules(), decide))
+		program[Late] = c.chain("late", c.lateRules(decide))
 	}
-	if p.DropInvalid {
+	if p.DropInvalid && translates(p) && !c.NoDrop {
 		program[Invalid] = c.invalidChain()
 	}
 	if slices.ContainsFunc(p.SNAT, Diverts) {
 		// That test costs a look-up in the routes, which the other flows are spared.
 		program[Steer] = c.steerChain([]Rule{{ToNode: true, Action: Return}})
+		program[Recall] = c.recallChain()
 	}
 	return program
 }
 
 func newCompiler(p *policy.Policy, container policy.Container, target Target, sets *Sets) *compiler {
-	c := &compiler{Target: target, policy: p, shapes: map[bool]*Chain{}, snatChains: map[netip.Addr]*Chain{}}
+	c := &compiler{Target: target, policy: p, relay: container.Relay, sets: sets, shapes: map[bool]*Chain{}, snatChains: map[netip.Addr]*Chain{}}
 	c.Random = target.Random && (p.RandomFully == policy.RandomIfSupported || p.RandomFully == policy.RandomOn)
 	for _, own := range container.Addresses {
 		if !own.IsSingleIP() {
 			c.subnets = append(c.subnets, own.Masked())
 		}
 	}
-	c.subnets, c.builtIn = c.ofFamily(c.subnets), c.ofFamily(p.BuiltIn(container))
-	for _, lists := range []policy.Lists{p.Request, p.Workload, p.Network} {
-		c.layers = append(c.layers, sets.layer(c.Network, c.Family, lists))
+	c.subnets, c.builtIn = c.ofFamily(c.subnets), p.BuiltInRanges(container)
+	flatten := func(name policy.Layer, lists policy.Lists) layer {
+		return layer{name, lists, sets.layer(c.Network, c.Family, lists)}
 	}
+	c.layers = []layer{flatten(policy.RequestLayer, p.Request), flatten(policy.WorkloadLayer, p.Workload), flatten(policy.NetworkLayer, p.Network)}
+	c.pods = flatten(policy.BuiltInLayer, policy.Lists{Keep: p.Pods})
 	return c
 }
 
@@ -106,62 +127,91 @@ func (c *compiler) hairpinRules() []Rule {
 	return forEach(c.subnets, Rule{DNATed: true, Action: Return})
 }
 
-// markExemption takes marked packets away from the late and the invalid hook,
-// which only the first layout does.
-func (c *compiler) markExemption() []Rule {
-	if c.Layout != FirstLayout {
-		return nil
-	}
-	return c.markRules()
-}
-
-// decidesMarked reports whether marked flows get to decideRules, at the late hook.
-func (c *compiler) decidesMarked() bool { return c.Layout != FirstLayout && c.policy.YieldMark != 0 }
-
 // lateRules settle what the early hook passed over and no other rule has taken.
 func (c *compiler) lateRules(decide []Rule) []Rule {
-	rules := slices.Concat(c.markExemption(), c.hairpinRules())
+	rules := c.hairpinRules()
 	switch {
 	case c.SplitHooks:
 		rules = append(rules, decide...)
-	case c.decidesMarked():
+	case c.policy.YieldMark != 0:
 		// The early hook has searched the lists for all other flows.
 		rules = append(rules, Rule{AnyMark: c.policy.YieldMark, Action: Jump, Chain: c.chain("marked", decide)})
 	}
 	if c.policy.Masquerade {
-		rules = append(rules, Rule{Action: Masquerade, Random: c.Random})
+		rules = append(rules, c.masquerade())
 	}
 	return rules
+}
+
+// masquerade is the plain translation, or with KeepsOnly the end of our part.
+func (c *compiler) masquerade() Rule {
+	if c.KeepsOnly {
+		return Rule{Action: Accept}
+	}
+	return Rule{Action: Masquerade, Random: c.Random}
+}
+
+// keepsProgram has no late part: the other rule set's comes first. That one cannot
+// see IPsec, so a flow under IPsec is bound here even if it is marked.
+func (c *compiler) keepsProgram() (program Program) {
+	decide, rules := c.decideRules(), c.hairpinRules()
+	if c.policy.YieldMark != 0 {
+		rules = append(rules, c.ipsecRules(Rule{Action: Goto, Chain: c.chain("marked", decide)})...)
+	}
+	program[Early], program[Late] = c.chain("early", slices.Concat(rules, c.markRules(), decide)), c.chain("late", nil)
+	return program
 }
 
 // keepRule leaves a flow its source. A marked flow is not bound to it: its
 // taker may be in a table that comes after even our late hook, as can happen
 // among tables of one priority.
 func (c *compiler) keepRule() Rule {
-	if !c.decidesMarked() {
+	var exceptions []Rule
+	if c.relay != "" {
+		relayed := c.masquerade()
+		relayed.Out = c.relay
+		exceptions = append(exceptions, relayed)
+	}
+	if c.policy.YieldMark != 0 && !c.KeepsOnly {
+		exceptions = append(exceptions, Rule{AnyMark: c.policy.YieldMark, Action: Accept})
+	}
+	if len(exceptions) == 0 {
 		return Rule{Action: Keep}
 	}
-	return Rule{Action: Jump, Chain: c.chain("keep", []Rule{{AnyMark: c.policy.YieldMark, Action: Accept}, {Action: Keep}})}
+	return Rule{Action: Jump, Chain: c.chain("keep", append(exceptions, Rule{Action: Keep}))}
 }
 
-func (c *compiler) alwaysKept() []netip.Prefix {
+// nearby returns the destinations that we never translate.
+func (c *compiler) nearby() []netip.Prefix {
 	return slices.Concat(c.subnets, c.ofFamily(policy.GroupDestinations()))
+}
+
+// ipsecRules take an action on what an IPsec policy covers, where the kernel can tell.
+func (c *compiler) ipsecRules(action Rule) []Rule {
+	if c.NoIPsec {
+		return nil
+	}
+	action.IPsec = true
+	return []Rule{action}
 }
 
 // decideRules settle every flow but those that take the plain masquerade.
 func (c *compiler) decideRules() []Rule {
 	keep := c.keepRule()
-	rules := forEach(c.alwaysKept(), keep)
-	for _, layer := range c.layers {
+	rules := forEach(c.nearby(), c.nearbyRule(keep))
+	for _, l := range c.layers {
 		listed := Rule{Action: Jump}
-		if layer.masq != nil {
+		if l.masq != nil {
 			listed.Chain = c.shapeChain(true)
 		}
-		for _, rule := range layer.rules(keep, listed) {
-			rules = append(rules, c.inOwnChain(rule))
-		}
+		rules = append(rules, c.overruleRules(l, c.entryAction)...)
+		rules = append(rules, c.inOwnChains(l.rules(keep, listed))...)
 	}
-	rules = append(rules, forEach(c.builtIn, keep)...)
+	if c.policy.Served {
+		return append(rules, c.servedRules(keep)...)
+	}
+	rules = slices.Concat(rules, c.ipsecRules(keep), c.overruleRules(c.pods, c.entryAction), c.inOwnChains(c.pods.rules(keep, Rule{})))
+	rules = append(rules, c.builtInRules(keep, c.entryAction)...)
 	if c.policy.Masquerade {
 		if shape := c.shapeChain(c.policy.RandomFully.Explicit()); shape != nil {
 			rules = append(rules, Rule{Action: Jump, Chain: shape})
@@ -170,9 +220,43 @@ func (c *compiler) decideRules() []Rule {
 	return rules
 }
 
-// inOwnChain lets iptables, which spells a set out as rules, store it once.
-func (c *compiler) inOwnChain(rule Rule) Rule {
-	return Rule{Action: Jump, Chain: c.chain("ranges", []Rule{rule})}
+// nearbyRule on a served network binds only what a list names, and leaves with the rest.
+func (c *compiler) nearbyRule(keep Rule) Rule {
+	if !c.policy.Served {
+		return keep
+	}
+	var listed []Rule
+	for _, l := range c.layers {
+		listed = append(listed, c.inOwnChains(l.rules(keep, keep))...)
+	}
+	return Rule{Action: Goto, Chain: c.chain("nearby", listed)}
+}
+
+// servedRules give the snat entries what the built-in layer does not leave to the other program.
+func (c *compiler) servedRules(keep Rule) []Rule {
+	entries := c.snatRules(c.entryAction)
+	if len(entries) == 0 {
+		return nil
+	}
+	leave, encrypted := Rule{Action: Return}, Rule{Action: Return}
+	if c.KeepsOnly {
+		encrypted = keep
+	}
+	return slices.Concat(c.ipsecRules(encrypted), c.overruleRules(c.pods, c.entryAction), c.pods.rules(leave, Rule{}), c.builtInRules(leave, c.entryAction), entries)
+}
+
+// builtInRules take an action on link-local and cluster ranges, unless an snat entry overrules them.
+func (c *compiler) builtInRules(action Rule, entryAction entryAction) []Rule {
+	overruling := c.overruleRules(layer{name: policy.BuiltInLayer, lists: policy.Lists{Keep: c.builtIn}}, entryAction)
+	return append(overruling, forEach(c.ofFamily(prefixesOf(c.Family, c.builtIn)), action)...)
+}
+
+// inOwnChains lets iptables, which spells a set out as rules, store it once.
+func (c *compiler) inOwnChains(rules []Rule) []Rule {
+	for i, rule := range rules {
+		rules[i] = Rule{Action: Jump, Chain: c.chain("ranges", []Rule{rule})}
+	}
+	return rules
 }
 
 func (l layerSets) rules(keep, masq Rule) []Rule {
@@ -182,30 +266,4 @@ func (l layerSets) rules(keep, masq Rule) []Rule {
 		slices.Reverse(rules)
 	}
 	return slices.DeleteFunc(rules, func(r Rule) bool { return r.ToSet == nil })
-}
-
-// invalidChain drops what would be masqueraded.
-func (c *compiler) invalidChain() *Chain {
-	drops := []Rule{{Action: Drop}}
-	if len(c.policy.Interfaces) > 0 {
-		drops = c.perInterface(drops[0])
-	}
-	return c.chain("invalid", slices.Concat(c.markExemption(), c.whereMasqueraded("invalid_ranges", c.chain("drop", drops))))
-}
-
-// whereMasqueraded goes to a chain with the packets that the lists masquerade,
-// and returns with the rest. A filter chain has no verdict that ends only our
-// part, so each layer goes on to the next with a goto.
-func (c *compiler) whereMasqueraded(role string, then *Chain) []Rule {
-	masqueraded := Rule{Action: Goto, Chain: then}
-	rest := forEach(c.builtIn, Rule{Action: Return})
-	if c.policy.Masquerade {
-		rest = append(rest, masqueraded)
-	}
-	for _, layer := range slices.Backward(c.layers) {
-		if rules := layer.rules(Rule{Action: Return}, masqueraded); len(rules) > 0 {
-			rest = []Rule{{Action: Goto, Chain: c.chain(role, append(rules, rest...))}}
-		}
-	}
-	return append(forEach(c.alwaysKept(), Rule{Action: Return}), rest...)
 }

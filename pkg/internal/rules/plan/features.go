@@ -17,6 +17,8 @@ const (
 	SCTPPorts
 	// FixedSource is the action SNAT.
 	FixedSource
+	// IPsec is the match of that name. No setting asks for it, and rules do without where it is missing.
+	IPsec
 )
 
 // Setting says what asks for the feature, in the user's terms.
@@ -24,10 +26,16 @@ func (f Feature) Setting() string {
 	return [...]string{Chance: "toPorts with several ranges", SCTPPorts: "snat with SCTP ports", FixedSource: "snat"}[f]
 }
 
+// translates reports whether a policy may give any flow another source.
+func translates(p *policy.Policy) bool {
+	applies := func(entry policy.SNAT) bool { return p.Served || len(entry.Destinations) > 0 }
+	return p.Masquerade || len(p.Request.Masquerade)+len(p.Workload.Masquerade)+len(p.Network.Masquerade) > 0 || slices.ContainsFunc(p.SNAT, applies)
+}
+
 // Features lists those that a policy's programs use.
 func Features(p *policy.Policy) []Feature {
 	var used []Feature
-	if !p.Masquerade && len(p.Request.Masquerade)+len(p.Workload.Masquerade)+len(p.Network.Masquerade) == 0 {
+	if !translates(p) {
 		return nil
 	}
 	if len(p.ToPorts) > 1 {

@@ -48,25 +48,21 @@ func TestEachFieldOfARuleIsInItsChainsHash(t *testing.T) {
 	}
 }
 
-// A running container's CHECK looks for the very chains that an earlier release
-// made. A hash covers all that its chain leads to, so these pin every rule.
-func TestTheOutputOfALayoutNeverChanges(t *testing.T) {
-	for layout, want := range map[Layout]string{
-		FirstLayout:  "10bdefb415d3de50b7eb1b4c",
-		SecondLayout: "03921b2daa731db89b967269",
-	} {
-		d, digest := dice{rand.New(rand.NewPCG(5, 6))}, sha256.New()
-		for range 500 {
-			p := d.policy()
-			target := Target{Network: "pods", Family: IPv4, Layout: layout, Random: pick(d, true, false), SplitHooks: pick(d, true, false)}
-			for _, chain := range Compile(&p, pod, target, &Sets{}) {
-				if chain != nil {
-					fmt.Fprintln(digest, chain.Role, chain.Hash)
-				}
+// A running container's CHECK looks for the very chains that its ADD made, unless its
+// record names an earlier layout. A hash covers all that its chain leads to, so this pins every rule.
+func TestTheOutputChangesOnlyWithTheLayout(t *testing.T) {
+	const want = "2 0239854ebd9e76e889179508"
+	d, digest := dice{rand.New(rand.NewPCG(5, 6))}, sha256.New()
+	for range 500 {
+		p := d.policy()
+		target := Target{Network: "pods", Family: IPv4, Random: pick(d, true, false), SplitHooks: pick(d, true, false), KeepsOnly: d.IntN(4) == 0}
+		for _, chain := range Compile(&p, pod, target, &Sets{}) {
+			if chain != nil {
+				fmt.Fprintln(digest, chain.Role, chain.Hash)
 			}
 		}
-		if got := fmt.Sprintf("%.12x", digest.Sum(nil)); got != want {
-			t.Errorf("layout %d gives %s, not %s; add a layout instead of changing one", layout, got, want)
-		}
+	}
+	if got := fmt.Sprintf("%d %.12x", CurrentLayout, digest.Sum(nil)); got != want {
+		t.Errorf("the layout and its digest are %s, not %s; raise CurrentLayout with any change to the rules", got, want)
 	}
 }

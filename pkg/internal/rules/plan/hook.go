@@ -15,6 +15,9 @@ const (
 	// Steer sees a connection's first packet after DNAT and before routing. Only
 	// nftables has it.
 	Steer
+	// Recall sees a steered connection's first packet after routing, which is when
+	// an IPsec policy first shows. Only nftables has it.
+	Recall
 	// Hooks is their number.
 	Hooks
 )
@@ -29,6 +32,7 @@ var hookSpecs = [Hooks]hookSpec{
 	Late:    {name: "late", skipsSelfTraffic: true},
 	Invalid: {name: "invalid", optional: true},
 	Steer:   {name: "steer", optional: true, skipsSelfTraffic: true},
+	Recall:  {name: "recall", optional: true},
 }
 
 func (h Hook) String() string { return hookSpecs[h].name }

@@ -7,7 +7,6 @@ package plan
 
 import (
 	"encoding/binary"
-	"fmt"
 	"net/netip"
 
 	"ip-masq/pkg/internal/base/names"
@@ -58,6 +57,8 @@ const (
 	Accept
 	// Divert gives the packet and its connection the mark of a Path, and accepts.
 	Divert
+	// Undivert takes that mark off both again, and accepts.
+	Undivert
 )
 
 // Mark is some bits of a packet's mark. The zero value is none of them.
@@ -79,8 +80,10 @@ type Rule struct {
 	ToNode bool
 	To     netip.Prefix
 	// ToSet is never combined with another match.
-	ToSet    *Set
-	DNATed   bool
+	ToSet  *Set
+	DNATed bool
+	// IPsec matches what an IPsec policy covers with the source that it has so far.
+	IPsec    bool
 	Out      string
 	Protocol policy.Protocol
 	Ports    policy.PortRange
@@ -108,13 +111,11 @@ func (r *Rule) appendTo(b []byte) []byte {
 	for _, n := range []uint32{
 		r.AnyMark, flag(r.DNATed), uint32(r.Protocol), uint32(r.Ports.First), uint32(r.Ports.Last), r.Chance, r.OutOf,
 		uint32(r.Action), uint32(r.SourcePorts.First), uint32(r.SourcePorts.Last), flag(r.Random),
+		r.Marked.Value, r.Marked.Mask, r.Path.Mark.Value, r.Path.Mark.Mask, flag(r.ToNode), flag(r.IPsec),
 	} {
 		b = binary.BigEndian.AppendUint32(b, n)
 	}
-	if r.Marked != (Mark{}) || r.ToNode || r.Path != (Path{}) {
-		// Only then, so that the rules of earlier releases keep their hashes.
-		b = fmt.Appendf(b, "\xff%v%v%v\x00", r.Marked, r.ToNode, r.Path)
-	}
+	b = append(append(b, r.Path.ID...), 0)
 	b = append(r.To.AppendTo(b), 0)
 	b = append(r.Source.AppendTo(b), 0)
 	b = append(append(b, r.Out...), 0)

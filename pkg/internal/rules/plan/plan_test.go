@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -14,12 +15,15 @@ import (
 
 // walk follows a packet through a chain as netfilter does; nil means it returned.
 func walk(c *Chain, f policy.Flow) *Rule {
+	if c == nil {
+		return nil
+	}
 	for i := range c.Rules {
 		r := &c.Rules[i]
 		name, wild := strings.CutSuffix(r.Out, "*")
 		inSet := func(span netipx.IPRange) bool { return span.Contains(f.Destination) }
 		if r.AnyMark != 0 && r.AnyMark&f.Mark == 0 || r.To.IsValid() && !r.To.Contains(f.Destination) ||
-			r.ToSet != nil && !slices.ContainsFunc(r.ToSet.Spans, inSet) || r.DNATed && !f.DNATed ||
+			r.ToSet != nil && !slices.ContainsFunc(r.ToSet.Spans, inSet) || r.DNATed && !f.DNATed || r.IPsec && !f.IPsec || f.Mark&r.Marked.Mask != r.Marked.Value || r.ToNode ||
 			r.Out != "" && r.Out != f.OutInterface && (!wild || !strings.HasPrefix(f.OutInterface, name)) ||
 			r.Protocol != 0 && r.Protocol != f.Protocol || r.Ports.Last != 0 && (f.Port < r.Ports.First || f.Port > r.Ports.Last) {
 			continue
@@ -69,11 +73,15 @@ func (d dice) lists() (l policy.Lists) {
 func (d dice) policy() policy.Policy {
 	p := policy.Default()
 	p.Request, p.Workload, p.Network, p.DropInvalid = d.lists(), d.lists(), d.lists(), true
-	p.Masquerade, p.MasqLinkLocal, p.RandomFully = pick(d, true, true, false), pick(d, true, false), policy.Random(d.IntN(4))
+	p.Masquerade, p.MasqLinkLocal, p.RandomFully = pick(d, true, false), pick(d, true, false), policy.Random(d.IntN(4))
 	p.ToPorts = pick(d, nil, []policy.PortRange{{First: 2000, Last: 2999}, {First: 5000, Last: 5000}})
 	p.Interfaces, p.YieldMark = pick(d, nil, nil, []string{"eth0", "ens*"}), pick[uint32](d, 0, 0x6000)
-	for range d.IntN(3) {
+	if p.Auto = d.IntN(3) == 0; p.Auto {
+		p.Served, p.Pods = !p.Masquerade, d.lists().Keep
+	}
+	for range d.IntN(4) {
 		entry := policy.SNAT{To: d.addr(), Destinations: pick(d, nil, []netip.Prefix{d.prefix(), d.prefix()}), Protocol: pick(d, 0, policy.TCP)}
+		entry.Layer = pick(d, policy.WorkloadLayer, policy.NetworkLayer)
 		if entry.Protocol != 0 {
 			entry.Ports = pick(d, nil, []policy.PortRange{{First: 22, Last: 22}, {First: 80, Last: 90}})
 		}
@@ -87,20 +95,29 @@ var pod = policy.Container{
 	Routes:    []netip.Prefix{netip.MustParsePrefix("10.1.0.0/16")},
 }
 
+func (d dice) flow() policy.Flow {
+	return policy.Flow{
+		Source: pod.Addresses[0].Addr(), Destination: d.addr(), Protocol: pick(d, 1, policy.TCP, policy.UDP), Port: pick[uint16](d, 22, 85, 91),
+		Mark: pick[uint32](d, 0, 0, 0, 0x2000, 0xca6c, 0x100), DNATed: pick(d, false, true), OutInterface: pick(d, "eth0", "ens3", "wg0"), IPsec: d.IntN(4) == 0,
+	}
+}
+
+func isTranslated(d policy.Decision) bool {
+	return d.Verdict == policy.Masquerade && d.Setting != "rootless" || d.Verdict == policy.FixedSource
+}
+
 func TestProgramsAgreeWithTheDecision(t *testing.T) {
 	d := dice{rand.New(rand.NewPCG(1, 2))}
 	actions := map[policy.Verdict]Action{policy.Keep: Keep, policy.Masquerade: Masquerade, policy.FixedSource: SNAT}
 	for range 4000 {
-		p, split, layout := d.policy(), pick(d, true, false), pick(d, FirstLayout, CurrentLayout, CurrentLayout)
-		program := Compile(&p, pod, Target{Network: "pods", Family: IPv4, Layout: layout, SplitHooks: split}, &Sets{})
+		p, split, pod := d.policy(), pick(d, true, false), pod
+		pod.Relay = pick(d, "", "", "", "wg0")
+		program := Compile(&p, pod, Target{Network: "pods", Family: IPv4, SplitHooks: split}, &Sets{})
 		for range 40 {
-			f := policy.Flow{
-				Source: pod.Addresses[0].Addr(), Destination: d.addr(), Protocol: pick(d, 1, policy.TCP, policy.UDP), Port: pick[uint16](d, 22, 85, 91),
-				Mark: pick[uint32](d, 0, 0, 0, 0x2000, 0xca6c, 0x100), DNATed: pick(d, false, true), OutInterface: pick(d, "eth0", "ens3", "wg0"),
-			}
+			f := d.flow()
 			want := p.Decide(pod, f)
 			action := actions[want.Verdict]
-			if want.Otherwise != nil && layout != FirstLayout {
+			if want.Otherwise != nil {
 				want = *want.Otherwise
 				want.Late, action = true, actions[want.Verdict]
 				if action == Keep {
@@ -119,8 +136,64 @@ func TestProgramsAgreeWithTheDecision(t *testing.T) {
 			if alone := walk(program[Late], f); split && (alone == nil != (got == nil) || alone != nil && alone.Action != got.Action) {
 				t.Fatalf("policy %+v\nflow %+v\nthe late hook alone gives %+v, not %+v", p, f, alone, got)
 			}
-			if dropped := walk(program[Invalid], f) != nil; dropped != (want.Verdict == policy.Masquerade || want.Verdict == policy.FixedSource) {
+			if dropped := walk(program[Invalid], f) != nil; dropped != isTranslated(want) {
 				t.Fatalf("policy %+v\nflow %+v\ndropped %t, but the verdict is %s", p, f, dropped, want.Verdict)
+			}
+		}
+	}
+}
+
+// On iptables-nft a native table binds what keeps its source, and iptables translates the rest.
+func TestTwoRuleSetsTogetherGiveTheDecisionsSource(t *testing.T) {
+	d := dice{rand.New(rand.NewPCG(7, 8))}
+	for range 4000 {
+		p := d.policy()
+		native := Compile(&p, pod, Target{Network: "pods", Family: IPv4, KeepsOnly: true}, &Sets{})
+		rest := Compile(&p, pod, Target{Network: "pods", Family: IPv4, NoIPsec: true, NoDrop: true}, &Sets{})
+		for range 40 {
+			f := d.flow()
+			want := p.Decide(pod, f)
+			mustBind := want.Verdict == policy.Keep
+			if want.Otherwise != nil {
+				want = *want.Otherwise
+			}
+			got := walk(native[Early], f)
+			bound := got != nil && got.Action == Keep
+			if got != nil && !bound && got.Action != Accept || mustBind && !bound || bound && want.Verdict == policy.Yield && !f.IPsec {
+				t.Fatalf("policy %+v\nflow %+v\nthe native table gives %+v, want %+v", p, f, got, want)
+			}
+			if !bound {
+				got = cmp.Or(walk(rest[Early], f), walk(rest[Late], f), &Rule{})
+			}
+			if (got.Action == Masquerade || got.Action == SNAT) != isTranslated(want) || got.Source != want.To {
+				t.Fatalf("policy %+v\nflow %+v\ngot %+v, want %+v", p, f, got, want)
+			}
+		}
+	}
+}
+
+func TestSteeringAgreesWithTheDecision(t *testing.T) {
+	d := dice{rand.New(rand.NewPCG(9, 10))}
+	pathOf := func(entry policy.SNAT) Path {
+		return Path{ID: entry.Gateway, Mark: Mark{Value: 0x1000 | uint32(entry.Gateway[0]&3), Mask: 0x103f}}
+	}
+	for range 4000 {
+		p := d.policy()
+		p.SNAT = append(p.SNAT, policy.SNAT{Gateway: "a", Destinations: pick(d, nil, []netip.Prefix{d.prefix(), d.prefix()})}, policy.SNAT{Gateway: "b", Destinations: []netip.Prefix{d.prefix()}})
+		d.Shuffle(len(p.SNAT), func(i, j int) { p.SNAT[i], p.SNAT[j] = p.SNAT[j], p.SNAT[i] })
+		program := Compile(&p, pod, Target{Network: "pods", Family: IPv4, PathOf: pathOf}, &Sets{})
+		for range 40 {
+			f := d.flow()
+			f.Mark = 0
+			want, gateway := p.Decide(pod, f), ""
+			if got := walk(program[Steer], f); got != nil && got.Action == Divert {
+				gateway, f.Mark = got.Path.ID, got.Path.Mark.Value
+			}
+			if walk(program[Recall], f) != nil {
+				gateway = ""
+			}
+			if gateway != want.Gateway {
+				t.Fatalf("policy %+v\nflow %+v\ngoes by %q, want %+v", p, f, gateway, want)
 			}
 		}
 	}
@@ -136,15 +209,5 @@ func TestSpansNeitherOverlapNorTouch(t *testing.T) {
 				t.Fatalf("%+v gives %v", l, spans)
 			}
 		}
-	}
-}
-
-// A running container's CHECK looks for the chains that an earlier release made.
-func TestChainNamesAreStable(t *testing.T) {
-	p := policy.Default()
-	p.Network.Keep = []policy.Range{{Prefix: netip.MustParsePrefix("10.240.0.0/16")}}
-	program := Compile(&p, pod, Target{Network: "pods", Family: IPv4, Random: true, SplitHooks: true}, &Sets{})
-	if got := program[Early].Hash + " " + program[Late].Hash; got != "asocq732ovu2tc2lbl asocq7p73daafzq3ae" {
-		t.Errorf("got %s", got)
 	}
 }

@@ -20,7 +20,8 @@ type Set struct {
 // Sets remembers flattened lists, so that a thousand containers on one
 // policy sort its ranges once. The zero value is ready for use.
 type Sets struct {
-	layers map[layerID]layerSets
+	layers  map[layerID]layerSets
+	insides map[insideID]*Set
 }
 
 // layerID tells lists apart by identity: policies share their slices.
@@ -38,7 +39,7 @@ type layerSets struct {
 	keepFirst  bool
 }
 
-func (s *Sets) layer(network string, family Family, lists policy.Lists) layerSets {
+func idOf(network string, family Family, lists policy.Lists) layerID {
 	id := layerID{network: network, family: family, numKeep: len(lists.Keep), numMasq: len(lists.Masquerade)}
 	if id.numKeep > 0 {
 		id.keep = &lists.Keep[0]
@@ -46,6 +47,11 @@ func (s *Sets) layer(network string, family Family, lists policy.Lists) layerSet
 	if id.numMasq > 0 {
 		id.masq = &lists.Masquerade[0]
 	}
+	return id
+}
+
+func (s *Sets) layer(network string, family Family, lists policy.Lists) layerSets {
+	id := idOf(network, family, lists)
 	if known, ok := s.layers[id]; ok {
 		return known
 	}
@@ -65,6 +71,61 @@ func (s *Sets) layer(network string, family Family, lists policy.Lists) layerSet
 	return l
 }
 
+type insideID struct {
+	layerID
+	destinations *netip.Prefix
+}
+
+// inside returns the addresses whose longest match in the lists is an exemption,
+// and whose longest among some destinations is longer still. It is nil if there are none.
+func (s *Sets) inside(network string, family Family, lists policy.Lists, destinations []netip.Prefix) *Set {
+	id := insideID{idOf(network, family, lists), &destinations[0]}
+	if known, ok := s.insides[id]; ok {
+		return known
+	}
+	members := masked(family, destinations)
+	keep, masq := overlapping(lists.Keep, members), overlapping(lists.Masquerade, members)
+	listed := make(map[netip.Prefix]bool, len(keep)+len(masq))
+	for i, prefix := range slices.Concat(keep, masq) {
+		listed[prefix] = i < len(keep)
+	}
+	members = slices.DeleteFunc(members, func(p netip.Prefix) bool { return !isInsideExemption(p, listed) })
+	if s.insides == nil {
+		s.insides = map[insideID]*Set{}
+	}
+	s.insides[id] = newSet(network, family, members, slices.Concat(keep, masq))
+	return s.insides[id]
+}
+
+// isInsideExemption reports whether the longest listed range that holds p is shorter than p, and exempt.
+func isInsideExemption(p netip.Prefix, exempt map[netip.Prefix]bool) bool {
+	for bits := p.Bits(); bits >= 0; bits-- {
+		if keep, listed := exempt[netip.PrefixFrom(p.Addr(), bits).Masked()]; listed {
+			return keep && bits < p.Bits()
+		}
+	}
+	return false
+}
+
+// overlapping returns at least those ranges that overlap one of some prefixes, in one pass.
+func overlapping(ranges []policy.Range, prefixes []netip.Prefix) (found []netip.Prefix) {
+	if len(prefixes) == 0 {
+		return nil
+	}
+	cover := prefixes[0]
+	for _, prefix := range prefixes {
+		for cover.Bits() > prefix.Bits() || !cover.Contains(prefix.Addr()) {
+			cover = netip.PrefixFrom(cover.Addr(), cover.Bits()-1).Masked()
+		}
+	}
+	for _, r := range ranges {
+		if cover.Overlaps(r.Prefix) {
+			found = append(found, r.Prefix)
+		}
+	}
+	return found
+}
+
 func prefixesOf(family Family, ranges []policy.Range) []netip.Prefix {
 	prefixes := make([]netip.Prefix, 0, len(ranges))
 	for _, r := range ranges {
@@ -77,7 +138,7 @@ func prefixesOf(family Family, ranges []policy.Range) []netip.Prefix {
 
 // SetOf returns the set of those masked prefixes that are of a family, or nil if none is.
 func SetOf(family Family, prefixes []netip.Prefix) *Set {
-	return newSet("", family, slices.DeleteFunc(slices.Clone(prefixes), func(p netip.Prefix) bool { return FamilyOf(p.Addr()) != family }), nil)
+	return newSet("", family, masked(family, prefixes), nil)
 }
 
 // newSet returns the addresses whose longest match is in members rather than

@@ -19,18 +19,28 @@ func (c *compiler) shapeChain(final bool) *Chain {
 }
 
 func (c *compiler) shapeRules(final bool) []Rule {
-	var rules []Rule
-	for _, entry := range c.policy.SNAT {
-		// A gateway's flows have their source before they would come here.
-		if entry.Gateway == "" && FamilyOf(entry.To) == c.Family {
-			rules = append(rules, c.entryRules(entry, c.snatTo(entry.To))...)
-		}
-	}
-	rules = append(rules, c.portRules(Rule{Action: Masquerade, Random: c.Random})...)
+	rules := append(c.snatRules(c.translation), c.portRules(c.masquerade())...)
 	if final {
-		rules = append(rules, Rule{Action: Masquerade, Random: c.Random})
+		rules = append(rules, c.masquerade())
 	}
 	return rules
+}
+
+// translation gives an entry's flows its address. A gateway's have their source before they would come here.
+func (c *compiler) translation(entry policy.SNAT) (Rule, bool) {
+	if entry.Gateway != "" {
+		return Rule{}, false
+	}
+	return c.snatTo(entry.To), true
+}
+
+// entryAction is translation for a flow that has not been through shapeChain.
+func (c *compiler) entryAction(entry policy.SNAT) (Rule, bool) {
+	rule, acts := c.translation(entry)
+	if acts && len(c.policy.Interfaces) > 0 {
+		rule = Rule{Action: Jump, Chain: c.onInterfaces([]Rule{rule})}
+	}
+	return rule, acts
 }
 
 // onInterfaces applies rules to what leaves by masqueradeInterfaces, and keeps
@@ -41,10 +51,6 @@ func (c *compiler) onInterfaces(rules []Rule) *Chain {
 			return nil
 		}
 		return c.chain("masq", rules)
-	}
-	if c.Layout == FirstLayout {
-		leave := Rule{Action: Goto, Chain: c.chain("masq", rules)}
-		return c.chain("interfaces", append(c.perInterface(leave), c.keepRule()))
 	}
 	// At each commit the kernel may walk a chain once for every way into it.
 	others := c.chain("interfaces", append(c.perInterface(Rule{Action: Return}), c.keepRule()))
@@ -62,34 +68,11 @@ func (c *compiler) perInterface(template Rule) []Rule {
 	return rules
 }
 
-// entryRules take an action on the flows that an snat entry matches.
-func (c *compiler) entryRules(entry policy.SNAT, action Rule) []Rule {
-	action.Protocol = entry.Protocol
-
-	rules := []Rule{action}
-	if len(entry.Ports) > 0 {
-		rules = nil
-		for _, ports := range entry.Ports {
-			action.Ports = ports
-			rules = append(rules, action)
-		}
-	}
-	if len(entry.Destinations) == 0 {
-		return rules
-	}
-	destinations := make([]netip.Prefix, 0, len(entry.Destinations))
-	for _, prefix := range c.ofFamily(entry.Destinations) {
-		destinations = append(destinations, prefix.Masked())
-	}
-	set := newSet(c.Network, c.Family, destinations, nil)
-	if set == nil {
-		return nil
-	}
-	return []Rule{c.inOwnChain(Rule{ToSet: set, Action: Jump, Chain: c.chain("snat", rules)})}
-}
-
 // snatTo returns a rule that translates to an address, and to a port of toPorts.
 func (c *compiler) snatTo(source netip.Addr) Rule {
+	if c.KeepsOnly {
+		return Rule{Action: Accept}
+	}
 	translate := Rule{Action: SNAT, Source: source, Random: c.Random}
 	if len(c.policy.ToPorts) == 0 {
 		return translate
@@ -103,6 +86,9 @@ func (c *compiler) snatTo(source netip.Addr) Rule {
 // portRules spreads flows over the toPorts ranges by their size: each range
 // takes its share of what the earlier ones left.
 func (c *compiler) portRules(translate Rule) []Rule {
+	if c.KeepsOnly {
+		return nil
+	}
 	size := func(r policy.PortRange) uint32 { return uint32(r.Last) - uint32(r.First) + 1 }
 	var total uint32
 	for _, r := range c.policy.ToPorts {

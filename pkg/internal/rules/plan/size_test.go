@@ -39,7 +39,7 @@ func TestS10InterfacesAddToTheKernelsWalk(t *testing.T) {
 		return rules
 	}
 	withInterfaces := func(n int) int {
-		return walked(Compile(crowded(20, 20, n), pod, Target{Family: IPv4, Layout: CurrentLayout}, &Sets{})[Early])
+		return walked(Compile(crowded(20, 20, n), pod, Target{Family: IPv4}, &Sets{})[Early])
 	}
 	NewWithT(t).Expect(withInterfaces(100) - withInterfaces(1)).To(Equal(99))
 }

@@ -15,22 +15,45 @@ func Admission(p *policy.Policy, target Target, sets *Sets) *Chain {
 	return newCompiler(p, policy.Container{}, target, sets).steerChain(nil)
 }
 
-// steerChain marks the flows whose first snat entry has a gateway or an interface.
+// steerChain marks the flows whose snat entry has a gateway or an interface.
 // spared comes last, just before the mark.
 func (c *compiler) steerChain(spared []Rule) *Chain {
-	linkLocal := c.ofFamily(new(policy.Policy).BuiltIn(policy.Container{}))
-	rules := forEach(linkLocal, Rule{Action: Return})
+	// No IPsec policy shows before routing.
+	before := *c
+	before.NoIPsec = true
+	action := func(entry policy.SNAT) (Rule, bool) {
+		if !Diverts(entry) {
+			return Rule{Action: Accept}, true
+		}
+		return Rule{Action: Goto, Chain: c.chain("divert", append(slices.Clip(spared), Rule{Action: Divert, Path: c.PathOf(entry)}))}, true
+	}
+	linkLocal := forEach(c.ofFamily(new(policy.Policy).BuiltIn(policy.Container{})), Rule{Action: Return})
+	return c.chain("steer", append(linkLocal, before.whereTranslated("steer_ranges", c.chain("entries", before.snatRules(action)), action)...))
+}
+
+// recallChain takes the mark off a steered flow that an IPsec policy covers, unless masqueradeCIDRs has it.
+func (c *compiler) recallChain() *Chain {
+	if c.NoIPsec {
+		return nil
+	}
+	mask := c.PathOf(c.policy.SNAT[slices.IndexFunc(c.policy.SNAT, Diverts)]).Mark.Mask
+	undivert := Rule{Action: Undivert, Path: Path{Mark: Mark{Mask: mask}}}
+	var listed []Rule
+	for _, l := range c.layers {
+		listed = append(listed, l.rules(undivert, Rule{Action: Return})...)
+	}
+	covered := c.chain("ipsec", append(listed, undivert))
+	var rules []Rule
 	for _, entry := range c.policy.SNAT {
-		switch {
-		case entry.Gateway == "" && FamilyOf(entry.To) != c.Family:
-		case Diverts(entry):
-			divert := c.chain("divert", append(slices.Clip(spared), Rule{Action: Divert, Path: c.PathOf(entry)}))
-			rules = append(rules, c.entryRules(entry, Rule{Action: Goto, Chain: divert})...)
-		default:
-			rules = append(rules, c.entryRules(entry, Rule{Action: Accept})...)
+		if !Diverts(entry) {
+			continue
+		}
+		// Only a connection with our own mark, since the bits may be another program's.
+		if rule := (Rule{IPsec: true, Marked: c.PathOf(entry).Mark, Action: Goto, Chain: covered}); !slices.Contains(rules, rule) {
+			rules = append(rules, rule)
 		}
 	}
-	return c.chain("steer", c.whereMasqueraded("steer_ranges", c.chain("entries", rules)))
+	return c.chain("recall", rules)
 }
 
 // leakRules drop a flow that is marked for a gateway and still has no source,

@@ -8,6 +8,7 @@ import (
 	"hash/crc32"
 	"net/netip"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -21,10 +22,13 @@ type packet struct {
 	from, to netip.AddrPort
 	protocol uint8
 	cookie   [8]byte
+	patience time.Duration
+	// decoy, if set, is the source that the node's NAT rules and our steering see.
+	decoy netip.Addr
 }
 
 func newPacket(flow policy.Flow) packet {
-	p := packet{to: netip.AddrPortFrom(flow.Destination, flow.Port), protocol: uint8(flow.Protocol)}
+	p := packet{to: netip.AddrPortFrom(flow.Destination, flow.Port), protocol: uint8(flow.Protocol), patience: patience}
 	_, _ = rand.Read(p.cookie[:]) // it never fails
 	// Above the ephemeral ports, no earlier connection's translation is inherited.
 	const firstPort, ports = 61000, 4536
@@ -125,6 +129,11 @@ func (p packet) send() error {
 		return fmt.Errorf("opening a raw socket, which takes CAP_NET_RAW: %w", err)
 	}
 	defer func() { _ = unix.Close(fd) }()
+	if p.decoy.IsValid() {
+		if err := limitHops(fd, domain); err != nil {
+			return err
+		}
+	}
 	if err := unix.Bind(fd, socketAddress(p.from.Addr())); err != nil {
 		return fmt.Errorf("sending from %s: %w", p.from.Addr(), err)
 	}

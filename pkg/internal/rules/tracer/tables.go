@@ -61,6 +61,9 @@ func (p packet) nodeTable() *nft.Batch {
 	addChain(b, Forward, unix.NF_INET_FORWARD, first)
 	addChain(b, Postrouting, unix.NF_INET_POST_ROUTING, first)
 	addChain(b, SourceNAT, unix.NF_INET_POST_ROUTING, beforeSourceNAT)
+	if p.decoy.IsValid() {
+		p.addDisguise(b)
+	}
 	// A copy, or a packet that IPVS sends anew, may have lost the flag.
 	stop := p.match().Trace().Verdict(nft.Drop, "")
 	addChain(b, Delivered, unix.NF_INET_LOCAL_IN, last, stop)

@@ -7,7 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,15 +17,6 @@ import (
 	"ip-masq/pkg/internal/linux/nft"
 	"ip-masq/pkg/policy"
 )
-
-// Origin is where a packet starts.
-type Origin struct {
-	Namespace *os.File
-	// Link is the index there of the veth that leads to the node.
-	Link int
-	// UnfilteredBridge is set if that veth is a port of a bridge without br_netfilter.
-	UnfilteredBridge bool
-}
 
 // Journey is what the kernel reported of a packet.
 type Journey struct {
@@ -46,7 +37,10 @@ const patience = 3500 * time.Millisecond
 
 // Send traces the first packet of a flow. Protocol 0 stands for a ping.
 func Send(from Origin, flow policy.Flow) (Journey, error) {
-	p := newPacket(flow)
+	return newPacket(flow).trace(from)
+}
+
+func (p packet) trace(from Origin) (Journey, error) {
 	events, err := p.travel(from)
 	if err != nil {
 		return Journey{}, err
@@ -102,7 +96,7 @@ func (p packet) follow(listener *nfnetlink.Conn) ([]nft.TraceEvent, error) {
 	dropped := false
 	for start, quiet := time.Now(), false; !dropped; {
 		// A process that was held up reads what is queued before it gives up.
-		if waited := time.Since(start); waited > patience && quiet || waited > 2*patience {
+		if waited := time.Since(start); waited > p.patience && quiet || waited > 2*p.patience {
 			break
 		}
 		quiet = true
@@ -128,7 +122,7 @@ func (p packet) follow(listener *nfnetlink.Conn) ([]nft.TraceEvent, error) {
 
 // pass notes an event in the trace's own table.
 func (j *Journey) pass(p packet, event nft.TraceEvent) {
-	if !p.isIn(event) {
+	if !p.isIn(event) || strings.HasPrefix(event.Chain, disguisePrefix) {
 		return
 	}
 	j.Reached, j.Out = Stage(event.Chain), event.Out

@@ -11,7 +11,7 @@ type Chains map[string][]Rule
 
 // Dump is what iptables-save printed.
 type Dump struct {
-	NAT, Filter Chains
+	NAT, Mangle, Filter Chains
 }
 
 // Rule is the text of a rule after "-A CHAIN". It can be given back to restore.
@@ -19,12 +19,14 @@ type Rule string
 
 // ParseDump reads the output of iptables-save.
 func ParseDump(text string) *Dump {
-	dump := &Dump{NAT: Chains{}, Filter: Chains{}}
+	dump := &Dump{NAT: Chains{}, Mangle: Chains{}, Filter: Chains{}}
 	var table Chains
 	for line := range strings.SplitSeq(text, "\n") {
 		switch {
 		case line == "*nat":
 			table = dump.NAT
+		case line == "*mangle":
+			table = dump.Mangle
 		case line == "*filter":
 			table = dump.Filter
 		case line == "COMMIT":

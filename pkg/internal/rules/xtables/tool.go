@@ -105,7 +105,7 @@ func (t *Tool) Restore(script []byte) (string, error) {
 	return run(runLimit, append(slices.Clip(t.NodeLock), locks.file, locks.socket), script, t.Path+"-restore", "--noflush")
 }
 
-// Save returns the nat and filter tables. It reads once between two restores.
+// Save returns the nat, mangle and filter tables. It reads once between two restores.
 func (t *Tool) Save() (*Dump, error) {
 	if t.saved != nil {
 		return t.saved, nil

@@ -40,6 +40,8 @@ type Record struct {
 	// Lost holds those addresses that have since gone to another container.
 	Lost     []netip.Addr `json:"lost,omitempty"`
 	HostLink links.Link   `json:"hostLink,omitzero"`
+	// Relay names the node's link to a user-space network stack, if that is its only way out.
+	Relay string `json:"relay,omitempty"`
 	// Shares is set if a live container lost an address to this one, and is to have it back.
 	Shares bool `json:"shares,omitempty"`
 	// Follows is set if the same interface has its rules under another network's
@@ -101,7 +103,7 @@ func (r *Record) Follower(network string, wrapped bool) *Record {
 
 // Subject returns the attachment as the decision sees it.
 func (r *Record) Subject() policy.Container {
-	return policy.Container{Addresses: r.Addresses, Routes: r.Routes}
+	return policy.Container{Addresses: r.Addresses, Routes: r.Routes, Relay: r.Relay}
 }
 
 // Missing returns what the rules of a family do without.
@@ -117,14 +119,18 @@ func (r *Record) Untagged() bool { return r.IPv4Missing.Comments || r.IPv6Missin
 
 // RuleSets returns where the attachment may have rules.
 func (r *Record) RuleSets() []backend.RuleSet {
-	var sets []backend.RuleSet
-	for _, addr := range r.Addrs() {
-		if set := backend.RuleSetOf(r.Backend, plan.FamilyOf(addr)); !slices.Contains(sets, set) {
-			sets = append(sets, set)
-		}
-	}
-	return sets
+	return slices.DeleteFunc(backend.RuleSets(), func(set backend.RuleSet) bool {
+		return !slices.ContainsFunc(r.Addresses, func(own netip.Prefix) bool { return r.Uses(set, plan.FamilyOf(own.Addr())) })
+	})
 }
+
+// Uses reports whether the rules of a family are in a rule set, in whole or in part.
+func (r *Record) Uses(set backend.RuleSet, f plan.Family) bool {
+	return set == backend.RuleSetOf(r.Backend, f) || set.Backend == backend.NFTables && r.Missing(f).Native
+}
+
+// IsCurrent is false while the rules are an earlier release's.
+func (r *Record) IsCurrent() bool { return r.Layout >= plan.CurrentLayout }
 
 // Log returns where changes to the attachment are logged.
 func (r *Record) Log() logging.Destination {

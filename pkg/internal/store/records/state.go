@@ -23,6 +23,8 @@ type State struct {
 	BootID  string `json:"bootID"`
 	// NetNS is the inode of the namespace of the last ADD, for records that name none.
 	NetNS uint64 `json:"netns,omitempty"`
+	// Relay is what links.Relay said for the first container in that namespace.
+	Relay string `json:"relay,omitempty"`
 
 	backend.Probes
 	Stamps   []backend.Stamp `json:"stamps,omitempty"`
@@ -55,6 +57,8 @@ type Network struct {
 	// LeaseDir is the store that held the lease of a container being added.
 	LeaseDir string         `json:"leaseDir,omitempty"`
 	Subnets  []netip.Prefix `json:"subnets,omitempty"`
+	// Asked is set once an ADD has asked whether the network is served, or anyone has had an answer.
+	Asked bool `json:"asked,omitempty"`
 	// Veths is set once the network is known to give its containers veths.
 	Veths bool `json:"veths,omitempty"`
 	// Watched holds addresses that a host port may lead to although no record
@@ -136,4 +140,9 @@ func (n *Network) Watch(addrs []netip.Addr) {
 	if len(n.Watched) > most {
 		n.Swept, n.Watched = time.Time{}, nil
 	}
+}
+
+// NoteOlderFlows adds to OlderFlows.
+func (s *State) NoteOlderFlows(addrs []netip.Addr) {
+	s.OlderFlows = append(slices.DeleteFunc(s.OlderFlows, func(addr netip.Addr) bool { return slices.Contains(addrs, addr) }), addrs...)
 }

@@ -169,7 +169,7 @@ func TestPrune(t *testing.T) {
 func TestTheCodecStoresEveryField(t *testing.T) {
 	g := NewWithT(t)
 	entry, err := config.ParseEntry([]byte(`{"nonMasqueradeCIDRs": "10.0.0.1/8, fd00::/8, kubernetes-pods", "masqueradeCIDRs": "10.1.0.0/16",
-		"masquerade": true, "masqLinkLocal": true, "masqLinkLocalIPv6": false, "enableIPv6": true, "randomFully": false,
+		"masquerade": "auto", "guardAddresses": true, "masqLinkLocal": true, "masqLinkLocalIPv6": false, "enableIPv6": true, "randomFully": false,
 		"toPorts": "1-9,65535", "masqueradeInterfaces": "a,b*", "dropInvalid": true, "backend": "nftables", "comments": "on",
 		"snat": {"to": "192.0.2.9", "destinations": "10.0.0.0/8", "protocol": "sctp", "ports": "9"},
 		"workloads": {"match": {"A": ["b", "c"]}, "allowRequests": {"snatTo": "10.0.0.4", "gateways": "g"},

@@ -4,25 +4,24 @@ import (
 	"fmt"
 	"net/netip"
 
-	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/policy"
 )
 
-// checkAccepts finds the IPsec pattern: an ACCEPT meant to spare a tunnel's
-// traffic from NAT, which ends only its own table.
+// checkAccepts finds an ACCEPT that is meant to spare a range from NAT, and ends only its own table.
 func (e *exam) checkAccepts() {
 	const check = "accept"
-	said, tunnels := map[string]bool{}, ipsecDestinations()
+	said, ipsec := map[string]bool{}, links.ReadIPsec()
 	for _, base := range e.chainsAt(backend.SourceNAT) {
 		for _, m := range e.members {
-			for _, destination := range acceptedFrom(m.sender, base, tunnels) {
+			for _, destination := range acceptedFrom(m.sender, base) {
 				id := m.record.Network + " " + destination.String()
-				if said[id] || !m.overrides(base, destination) {
+				if said[id] || !m.overrides(base, destination, ipsec) {
 					continue
 				}
 				said[id] = true
@@ -34,8 +33,8 @@ func (e *exam) checkAccepts() {
 	}
 }
 
-// acceptedFrom returns the destinations that a chain's ACCEPT rules name, or leave to IPsec.
-func acceptedFrom(s sender, base backend.BaseChain, tunnels []netip.Prefix) (destinations []netip.Prefix) {
+// acceptedFrom returns the destinations that a chain's ACCEPT rules name.
+func acceptedFrom(s sender, base backend.BaseChain) (destinations []netip.Prefix) {
 	hits, _ := s.walk(base)
 	for _, h := range hits {
 		if h.rule().Effect != backend.Accepts || h.match == notUnderstood || h.author(base) == bridgeName {
@@ -51,10 +50,9 @@ func acceptedFrom(s sender, base backend.BaseChain, tunnels []netip.Prefix) (des
 				}
 			}
 		}
-		if narrowest.IsValid() {
+		// What IPsec covers keeps its source with us too.
+		if narrowest.IsValid() && !ipsec {
 			destinations = append(destinations, narrowest)
-		} else if ipsec {
-			destinations = append(destinations, tunnels...)
 		}
 	}
 	return destinations
@@ -62,24 +60,13 @@ func acceptedFrom(s sender, base backend.BaseChain, tunnels []netip.Prefix) (des
 
 // overrides reports whether the plain masquerade undoes an ACCEPT. What a list
 // or an snat entry asks for is meant.
-func (m member) overrides(base backend.BaseChain, destination netip.Prefix) bool {
+func (m member) overrides(base backend.BaseChain, destination netip.Prefix, ipsec links.IPsec) bool {
 	if destination.Addr().Is4() != m.addr.Is4() {
 		return false
 	}
-	d := m.policy.Decide(m.record.Subject(), policy.Flow{Source: m.addr, Destination: netipx.PrefixLastIP(destination), Protocol: policy.TCP})
+	flow := policy.Flow{Source: m.addr, Destination: netipx.PrefixLastIP(destination), Protocol: policy.TCP}
+	flow.IPsec = ipsec.Covers(flow)
+	d := m.policy.Decide(m.record.Subject(), flow)
 	stopped := d.Late && base.RuleSet == backend.RuleSetOf(m.record.Backend, plan.FamilyOf(m.addr))
 	return d.Verdict == policy.Masquerade && d.Layer == "" && !stopped
-}
-
-func ipsecDestinations() []netip.Prefix {
-	policies, _ := netlink.XfrmPolicyList(netlink.FAMILY_ALL)
-	var destinations []netip.Prefix
-	for _, p := range policies {
-		if p.Dir == netlink.XFRM_DIR_OUT && p.Dst != nil && len(p.Tmpls) > 0 {
-			if prefix, ok := netipx.FromStdIPNet(p.Dst); ok {
-				destinations = append(destinations, prefix)
-			}
-		}
-	}
-	return destinations
 }

@@ -65,6 +65,7 @@ func Examine(dataDir string, log *slog.Logger) ([]Finding, error) {
 	e.checkConntrack()
 	e.checkTracking()
 	e.checkPolicies()
+	e.checkServed()
 	e.checkCluster()
 	e.checkDrift()
 	e.checkStale()

@@ -10,7 +10,9 @@ import (
 
 	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/store/records"
 )
 
 func (e *exam) checkBackends() {
@@ -22,6 +24,11 @@ func (e *exam) checkBackends() {
 	}
 	for _, own := range e.Kernel.IPTables {
 		e.add(OK, check, fmt.Sprintf("%s is %s %s%s", own.Path, own.Backend, own.Version, describeLacks(own)), "")
+	}
+	blind := func(r *records.Record) bool { return r.IPv4Missing.IPsec || r.IPv6Missing.IPsec }
+	if slices.ContainsFunc(e.Live, blind) && len(links.ReadIPsec()) > 0 {
+		e.add(Fault, check, "the node has IPsec policies, and without xt_policy our rules cannot tell what they cover, which then leaves unencrypted; "+
+			"put those ranges in nonMasqueradeCIDRs, or load the module and restart the containers", "modprobe xt_policy")
 	}
 	if e.Kernel.NFTablesFault != "" && !slices.ContainsFunc(e.Kernel.IPTables, func(own backend.OwnIPTables) bool { return !own.NoNAT }) {
 		e.add(Fault, check, "neither nftables nor iptables can do NAT here; install iptables if it is missing, and load its modules",
@@ -53,6 +60,12 @@ func describeLacks(own backend.OwnIPTables) string {
 	}
 	if own.Missing.NETMAP {
 		text += "; no NETMAP, so exemptions use ACCEPT"
+	}
+	if own.Missing.IPsec {
+		text += "; no xt_policy, so IPsec's ranges need an exemption"
+	}
+	if own.Missing.Drop {
+		text += "; no mangle table, so invalid packets are not dropped"
 	}
 	if own.Missing.Random {
 		text += "; no --random-fully"

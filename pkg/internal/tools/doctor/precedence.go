@@ -24,8 +24,14 @@ const (
 	wins
 )
 
+const ourNFTPriority = backend.SourceNATPriority - 20
+
+// bindsAhead reports whether the nftables table holds an iptables container's exemptions, and comes before a chain.
+func (m member) bindsAhead(base backend.BaseChain) bool {
+	return m.record.Missing(plan.FamilyOf(m.addr)).Native && base.Priority > ourNFTPriority
+}
+
 func (m member) orderOf(base backend.BaseChain, h hit) outcome {
-	const ourNFTPriority = backend.SourceNATPriority - 20
 	family := plan.FamilyOf(m.addr)
 	sameTable := base.RuleSet == backend.RuleSetOf(m.record.Backend, family)
 	switch {
@@ -47,11 +53,11 @@ func (m member) orderOf(base backend.BaseChain, h hit) outcome {
 
 // lossTo reports whether a hit takes any destination that the policy exempts, or has an snat for.
 // The witness is one of them that can be traced, if there is one.
-func (m member) lossTo(h hit) (witness netip.Addr, takes bool) {
+func (m member) lossTo(base backend.BaseChain, h hit) (witness netip.Addr, takes bool) {
 	if m.addr.Is6() && !m.policy.EnableIPv6 {
 		return witness, false
 	}
-	taken := m.named()
+	taken := m.named(!m.bindsAhead(base))
 	out := h.narrow(taken, m.addr)
 	all, _ := taken.IPSet() // every prefix is valid
 	// A trace to a neighbour needs one that is there.
@@ -64,11 +70,17 @@ func (m member) lossTo(h hit) (witness netip.Addr, takes bool) {
 }
 
 // named returns the destinations for which our early rules choose the source, of those that can be forwarded.
-func (m member) named() *netipx.IPSetBuilder {
+func (m member) named(withExemptions bool) *netipx.IPSetBuilder {
 	var named netipx.IPSetBuilder
-	prefixes := m.policy.BuiltIn(m.record.Subject())
-	for _, r := range slices.Concat(m.policy.Request.Keep, m.policy.Workload.Keep, m.policy.Network.Keep) {
-		named.AddPrefix(r.Prefix)
+	var prefixes []netip.Prefix
+	if withExemptions {
+		exempt := slices.Concat(m.policy.Request.Keep, m.policy.Workload.Keep, m.policy.Network.Keep)
+		if !m.policy.Served {
+			prefixes, exempt = m.policy.BuiltIn(m.record.Subject()), append(exempt, m.policy.Pods...)
+		}
+		for _, r := range exempt {
+			named.AddPrefix(r.Prefix)
+		}
 	}
 	for _, entry := range m.policy.SNAT {
 		prefixes = append(slices.Clip(prefixes), m.destinationsOf(entry)...)

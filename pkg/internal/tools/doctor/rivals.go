@@ -6,9 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/tools/trace"
 	"ip-masq/pkg/policy"
 )
@@ -67,7 +65,7 @@ func (e *exam) rivalsIn(base backend.BaseChain) (rivals []*rival) {
 				i, rivals = len(rivals), append(rivals, &rival{author: author, where: base.Where, understood: understood, worst: m})
 			}
 			r := rivals[i]
-			r.weigh(m, m.orderOf(base, h), h)
+			r.weigh(m, base, h)
 			yields := !m.policy.Masquerade || m.addr.Is6() && !m.policy.EnableIPv6
 			r.needed = r.needed || yields || othersNeed[h.rule().Remove] || h.rule().Effect != backend.Masquerades
 			r.removals = appendNew(r.removals, h.rule().Remove)
@@ -77,13 +75,14 @@ func (e *exam) rivalsIn(base backend.BaseChain) (rivals []*rival) {
 }
 
 // weigh keeps the worst outcome. It looks at destinations, which is slow, only where they can matter.
-func (r *rival) weigh(m member, order outcome, h hit) {
+func (r *rival) weigh(m member, base backend.BaseChain, h hit) {
+	order := m.orderOf(base, h)
 	if order <= r.outcome {
 		return
 	}
-	if witness, takes := m.lossTo(h); takes {
+	if witness, takes := m.lossTo(base, h); takes {
 		r.outcome, r.worst, r.witness = order, m, witness
-	} else {
+	} else if !m.bindsAhead(base) {
 		r.outcome = max(r.outcome, spares)
 	}
 }
@@ -97,13 +96,10 @@ func (e *exam) reportRival(r *rival) {
 		e.add(OK, rivalsCheck, "not judged: "+subject+"may translate by a match that doctor cannot read. It cannot take what is exempt; ip-masq trace shows what it does take", "")
 	case r.outcome == spares:
 		e.add(OK, rivalsCheck, subject+"may come before our rules, but spares what they exempt", "")
-	case r.author == bridgeName:
-		e.reportIPMasq(subject+"also masquerades: our exemptions win, and it takes the flows that no setting names. ", r.worst.record)
 	case r.needed:
 		e.add(OK, rivalsCheck, subject+"also translates: our exemptions win, and other connections rely on it", "")
 	default:
-		advice, remedy := e.adviceOn(r)
-		e.add(Warning, rivalsCheck, subject+"also masquerades: our exemptions win, and it takes the flows that no setting names"+advice, remedy)
+		e.add(OK, rivalsCheck, subject+"also masquerades: our exemptions win, and it takes the flows that no setting names", "")
 	}
 }
 
@@ -136,22 +132,6 @@ func (e *exam) reportThreat(subject string, r *rival) {
 		e.add(Fault, rivalsCheck, subject+"was put ahead of our jump, and beats our exemptions", e.command("sync"))
 	default:
 		e.add(Fault, rivalsCheck, subject+"beats our exemptions"+advice, remedy)
-	}
-}
-
-// reportIPMasq leaves bridge's rules be: they are those containers' way out after an uninstall.
-func (e *exam) reportIPMasq(message string, r *records.Record) {
-	list, found := e.conflistOf(r.Network)
-	switch {
-	case r.Wrapped:
-		e.add(Warning, rivalsCheck, message+"It is of allocations that are older than the wrapper, and goes when they are replaced",
-			"# nomad alloc stop "+words.Quote(oneLine(r.ContainerID)))
-	case found && !list.IPMasq:
-		e.add(OK, rivalsCheck, message+"It is off for new containers, and the running ones lose it when they stop", "")
-	case list.Flannel:
-		e.add(Warning, rivalsCheck, message+`Set "ipMasq": false in flannel's delegate; the running containers lose it when they stop`, e.editConflistOf(r.Network))
-	default:
-		e.add(Warning, rivalsCheck, message+`Set "ipMasq": false for new containers; the running ones lose it when they stop`, e.editConflistOf(r.Network))
 	}
 }
 

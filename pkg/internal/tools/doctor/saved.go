@@ -3,12 +3,9 @@ package doctor
 import (
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"ip-masq/pkg/internal/base/words"
-	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/store/records"
 )
 
 // savedRuleFiles are where distributions keep the rules that nft loads at boot.
@@ -19,8 +16,8 @@ var savedRuleFiles = []string{
 
 const backupSuffix = ".before-ip-masq"
 
-// checkSavedRules is about iptables-nft's NETMAP, which nft can list but cannot
-// load. nft then refuses the whole file, the administrator's tables included.
+// checkSavedRules is about files that were saved under a release before 0.3.0. nft
+// cannot load what they hold of ours, and refuses the administrator's tables with it.
 func (e *exam) checkSavedRules() {
 	const check = "saved"
 	for _, pattern := range savedRuleFiles {
@@ -36,9 +33,6 @@ func (e *exam) checkSavedRules() {
 					"sed -i"+backupSuffix+` -E '/^\s*chain CNI-IPM/,/^\s*\}/d; /(jump|goto) CNI-IPM/d' `+words.Quote(path))
 			}
 		}
-	}
-	if slices.ContainsFunc(e.Live, func(r *records.Record) bool { return r.Backend == backend.IPTablesNFT }) {
-		e.otherwise(check, "never save this node's rules with nft list ruleset: nft cannot load iptables-nft's NETMAP, and would refuse the whole file; use iptables-save")
 	}
 }
 

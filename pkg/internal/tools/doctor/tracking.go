@@ -35,7 +35,7 @@ func (e *exam) checkTracking() {
 // findUntracking returns a container that a chain untracks, and those that it may.
 func (e *exam) findUntracking(base backend.BaseChain) (removals []string, certain netip.Addr, doubtful []member) {
 	for _, m := range e.members {
-		if !m.policy.Masquerade && m.policy.SNAT == nil {
+		if !m.policy.Masquerade && !m.policy.Served && m.policy.SNAT == nil {
 			continue
 		}
 		for _, s := range e.trackedFor(m) {

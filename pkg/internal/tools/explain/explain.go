@@ -10,9 +10,11 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/inventory"
+	"ip-masq/pkg/internal/core/served"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
-	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/store/facts"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/policy"
 )
@@ -50,9 +52,11 @@ type Outcome struct {
 	Gateway string        `json:"gateway,omitempty"`
 	Nodes   []GatewayNode `json:"gatewayNodes,omitempty"`
 
-	Setting string       `json:"setting"`
-	Layer   policy.Layer `json:"layer,omitempty"`
-	Range   netip.Prefix `json:"range,omitzero"`
+	Setting string `json:"setting"`
+	// Auto is set under masquerade: auto.
+	Auto  bool         `json:"auto,omitempty"`
+	Layer policy.Layer `json:"layer,omitempty"`
+	Range netip.Prefix `json:"range,omitzero"`
 	policy.Origin
 }
 
@@ -77,9 +81,8 @@ func Running(n *inventory.Snapshot, query string, flow policy.Flow) (*Answer, er
 	}
 	a := decide(&p, r.Subject(), flow)
 	a.Attachment, a.Identity = r.Attachment, inventory.IdentityOf(r)
-	if a.Otherwise != nil && r.Layout == plan.FirstLayout {
-		a.Otherwise = nil
-		a.note("an earlier release made these rules, which leave a marked connection untranslated if no other rule takes it; ip-masq sync renews them")
+	if !r.IsCurrent() {
+		a.note("an earlier release made this container's rules, which may decide otherwise; ip-masq sync renews them")
 	}
 	if len(attachments) > 1 {
 		a.note("the container has %d interfaces; name an address to choose another", len(attachments))
@@ -101,6 +104,7 @@ func (a *Answer) compareWithToday(n *inventory.Snapshot, r *records.Record) {
 	given := n.Policies().WithRanges(r.Container)
 	a.addWorkload(rev.Settings, given)
 	a.addGateway(&rev.Settings.Egress, n)
+	a.addStatus(served.Judge(n.Facts(r.Network), rev.Settings), r.Container)
 	if _, err := rev.Settings.Policy(given); err != nil {
 		a.note("the container's request is no longer allowed, and is not in force: %v", err)
 	}
@@ -121,7 +125,10 @@ func (a *Answer) compareWithToday(n *inventory.Snapshot, r *records.Record) {
 
 // WhatIf explains a flow from a container that the network would give the address
 // own. An own of full length takes the length of the network's subnet.
-func WhatIf(network *conflist.Loaded, own netip.Prefix, c config.Container, flow policy.Flow) (*Answer, error) {
+func WhatIf(network *conflist.Loaded, known facts.Network, own netip.Prefix, c config.Container, flow policy.Flow) (*Answer, error) {
+	known.Main = network.Main
+	status := served.Judge(known, network.Settings)
+	c.Served = status.Served
 	p, err := network.Settings.Policy(c)
 	if err != nil {
 		return nil, err
@@ -134,6 +141,7 @@ func WhatIf(network *conflist.Loaded, own netip.Prefix, c config.Container, flow
 	a.Network, a.Identity = network.Name, c.Identity()
 	a.addWorkload(network.Settings, c)
 	a.addGateway(&network.Settings.Egress, nil)
+	a.addStatus(status, c)
 	if network.Settings.HasSelectors() && !c.IsPod() {
 		a.note("selectors match only pods; describe one with --pod-label, --namespace-label or --node-label")
 	}
@@ -149,12 +157,23 @@ func WhatIf(network *conflist.Loaded, own netip.Prefix, c config.Container, flow
 	return a, nil
 }
 
+// addStatus says which case of masquerade: auto holds.
+func (a *Answer) addStatus(status served.Status, c config.Container) {
+	switch {
+	case status == served.Status{}:
+	case status.Served == c.Served:
+		a.note("%s", status.Describe(a.Network))
+	default:
+		a.note("%s; this container follows with ip-masq sync", status.Describe(a.Network))
+	}
+}
+
 func decide(p *policy.Policy, c policy.Container, flow policy.Flow) *Answer {
 	w := findWay(flow.Source, flow.Destination, flow.Mark)
 	if flow.OutInterface != "" && flow.OutInterface != w.device {
 		w = way{device: flow.OutInterface}
 	}
-	flow.OutInterface = w.device
+	flow.OutInterface, flow.IPsec = w.device, links.ReadIPsec().Covers(flow)
 	d := p.Decide(c, flow)
 	switch {
 	case w.local: // it never passes POSTROUTING
@@ -164,12 +183,12 @@ func decide(p *policy.Policy, c policy.Container, flow policy.Flow) *Answer {
 	}
 	a := &Answer{
 		Source: flow.Source, Destination: flow.Destination, Port: flow.Port, Interface: w.device,
-		Outcome: outcomeOf(d, flow, w), Drift: []string{}, Notes: []string{},
+		Outcome: outcomeOf(p, d, flow, w), Drift: []string{}, Notes: []string{},
 	}
 	if d.Otherwise != nil {
 		d = *d.Otherwise
 		d.Late = true
-		otherwise := outcomeOf(d, flow, w)
+		otherwise := outcomeOf(p, d, flow, w)
 		a.Otherwise = &otherwise
 	}
 	translated := d.Verdict == policy.Masquerade || d.Verdict == policy.FixedSource || d.Verdict == policy.Gateway
@@ -183,8 +202,8 @@ func decide(p *policy.Policy, c policy.Container, flow policy.Flow) *Answer {
 	return a
 }
 
-func outcomeOf(d policy.Decision, flow policy.Flow, w way) Outcome {
-	o := Outcome{Verdict: d.Verdict, Ports: d.Ports, Late: d.Late, Gateway: d.Gateway, Setting: d.Setting, Layer: d.Layer, Range: d.Range, Origin: d.Origin}
+func outcomeOf(p *policy.Policy, d policy.Decision, flow policy.Flow, w way) Outcome {
+	o := Outcome{Verdict: d.Verdict, Ports: d.Ports, Late: d.Late, Gateway: d.Gateway, Setting: d.Setting, Auto: p.Auto, Layer: d.Layer, Range: d.Range, Origin: d.Origin}
 	switch d.Verdict {
 	case policy.Keep:
 		o.SeenAs = flow.Source

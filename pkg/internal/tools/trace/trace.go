@@ -68,17 +68,17 @@ func Run(node *inventory.Snapshot, query string, flow policy.Flow) (*Story, erro
 	}
 	flow.Source = before.Source
 	record := node.Live[slices.IndexFunc(node.Live, func(r *records.Record) bool { return r.Attachment == before.Attachment })]
-	from, err := openOrigin(record, flow.Source, flow.Destination)
+	from, err := tracer.Open(tracer.Container{HostLink: record.HostLink}, flow.Source, flow.Destination)
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = from.Namespace.Close() }()
-	journey, err := tracer.Send(from.Origin, flow)
+	journey, err := tracer.Send(from, flow)
 	if err != nil {
 		return nil, err
 	}
 
-	s := tell(flow, journey, from.bridge)
+	s := tell(flow, journey, from.Bridge)
 	s.Attachment, s.Identity = before.Attachment, before.Identity
 	flow.Destination, flow.Port, flow.DNATed = s.Destination, s.Port, s.DNATed()
 	flow.Mark, flow.OutInterface = s.Mark, s.OutInterface

@@ -23,10 +23,12 @@ import (
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/core/pods"
+	"ip-masq/pkg/internal/core/served"
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/linux/routing"
 	"ip-masq/pkg/internal/store/cluster"
+	"ip-masq/pkg/internal/store/facts"
 	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/internal/tools/flows"
 	"ip-masq/pkg/internal/tools/health"
@@ -57,6 +59,9 @@ type Watcher struct {
 	hasSelectors bool
 	// hasGateways is set if one had gateways, in which the node's part goes by its addresses.
 	hasGateways bool
+	// awaitsContainer is set if one could not be asked whether it is served.
+	awaitsContainer bool
+	doubts          served.Doubts
 	// said holds the last sync's complaints, which are not repeated.
 	said []string
 }
@@ -91,7 +96,7 @@ func (w *Watcher) Run(ctx context.Context) {
 }
 
 func (w *Watcher) loop(ctx context.Context) {
-	w.paths = []string{config.DefaultConfigPath}
+	w.paths, w.doubts = []string{config.DefaultConfigPath}, served.Doubts{}
 	probe := node.Open(w.DataDir, w.Log)
 	var synced, previous string
 	var due time.Time
@@ -132,7 +137,10 @@ func (w *Watcher) clusterMoved() bool {
 func (w *Watcher) sync() (mended bool, err error) {
 	w.stamp = cluster.Open(w.DataDir).Stamp()
 	// A new Node each time, so that old revisions do not pile up in memory.
-	report, err := node.Open(w.DataDir, slog.New(slog.DiscardHandler)).Sync(w.FlushFlows)
+	n := node.Open(w.DataDir, slog.New(slog.DiscardHandler))
+	n.Doubts = w.doubts
+	report, err := n.Sync(w.FlushFlows)
+	w.awaitsContainer = report.AwaitsContainer
 	w.recorder.Reconfigure()
 	w.tell(report, err)
 
@@ -150,6 +158,13 @@ func (w *Watcher) sync() (mended bool, err error) {
 	}
 	if w.interval = defaultInterval; len(intervals) > 0 {
 		w.interval = slices.Min(intervals)
+	}
+	for network, first := range w.doubts {
+		if left := served.WatcherPause - time.Since(first); left > -served.WatcherPause {
+			w.interval = min(w.interval, max(left, poll))
+		} else {
+			delete(w.doubts, network) // it is no longer asked about
+		}
 	}
 	return len(report.Repaired) > 0 && len(report.Faults) == 0, err
 }
@@ -203,6 +218,10 @@ func (w *Watcher) signature() string {
 	describe(filepath.Join(w.DataDir, "policies"))
 	// A gateway goes by the cluster's ranges too, and may have no container.
 	describe(cluster.Open(w.DataDir).RangesPath())
+	describe(facts.Store{Dir: w.DataDir}.Path())
+	if w.awaitsContainer {
+		describe(filepath.Join(w.DataDir, "attachments"))
+	}
 	if w.hasGateways {
 		fmt.Fprintln(&text, new(routing.Host).Addresses())
 	}

@@ -100,3 +100,6 @@ func (s *Stack) ForgetNeighbour(netip.Addr) {}
 
 // AnyGone implements links.Stack.
 func (s *Stack) AnyGone(some []links.Link) bool { return slices.ContainsFunc(some, s.Gone) }
+
+// Relay implements links.Stack.
+func (*Stack) Relay() string { return "" }

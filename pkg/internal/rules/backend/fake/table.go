@@ -63,7 +63,7 @@ func (t *Table) MissingModule(f plan.Feature) (string, error) { return t.Missing
 func (t *Table) Present() (bool, error) { return t.Epoch != "", nil }
 
 // LooksFlushed implements backend.Table.
-func (t *Table) LooksFlushed(s backend.Stamp) bool { return !t.holds(s) }
+func (t *Table) LooksFlushed(s backend.Stamp, _ *backend.Sighting) bool { return !t.holds(s) }
 
 func (c Contents) holds(s backend.Stamp) bool {
 	_, hasLast := c.Rules[s.Last]

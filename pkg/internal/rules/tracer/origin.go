@@ -1,37 +1,47 @@
-package trace
+package tracer
 
 import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/linux/netns"
-	"ip-masq/pkg/internal/rules/tracer"
-	"ip-masq/pkg/internal/store/records"
 )
 
-// origin is a container's namespace, and its link to the node.
-type origin struct {
-	tracer.Origin
-	bridge string
+// Origin is where a packet starts: a container's namespace, and its link to the node.
+type Origin struct {
+	// Namespace is the caller's to close.
+	Namespace *os.File
+	// Link is the index there of the veth that leads to the node.
+	Link int
+	// Bridge is what that veth is a port of, and UnfilteredBridge is set if it has no br_netfilter.
+	Bridge           string
+	UnfilteredBridge bool
 }
 
-// openOrigin refuses a packet that would not come to the node's netfilter,
-// because nothing could then stop it.
-func openOrigin(r *records.Record, from, to netip.Addr) (o origin, err error) {
+// Container says where to find a namespace. Path, the runtime's name for it, may be empty.
+type Container struct {
+	HostLink links.Link
+	Path     string
+}
+
+// Open refuses a packet that would not come to the node's netfilter, because
+// nothing could then stop it.
+func Open(c Container, from, to netip.Addr) (o Origin, err error) {
 	census := links.Kernel{}.Census()
 	if census.Fault != nil {
 		return o, census.Fault
 	}
-	far, err := namespaceOf(r, from, census)
+	far, err := namespaceOf(c.HostLink, from, census)
 	if err != nil {
 		return o, err
 	}
-	if o.Namespace, err = far.Open(); err != nil {
+	if o.Namespace, err = far.Open(c.Path); err != nil {
 		return o, fmt.Errorf("cannot open the container's network namespace: %w", err)
 	}
 	if err := o.findLink(census, far, from, to); err != nil {
@@ -40,8 +50,8 @@ func openOrigin(r *records.Record, from, to netip.Addr) (o origin, err error) {
 	return o, nil
 }
 
-func namespaceOf(r *records.Record, addr netip.Addr, census links.Census) (links.Namespace, error) {
-	veth, hasVeth := census.Veths[int(r.HostLink.Index)]
+func namespaceOf(hostLink links.Link, addr netip.Addr, census links.Census) (links.Namespace, error) {
+	veth, hasVeth := census.Veths[int(hostLink.Index)]
 	for _, holder := range census.Holders[addr] {
 		if holder == veth.Far || !hasVeth {
 			return holder, nil
@@ -50,7 +60,7 @@ func namespaceOf(r *records.Record, addr netip.Addr, census links.Census) (links
 	return 0, fmt.Errorf("no namespace behind a veth holds %s, so there is none to send from: it may be a VM's, or on macvlan", addr)
 }
 
-func (o *origin) findLink(census links.Census, far links.Namespace, from, to netip.Addr) error {
+func (o *Origin) findLink(census links.Census, far links.Namespace, from, to netip.Addr) error {
 	var link netlink.Link
 	entered := false
 	err := netns.Do(o.Namespace, func() (err error) {
@@ -83,7 +93,7 @@ func linkToward(from, to netip.Addr) (netlink.Link, error) {
 	return netlink.LinkByIndex(routes[0].LinkIndex)
 }
 
-func (o *origin) findBridge(nodeEnd netlink.Link, from netip.Addr) error {
+func (o *Origin) findBridge(nodeEnd netlink.Link, from netip.Addr) error {
 	if nodeEnd.Attrs().MasterIndex == 0 {
 		return nil
 	}
@@ -92,8 +102,8 @@ func (o *origin) findBridge(nodeEnd netlink.Link, from netip.Addr) error {
 	case err != nil:
 		return fmt.Errorf("looking up what %s is a port of: %w", nodeEnd.Attrs().Name, err)
 	case master.Type() == "bridge":
-		o.bridge = master.Attrs().Name
-		o.UnfilteredBridge = !links.FiltersBridged(o.bridge, from)
+		o.Bridge = master.Attrs().Name
+		o.UnfilteredBridge = !links.FiltersBridged(o.Bridge, from)
 	case master.Type() != "vrf":
 		return fmt.Errorf("the container's link is a port of %s (%s), which forwards past netfilter; nothing was sent", master.Attrs().Name, master.Type())
 	}
