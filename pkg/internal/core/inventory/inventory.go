@@ -159,7 +159,7 @@ func (s *Snapshot) Drift(r *records.Record) ([]string, error) {
 		return nil, err
 	}
 	defer reading.End()
-	return reading.Rules.Faults(r)
+	return reading.Faults(r)
 }
 
 // Facts returns what is known of a network's other masquerader.

@@ -253,6 +253,9 @@ func (a *addition) write(s *session.Session) error {
 	if err := s.Host.Records.Put(a.record, a.old); err != nil {
 		return err
 	}
+	if err := s.Guard.Add(a.record, a.revision.Settings, a.isNew); err != nil {
+		return err
+	}
 	if err := s.Rules.OpenPaths(a.record, a.revision, &a.policy); err != nil {
 		return err
 	}
@@ -265,6 +268,7 @@ func (a *addition) write(s *session.Session) error {
 // undo leaves a running container as it was, and of a new one nothing. After a
 // time-out it leaves the kernel alone: a second wait would be as long.
 func (a *addition) undo(s *session.Session, cause error) {
+	s.Guard.Doubt()
 	r, stalled := a.record, backend.Stalled(cause)
 	var err error
 	switch {

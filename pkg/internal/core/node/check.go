@@ -60,7 +60,7 @@ func (n *Node) Check(a names.Attachment, result *types100.Result) error {
 			return fmt.Errorf("%s has the addresses %v in prevResult, but %v in its record; %s", a, now.Addrs(), r.Owned(), remedy)
 		}
 	}
-	faults, err := s.Rules.Faults(r)
+	faults, err := s.Faults(r)
 	if len(faults) > 0 {
 		return types.NewError(types.ErrInternal, fmt.Sprintf("the rules of %s differ from its record: %s", a, words.Summary(faults)), "run ip-masq sync")
 	}

@@ -65,6 +65,7 @@ func del(s *session.Session, key names.Key, r *records.Record) (found bool, err 
 			return !slices.Contains([]names.Key{"", key}, s.Host.Records.Claimant(addr))
 		})
 	}
+	s.Guard.Remove(r)
 	removal, sets, known := records.Removal{Key: key}, backend.RuleSets(), []*records.Record{}
 	if r != nil {
 		removal.Addrs, known = r.Addrs(), append(known, r)

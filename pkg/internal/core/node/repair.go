@@ -17,10 +17,10 @@ func (n *Node) Repair(a names.Attachment) error {
 		if err != nil || r == nil || !s.Liveness.IsLive(r) {
 			return err
 		}
-		faults, err := s.Rules.Faults(r)
+		faults, err := s.Faults(r)
 		if len(faults) > 0 {
 			_, pathErr := s.Rules.SettlePaths()
-			if err = errors.Join(pathErr, s.Rules.Repair(s.Rules.Needed(r), faults)); err == nil {
+			if err = errors.Join(pathErr, s.Guard.Converge(), s.Rules.Repair(s.Rules.Needed(r), faults)); err == nil {
 				n.host.Logs.About(a, r.Log()).Info("repaired", "drift", words.Summary(faults))
 			}
 		}

@@ -122,7 +122,7 @@ func (n *Node) LooksFlushed() bool {
 		return false
 	}
 	defer s.End()
-	return s.Rules.LookFlushed(n.sightings)
+	return s.Rules.LookFlushed(n.sightings) || s.Guard.LooksFlushed()
 }
 
 func (y *syncing) run(s *session.Session) error {
@@ -174,6 +174,7 @@ func (y *syncing) run(s *session.Session) error {
 	for _, warning := range swept.Warnings {
 		y.report.warn(warning.Error())
 	}
+	y.convergeGuard(s)
 	replayed, err := wrapped.Replay(s, "")
 	y.report.fault(err)
 	for _, call := range replayed {

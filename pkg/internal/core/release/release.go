@@ -26,6 +26,7 @@ func release(host session.Host, network string, wrapped bool) error {
 		return err
 	}
 	defer s.End()
+	s.Guard.Doubt()
 	all, unreadable, err := s.AllRecords()
 	if err != nil {
 		return err

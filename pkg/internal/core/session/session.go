@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"ip-masq/pkg/internal/core/guard"
 	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/input/conflist"
@@ -47,6 +48,7 @@ type Session struct {
 	Liveness *records.Liveness
 	Kernel   backend.Kernel
 	Rules    *ruleset.Rules
+	Guard    *guard.Keeper
 	ReadOnly bool
 }
 
@@ -102,6 +104,7 @@ func (h Host) open(lock *nodelock.Lock, readOnly bool) (*Session, error) {
 	})
 	s.Rules = &ruleset.Rules{Kernel: s.Kernel, Records: h.Records, Revisions: h.Revisions, State: s.State, Liveness: s.Liveness, Logs: h.Logs}
 	s.Rules.Paths = &paths.Keeper{Kernel: s.Kernel, Records: h.Records, Revisions: h.Revisions, State: s.State, Liveness: s.Liveness, Networks: h.Networks}
+	s.Guard = &guard.Keeper{Kernel: s.Kernel.Guard(h.Records.Dir), Records: h.Records, Revisions: h.Revisions, Liveness: s.Liveness, Stamp: &s.State.Guard}
 	return s, nil
 }
 
@@ -117,6 +120,9 @@ func (s *Session) End() {
 	if !s.ReadOnly {
 		if err := s.Rules.ClosePaths(); err != nil {
 			s.Host.Logs.Own.Warn("the "+ruleset.PathsPlace+" are left to the next call", "error", err)
+		}
+		if err := s.Guard.Close(s.Rules.WereLost); err != nil {
+			s.Host.Logs.Own.Warn("the "+guard.Place+" is left to the next sync", "error", err)
 		}
 		if err := s.Host.Records.SaveState(s.State); err != nil {
 			s.Host.Logs.Own.Warn("the next call will have to read all rules", "error", err)

@@ -11,6 +11,7 @@ import (
 // Tidy follows the removal of records, and takes all that are left. It gives
 // twins their addresses back, and removes from the files what nothing refers to.
 func (s *Session) Tidy(all []*records.Record, unreadable []records.Unreadable, mayRemain func(chain string) bool) error {
+	s.Guard.Doubt()
 	needed := func(chain string, owner names.Attachment) bool {
 		return mayRemain(chain) || slices.ContainsFunc(all, func(r *records.Record) bool { return r.Attachment == owner })
 	}

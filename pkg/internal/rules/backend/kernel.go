@@ -9,6 +9,7 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/rules/guard"
 	"ip-masq/pkg/internal/rules/plan"
 )
 
@@ -20,6 +21,7 @@ type Kernel interface {
 	IPTables() (Name, error)
 	Others() Others
 	Paths() Paths
+	Guard(dataDir string) guard.Kernel
 	// Survey is for doctor, and changes nothing.
 	Survey() (Survey, error)
 	// ForgetFlows deletes conntrack entries in the background, since walking the

@@ -14,6 +14,7 @@ import (
 
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/egress"
+	"ip-masq/pkg/internal/rules/guard"
 )
 
 // State is what is remembered for one boot. All of it can be found out again,
@@ -37,6 +38,8 @@ type State struct {
 	Landmarks []backend.Landmark `json:"landmarks,omitempty"`
 	// Paths is nil unless the node has gateways or an snat entry with an interface.
 	Paths *egress.Layout `json:"paths,omitempty"`
+	// Guard is zero while guardAddresses has nothing to guard.
+	Guard guard.Stamp `json:"guard,omitzero"`
 
 	SweepRemovals uint64    `json:"sweepRemovals,omitempty"`
 	DriftRepairs  uint64    `json:"driftRepairs,omitempty"`

@@ -71,6 +71,7 @@ func Examine(dataDir string, log *slog.Logger) ([]Finding, error) {
 	e.checkStale()
 	e.checkLeases()
 	e.checkSNAT()
+	e.checkGuard()
 	e.checkGateways()
 	e.checkRivals()
 	e.checkAccepts()

@@ -26,6 +26,7 @@ type Survey struct {
 	Kernel backend.Survey
 	Census links.Census
 	Paths  PathSurvey
+	Guard  GuardSurvey
 	// Taken is when the records were read.
 	Taken time.Time
 
@@ -76,7 +77,7 @@ func takeSurvey(host session.Host) (*Survey, error) {
 	survey.Leases, leasesErr = leases.Release(s, survey.Sweep)
 	survey.Kernel, kernelErr = s.Kernel.Survey()
 	survey.Census = s.Liveness.TakeCensus()
-	errs := []error{sweepErr, leasesErr, kernelErr, survey.addNetworks(s), survey.addPaths(s), survey.addInstallation()}
+	errs := []error{sweepErr, leasesErr, kernelErr, survey.addNetworks(s), survey.addPaths(s), survey.addGuard(s), survey.addInstallation()}
 	for _, set := range s.Rules.InUse(survey.Live) {
 		drift, err := s.Rules.Drift(set, survey.Live)
 		survey.Drifts[set], errs = drift.All(), append(errs, err)
