@@ -47,6 +47,7 @@ func migrateRecord(s *session.Session, old *records.Record) error {
 			return err
 		}
 	}
+	s.Guard.Doubt()
 	s.State.NoteOlderFlows(r.Addrs())
 	if err := s.Rules.Reconcile(r.RuleSets(), ruleset.Goal{Records: []*records.Record{&r}}); err != nil {
 		return err

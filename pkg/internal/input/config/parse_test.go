@@ -96,7 +96,7 @@ func TestEveryKey(t *testing.T) {
 	g.Expect(got.Files[0].Keys).To(ContainElement(KeyCount{Key: "workloads.snat.to", Known: true, Count: 1, Line: 16}))
 	got.Files[0].Keys = nil
 	g.Expect(*got).To(Equal(Settings{
-		Backend: "iptables-legacy", Comments: "off", ResyncInterval: 5 * time.Minute, FlowLogMiB: 256,
+		Backend: "iptables-legacy", Comments: "off", Guard: GuardAuto, NamesExemptions: true, NamesDropInvalid: true, ResyncInterval: 5 * time.Minute, FlowLogMiB: 256,
 		Egress:  egress.Settings{Port: 8479, Mask: 0x103f},
 		LogFile: "/var/log/masq.log", LogLevel: slog.LevelDebug, ConfigPaths: []string{"/etc/x"},
 		Files: []FileSummary{{Name: "a"}},
@@ -122,9 +122,9 @@ func TestEveryKey(t *testing.T) {
 func TestDefaults(t *testing.T) {
 	g := NewWithT(t)
 	g.Expect(*mustLoad(t, "{}")).To(Equal(Settings{
-		Backend: "auto", Comments: "auto", Sweep: true, ResyncInterval: time.Minute, FlowLogMiB: 256, ConfigPaths: []string{"/etc/cni/ip-masq.d"},
+		Backend: "auto", Comments: "auto", Guard: GuardAuto, Sweep: true, ResyncInterval: time.Minute, FlowLogMiB: 256, ConfigPaths: []string{"/etc/cni/ip-masq.d"},
 		Egress: egress.Settings{Port: 8479, Mask: 0x103f},
-		Base:   policy.Policy{Masquerade: true, EnableIPv6: true, YieldMark: 0x6000},
+		Base:   policy.Policy{Masquerade: true, EnableIPv6: true, DropInvalid: true, YieldMark: 0x6000},
 	}))
 
 	wrapped, _ := Merge(&Source{}, &Source{}, true)
@@ -282,7 +282,7 @@ func badPolicies() []struct{ text, want string } {
 		{`{"sweep": true, "sweep": true}`, "given twice"},
 		{"nonMasqueradeCIDRs: [rfc1918]\nmasqueradeCIDRs: [10.0.0.0/8]", "a:1: 10.0.0.0/8 is in both nonMasqueradeCIDRs and masqueradeCIDRs (a:2)"},
 		{"masquerade: maybe", `invalid masquerade "maybe"; use true, false or auto`},
-		{"masquerade: [true]", "masquerade is a list; use a single value: true or false"},
+		{"masquerade: [true]", "masquerade is a list; use a single value: true, false or auto"},
 		{"toPorts: 2000-1000", `invalid toPorts "2000-1000"`},
 		{"toPorts: 0-10", `invalid toPorts "0-10"`},
 		{"toPorts: 65536", `invalid toPorts "65536"`},

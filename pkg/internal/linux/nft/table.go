@@ -27,8 +27,6 @@ func (t TableID) String() string {
 		return "ip6 " + t.Name
 	case unix.NFPROTO_INET:
 		return "inet " + t.Name
-	case unix.NFPROTO_BRIDGE:
-		return "bridge " + t.Name
 	case unix.NFPROTO_NETDEV:
 		return "netdev " + t.Name
 	}

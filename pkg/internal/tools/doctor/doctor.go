@@ -65,7 +65,7 @@ func Examine(dataDir string, log *slog.Logger) ([]Finding, error) {
 	e.checkConntrack()
 	e.checkTracking()
 	e.checkPolicies()
-	e.checkServed()
+	e.checkAuto()
 	e.checkCluster()
 	e.checkDrift()
 	e.checkStale()

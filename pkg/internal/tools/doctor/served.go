@@ -8,8 +8,8 @@ import (
 	"ip-masq/pkg/policy"
 )
 
-// checkServed says which case of masquerade: auto holds in each network that has it.
-func (e *exam) checkServed() {
+// checkAuto says which case of masquerade: auto holds in each network that has it.
+func (e *exam) checkAuto() {
 	const check = "served"
 	for _, n := range e.Networks {
 		if n.Current == nil || !n.Current.Settings.Auto() {
