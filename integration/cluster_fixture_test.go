@@ -75,6 +75,12 @@ func (p knownPod) sandbox(node *lab.Node) *lab.Container {
 	return must(node.NewContainer("sandbox-"+p.UID)).Arg("K8S_POD_UID", p.UID).Arg("K8S_POD_NAMESPACE", p.Namespace).Arg("K8S_POD_NAME", p.Name)
 }
 
+// nameOnly is sandbox under cri-dockerd, which sends no UID.
+func (p knownPod) nameOnly(node *lab.Node) *lab.Container {
+	GinkgoHelper()
+	return must(node.NewContainer("sandbox-"+p.UID)).Arg("K8S_POD_NAMESPACE", p.Namespace).Arg("K8S_POD_NAME", p.Name)
+}
+
 func (p knownPod) start(node *lab.Node, network lab.Network) *lab.Container {
 	GinkgoHelper()
 	c := p.sandbox(node)

@@ -75,6 +75,17 @@ allowRequests: {nonMasqueradeCIDRs: [kubernetes-nodes]}`)).To(Succeed())
 		Expect(payPod.start(node, network).SeenBy(farPodV6)).To(Equal(podV6))
 	})
 
+	It("are not asked for under masquerade: auto on a node without ip-masq-kube", func() {
+		stock := networkBeforeInstall(`{}`)
+		site := newInstallSite(backend, "10-pods.conflist", stock.JSON())
+		Expect(site.WriteFile(lab.PolicyDir+"/auto.yaml", "masquerade: auto")).To(Succeed())
+		c := payPod.start(site.Node, stock)
+		site.mustRun("install")
+		expectExempting(c)
+		Expect(site.Glob(rangesWanted)).To(BeEmpty())
+		Expect(site.Tool("doctor").Stdout).NotTo(ContainSubstring("ip-masq-kube"))
+	})
+
 	It("wake sync --watch on a node with no container", func() {
 		startWatching(node)
 		synced := lastSync(node)

@@ -103,9 +103,49 @@ var _ = onEachBackend("Labels", func(backend lab.Backend) {
 		Eventually(c.SeenBy).WithArguments(elsewhereV4).Should(Equal(lab.NodeV4))
 	})
 
+	It("are found by name where the runtime sends no UID", func() {
+		view.setPod(payPod.with(exporting))
+		c := payPod.nameOnly(node)
+		Expect(c.Add(network)).To(Succeed())
+		Expect(c.SeenBy(elsewhereV4)).To(Equal(exportSource))
+		Expect(c.Check(network)).To(Succeed())
+
+		view.setPod(payPod)
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		Expect(c.SeenBy(elsewhereV4)).To(Equal(billingSource))
+	})
+
 	if backend != lab.Nftables {
 		return
 	}
+
+	It("of a pod with no UID are waited for, unless it is named as a static pod is", func() {
+		view.nodeLabels = labelSet{}
+		view.write()
+		static := knownPod{UID: "uid-2", Namespace: "pay", Name: "etcd-node"}.nameOnly(node)
+		Expect(static.Add(network)).To(Succeed())
+		Expect(static.SeenBy(elsewhereV4)).To(Equal(billingSource))
+
+		c := payPod.nameOnly(node)
+		Expect(c.Add(network.Without("ip-masq"))).To(Succeed())
+		add := must(node.Start(node.Command(c.Call("ADD", network))))
+		Consistently(add.Exited, "300ms").Should(BeFalse())
+		view.setPod(payPod.with(exporting))
+		Expect(add.Wait().Err()).To(Succeed())
+		Expect(c.SeenBy(elsewhereV4)).To(Equal(exportSource))
+	})
+
+	It("reach a pod with no UID once ip-masq-kube has run, and until then doctor has a fault", func() {
+		Expect(node.Sh("rm -r " + lab.DataDir + "/cluster")).To(Succeed())
+		c := payPod.nameOnly(node)
+		Expect(c.Add(network)).To(Succeed())
+		Expect(c.SeenBy(elsewhereV4)).To(Equal(lab.NodeV4))
+		Expect(node.Tool("doctor").Stdout).To(MatchRegexp(`fault +cluster +no selector can match 1 pod`))
+
+		startWatching(node)
+		view.setPod(payPod.with(exporting))
+		Eventually(c.SeenBy).WithArguments(elsewhereV4).Should(Equal(exportSource))
+	})
 
 	It("that are missing make an ADD wait outside the lock, for this UID and no other", func() {
 		first := startExporting()
@@ -222,6 +262,7 @@ var _ = Describe("Labels of running pods", Label(lab.Nftables.Name), func() {
 		view, latePod := newClusterView(site.Node), knownPod{UID: "uid-2", Namespace: "pay", Name: "late"}
 		view.setNamespace("pay", billing)
 		view.setPod(payPod.with(exporting))
+		view.setRanges([]string{subnetV4}, nil)
 		known, late := payPod.start(site.Node, stock), latePod.start(site.Node, stock)
 
 		agent := must(site.Start(lab.Command{Args: []string{

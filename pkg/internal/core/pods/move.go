@@ -19,12 +19,12 @@ func Moved(store *revisions.Store, r *records.Record, rev *revisions.Revision) (
 		return r, fmt.Errorf("a running pod stays on its policy: %w", err)
 	}
 	// One that started without the ranges loses nothing by going on so.
-	if old, err := store.Of(r); err == nil && !old.Settings.NamesCluster {
+	if old, err := store.Of(r); err == nil && !NeedsRanges(store, old.Settings, r.Container) {
 		if err := RequireRanges(store, rev.Settings, next.Container); err != nil {
 			return r, fmt.Errorf("running pods stay on their policy: %w", err)
 		}
 	}
-	if next.Revision == r.Revision && next.Layout == r.Layout &&
+	if next.Revision == r.Revision && next.Layout == r.Layout && next.Container.ByName == r.Container.ByName &&
 		next.Container.RangesID == r.Container.RangesID && next.Container.Labels.Equal(r.Container.Labels) {
 		return r, nil
 	}
@@ -71,10 +71,11 @@ func IsBehind(s *config.Settings, r, moved *records.Record) bool {
 	return moved.Container.RangesID != r.Container.RangesID || s.Workload(moved.Container) != s.Workload(r.Container)
 }
 
-// FollowRanges has ip-masq-kube watch all Nodes just while one of the networks' settings names their ranges.
+// FollowRanges has ip-masq-kube watch all Nodes just while their ranges can matter on one of the networks.
+// Under masquerade: auto they always can, since a served network may stop being so.
 func FollowRanges(store *revisions.Store, networks []*config.Settings, live []*records.Record) error {
 	// Older containers may have another conflist entry than their network's.
-	if slices.ContainsFunc(networks, func(s *config.Settings) bool { return s.NamesCluster }) ||
+	if slices.ContainsFunc(networks, func(s *config.Settings) bool { return NeedsRanges(store, s, config.Container{}) }) ||
 		slices.ContainsFunc(live, func(r *records.Record) bool { return r.Container.RangesID != "" }) {
 		return store.Cluster().WantRanges()
 	}

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"strings"
 
 	"github.com/containernetworking/cni/pkg/types"
 
@@ -41,6 +42,7 @@ func unknown(what string, cause error) error {
 // could change c's workload are unknown, unless c is a static pod: the API
 // server may be waiting for that one.
 func Describe(store *revisions.Store, s *config.Settings, c config.Container) (config.Container, error) {
+	c = recognize(store.Cluster(), c)
 	c, _ = withRanges(store, s, c) // RequireRanges tells of it
 	if !c.IsPod() || !s.HasSelectors() {
 		c.Labels = nil
@@ -69,8 +71,27 @@ func Describe(store *revisions.Store, s *config.Settings, c config.Container) (c
 	return c, nil
 }
 
+// recognize makes a pod of a container that has only a pod's name, on a node of a cluster.
+func recognize(from cluster.Store, c config.Container) config.Container {
+	if !c.HasOnlyPodName() || !from.HasKube() {
+		return c
+	}
+	c.ByName = true
+	// kubelet ends a static pod's name with the Node's.
+	if node := from.NodeName(); node != "" && strings.HasSuffix(c.Identity().Name, "-"+node) {
+		c.Static = true
+	}
+	return c
+}
+
+// NeedsRanges reports whether c is to have the cluster's ranges. Those that the
+// policy does not name, and only masquerade: auto implies, need a node with ip-masq-kube.
+func NeedsRanges(store *revisions.Store, s *config.Settings, c config.Container) bool {
+	return s.NeedsRanges(c) && (s.NamesCluster || c.RangesID != "" || store.Cluster().HasKube())
+}
+
 func withRanges(store *revisions.Store, s *config.Settings, c config.Container) (config.Container, error) {
-	if !s.NamesCluster {
+	if !NeedsRanges(store, s, c) {
 		c.RangesID, c.Ranges = "", nil
 		return c, nil
 	}
@@ -81,10 +102,10 @@ func withRanges(store *revisions.Store, s *config.Settings, c config.Container) 
 	return store.WithRanges(c), err
 }
 
-// RequireRanges returns an error if c is a pod of the API server's and the ranges that the settings name are unknown.
+// RequireRanges returns an error if c is a pod of the API server's and the ranges that it needs are unknown.
 func RequireRanges(store *revisions.Store, s *config.Settings, c config.Container) error {
-	c, cause := withRanges(store, s, c)
-	if !s.NamesCluster || c.Ranges != nil || !c.IsPod() || c.IsStaticPod() {
+	c, cause := withRanges(store, s, recognize(store.Cluster(), c))
+	if c.Ranges != nil || !c.IsPod() || c.IsStaticPod() || !NeedsRanges(store, s, c) {
 		return nil
 	}
 	return unknown("the ranges of kubernetes-pods and kubernetes-nodes", cause)

@@ -21,15 +21,17 @@ type Waiter struct{ spent time.Duration }
 // A new pod does without ranges that were never known, so that it can start
 // while the DaemonSet is down. A running one has a source already, and keeps it.
 func (w *Waiter) Await(store *revisions.Store, s *config.Settings, c config.Container, running bool) error {
-	if err := AskForRanges(store, s); err != nil {
+	if err := askForRanges(store, s, c); err != nil {
 		return err
 	}
 	began := time.Now()
 	defer func() { w.spent += time.Since(began) }()
 	for ; ; time.Sleep(poll) {
-		_, noLabels := Describe(store, s, c)
+		described, noLabels := Describe(store, s, c)
 		noRanges := RequireRanges(store, s, c)
-		coming := noLabels != nil || noRanges != nil && store.Cluster().HasWriter()
+		// Any pod can take a name like a static one's, so that one waits too.
+		inDoubt := described.ByName && s.Choose(described).Doubt != nil
+		coming := noLabels != nil || (noRanges != nil || inDoubt) && store.Cluster().NewsMayCome()
 		switch {
 		case coming && w.spent+time.Since(began) < longestWait:
 		case running:
@@ -40,9 +42,13 @@ func (w *Waiter) Await(store *revisions.Store, s *config.Settings, c config.Cont
 	}
 }
 
-// AskForRanges has ip-masq-kube watch all Nodes if the settings name their ranges.
+// AskForRanges has ip-masq-kube watch all Nodes if their ranges can matter under the settings.
 func AskForRanges(store *revisions.Store, s *config.Settings) error {
-	if !s.NamesCluster {
+	return askForRanges(store, s, config.Container{})
+}
+
+func askForRanges(store *revisions.Store, s *config.Settings, c config.Container) error {
+	if !NeedsRanges(store, s, c) {
 		return nil
 	}
 	return store.Cluster().WantRanges()

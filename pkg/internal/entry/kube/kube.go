@@ -122,7 +122,7 @@ func (o options) isInstalled() bool {
 	return err == nil && status.InForce
 }
 
-// hasRanges is true too of a policy that names none of the cluster's.
+// hasRanges is true too of a policy that needs none of the cluster's.
 func (o options) hasRanges() bool {
 	store := cluster.Open(o.dataDir)
 	if !store.RangesWanted() {

@@ -13,7 +13,7 @@ const (
 	sourceAnnotation = "kubernetes.io/config.source"
 )
 
-// PodUID is "" for a container that is not a pod. A Nomad job is none, whatever keys it sets.
+// PodUID is "" unless the runtime sent one. A Nomad job has none, whatever keys it sets.
 func (c Container) PodUID() string {
 	if _, nomad := c.Args[argNomadNamespace]; nomad {
 		return ""
@@ -22,14 +22,20 @@ func (c Container) PodUID() string {
 }
 
 // IsPod reports whether selectors can match c.
-func (c Container) IsPod() bool { return c.PodUID() != "" }
+func (c Container) IsPod() bool { return c.ByName || c.PodUID() != "" }
+
+// HasOnlyPodName reports whether c came with a pod's namespace and name but no UID, as under cri-dockerd.
+func (c Container) HasOnlyPodName() bool {
+	_, nomad := c.Args[argNomadNamespace]
+	return !nomad && c.Args[argPodUID] == "" && c.Args[argPodNamespace] != "" && c.Args[argPodName] != ""
+}
 
 // IsStaticPod reports whether kubelet runs c without the API server. Not every
 // runtime passes annotations, but the UID that kubelet makes up is a bare hash, and the server's a UUID.
 func (c Container) IsStaticPod() bool {
 	const hashDigits = 32
 	uid := c.PodUID()
-	return uid != "" && c.Static || len(uid) == hashDigits && strings.Trim(uid, "0123456789abcdef") == ""
+	return c.IsPod() && c.Static || len(uid) == hashDigits && strings.Trim(uid, "0123456789abcdef") == ""
 }
 
 // MakePod gives a container that does not exist what it needs to count as a pod.

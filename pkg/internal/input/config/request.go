@@ -36,6 +36,8 @@ type Container struct {
 	// The rest is what the cluster said, as far as the policy needs it.
 	Labels   Labels `json:"labels,omitempty"`
 	RangesID string `json:"ranges,omitempty"`
+	// ByName is set for a pod whose runtime sends no UID, and which is found by its name.
+	ByName bool `json:"byName,omitempty"`
 	// Ranges are those of RangesID. They are stored apart, as containers share them.
 	Ranges *ClusterRanges `json:"-"`
 }

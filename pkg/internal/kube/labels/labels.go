@@ -1,6 +1,6 @@
 // Package labels follows the API server and keeps the node's store/cluster up
 // to date: the labels of this node, its pods and all namespaces, and the ranges
-// of all Nodes while a policy names them.
+// of all Nodes while they can matter.
 package labels
 
 import (
@@ -103,7 +103,7 @@ func start[T any](ctx context.Context, f *follower, k kind[T]) *mirror[T] {
 func (f *follower) followNodes(ctx context.Context, wanted bool) {
 	switch {
 	case wanted && f.nodes == nil:
-		f.Log.Info("watching all Nodes, since the policy names their ranges")
+		f.Log.Info("watching all Nodes, since the policy needs their ranges")
 		ctx, f.stopNodes = context.WithCancel(ctx)
 		f.nodes = start(ctx, f, allNodes(f.client))
 	case !wanted && f.nodes != nil:

@@ -23,7 +23,9 @@ const (
 	podsFolder, namespacesFolder = "pods", "namespaces"
 	nodeFile, rangesFile         = "node.json", "ranges.json"
 	stampFile, lockFile          = "changed", "lock"
-	wishFile                     = "ranges-wanted"
+	wishFile, expectedFile       = "ranges-wanted", "expected"
+	// startTime is how long after the agent ip-masq-kube may take to start.
+	startTime = 15 * time.Second
 )
 
 // Labels are those of one object. Nil means that the object is not known.
@@ -31,6 +33,7 @@ type Labels = map[string]string
 
 // PodID names a pod as CNI_ARGS does. The UID tells apart the pods of a
 // StatefulSet. The names count too, since a mirror pod may claim any UID.
+// With no UID it names the pod that has this name now.
 type PodID struct {
 	UID       string `json:"uid,omitempty"`
 	Namespace string `json:"namespace,omitempty"`
@@ -62,6 +65,13 @@ func (s Store) Namespace(name string) (Labels, error) {
 // Node returns this node's labels.
 func (s Store) Node() (Labels, error) { return readLabels(s.path(nodeFile)) }
 
+// NodeName returns "" unless this node's labels are known.
+func (s Store) NodeName() string {
+	var file labelsFile
+	_, _ = readJSON(s.path(nodeFile), &file, &file.Version) // Node tells of a bad file
+	return file.Name
+}
+
 // Ranges returns those of all Nodes.
 func (s Store) Ranges() (*Ranges, error) { return ReadRanges(s.RangesPath()) }
 
@@ -87,21 +97,39 @@ func (s Store) HasWriter() bool {
 	return errors.Is(unix.Flock(int(lock.Fd()), unix.LOCK_SH|unix.LOCK_NB), unix.EWOULDBLOCK)
 }
 
+// ExpectKube says that ip-masq-kube is about to start.
+func (s Store) ExpectKube() error { return s.touch(expectedFile) }
+
+// HasKube reports whether ip-masq-kube has ever run on this node, or is expected.
+func (s Store) HasKube() bool { return s.has(lockFile) || s.has(expectedFile) }
+
+// NewsMayCome reports whether ip-masq-kube is running, or about to start.
+func (s Store) NewsMayCome() bool {
+	info, err := os.Stat(s.path(expectedFile))
+	return err == nil && time.Since(info.ModTime()).Abs() < startTime || s.HasWriter()
+}
+
 // WantRanges asks ip-masq-kube to watch all Nodes.
 func (s Store) WantRanges() error {
 	if s.RangesWanted() {
 		return nil
 	}
+	return s.touch(wishFile)
+}
+
+// RangesWanted reports whether the cluster's ranges can matter on this node.
+func (s Store) RangesWanted() bool { return s.has(wishFile) }
+
+func (s Store) has(name string) bool {
+	_, err := os.Stat(s.path(name))
+	return err == nil
+}
+
+func (s Store) touch(name string) error {
 	if err := os.MkdirAll(s.Dir, 0o700); err != nil {
 		return err
 	}
-	return os.WriteFile(s.path(wishFile), nil, 0o600)
-}
-
-// RangesWanted reports whether a policy on this node names the cluster's ranges.
-func (s Store) RangesWanted() bool {
-	_, err := os.Stat(s.path(wishFile))
-	return err == nil
+	return os.WriteFile(s.path(name), nil, 0o600)
 }
 
 // ReleaseRanges takes back a WantRanges that is older than age. A newer one may

@@ -62,7 +62,15 @@ func (w *Writer) Lost() bool {
 }
 
 // SetPods stores the labels of this node's pods, and forgets all others.
-func (w *Writer) SetPods(pods map[PodID]Labels) error { return w.setFolder(podsFolder, pods) }
+func (w *Writer) SetPods(pods map[PodID]Labels) error {
+	// Not every runtime sends the UID.
+	alsoByName := make(map[PodID]Labels, 2*len(pods))
+	for id, labels := range pods {
+		alsoByName[id] = labels
+		alsoByName[PodID{Namespace: id.Namespace, Name: id.Name}] = labels
+	}
+	return w.setFolder(podsFolder, alsoByName)
+}
 
 // SetNamespaces stores the labels of namespaces, and forgets all others.
 func (w *Writer) SetNamespaces(namespaces map[string]Labels) error {

@@ -9,18 +9,24 @@ const seeDaemonSet = "kubectl -n kube-system get pods -l app.kubernetes.io/name=
 // checkCluster says nothing unless a running pod's policy goes by labels or by the cluster's ranges.
 func (e *exam) checkCluster() {
 	const check = "cluster"
-	var concerned, held, behind, rangeless int
+	var concerned, held, behind, rangeless, unfound int
 	var reason error
 	for _, r := range e.Live {
 		today, err := e.Today(r)
-		if err != nil || !r.Container.IsPod() || !today.Settings.HasSelectors() && !today.Settings.NamesCluster {
+		if err != nil || !r.Container.IsPod() && !r.Container.HasOnlyPodName() {
+			continue
+		}
+		needsRanges := pods.NeedsRanges(e.Policies(), today.Settings, r.Container)
+		if !needsRanges && !today.Settings.HasSelectors() {
 			continue
 		}
 		concerned++
 		switch moved, err := pods.Moved(e.Policies(), r, today); {
 		case err != nil:
 			held, reason = held+1, err
-		case today.Settings.NamesCluster && moved.Container.RangesID == "":
+		case !moved.Container.IsPod() && today.Settings.HasSelectors():
+			unfound++
+		case needsRanges && moved.Container.RangesID == "":
 			rangeless++
 		case moved.Revision == r.Revision && pods.IsBehind(today.Settings, r, moved):
 			behind++
@@ -31,6 +37,9 @@ func (e *exam) checkCluster() {
 	}
 	if held > 0 {
 		e.add(Fault, check, count(held, "pod")+" cannot have the policy that the files give: "+reason.Error(), seeDaemonSet)
+	}
+	if unfound > 0 {
+		e.add(Fault, check, "no selector can match "+count(unfound, "pod")+": the runtime sends no UID, and ip-masq-kube has never run here", seeDaemonSet)
 	}
 	if rangeless > 0 {
 		e.add(Warning, check, "for "+count(rangeless, "pod")+", "+pods.NoRanges, seeDaemonSet)
