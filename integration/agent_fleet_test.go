@@ -5,7 +5,6 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"syscall"
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
@@ -30,11 +29,6 @@ var _ = Describe("an agent in a fleet", Label(lab.Nftables.Name), func() {
 		return must(site.Start(lab.Command{Args: append([]string{
 			site.Binary, "agent", "--policy-from", configMap, "--bin-dir", site.binDir, "--metrics-addr", address, "--check-interval=1s",
 		}, flags...)}))
-	}
-	stop := func(agent *lab.Process) {
-		GinkgoHelper()
-		Expect(agent.Signal(syscall.SIGTERM)).To(Succeed())
-		Expect(agent.Wait().Err()).To(Succeed())
 	}
 	get := func(path string) (string, error) {
 		dial := func(_ context.Context, network, address string) (conn net.Conn, err error) {
@@ -70,7 +64,7 @@ var _ = Describe("an agent in a fleet", Label(lab.Nftables.Name), func() {
 	It("has a default policy, which never takes the place of a ConfigMap's", func() {
 		start("--default-policy", "nonMasqueradeCIDRs: [203.0.113.0/24]")
 		await("/healthz", "200 OK")
-		web := must(site.RunContainer("web", site.network()))
+		web := must(site.RunContainer("web", site.firstNetwork()))
 		expectSources(web, map[string]string{elsewhereV4: web.V4(), exemptV4: lab.NodeV4})
 
 		Expect(site.WriteFile(configMap+"/config", exempting)).To(Succeed())
@@ -88,14 +82,14 @@ var _ = Describe("an agent in a fleet", Label(lab.Nftables.Name), func() {
 		Expect(site.WriteFile(lab.PolicyDir+"/own.yaml", "sweep: true")).To(Succeed())
 		agent := start()
 		await("/healthz", "200 OK")
-		network := site.network()
+		network := site.firstNetwork()
 		web := must(site.RunContainer("web", network))
-		stop(agent)
+		stopAgent(agent)
 
 		agent = start("--uninstall")
 		await("/healthz", "would lose their way out")
 		expectExempting(web)
-		stop(agent)
+		stopAgent(agent)
 
 		start("--uninstall", "--force")
 		await("/healthz", "200 OK")

@@ -1,8 +1,6 @@
 package integration_test
 
 import (
-	"syscall"
-
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
 
@@ -29,7 +27,7 @@ var _ = Describe("agent", Label(lab.Nftables.Name), func() {
 	}
 	awaitEntry := func() {
 		GinkgoHelper()
-		Eventually(site.ReadFile).WithArguments(site.conflist).Should(ContainSubstring("ip-masq"))
+		Eventually(site.Run).WithArguments("sh", "-c", "cat /etc/cni/net.d/*").Should(ContainSubstring("ip-masq"))
 	}
 
 	It("waits for a new node's conflist and for a good policy, and leaves all in place when it stops", func() {
@@ -43,22 +41,21 @@ var _ = Describe("agent", Label(lab.Nftables.Name), func() {
 
 		Expect(site.Sh("rm " + configMap + "/more")).To(Succeed())
 		awaitEntry()
-		web := must(site.RunContainer("web", site.network()))
-		Expect(agent.Signal(syscall.SIGTERM)).To(Succeed())
-		Expect(agent.Wait().Err()).To(Succeed())
+		web := must(site.RunContainer("web", site.firstNetwork()))
+		stopAgent(agent)
 		expectExempting(web)
-		expectExempting(must(site.RunContainer("later", site.network())))
+		expectExempting(must(site.RunContainer("later", site.firstNetwork())))
 	})
 
-	It("restores the entry and the binary, and adopts a container that started without them", func() {
+	It("restores the conflist's copy and the binary, and adopts a container that started without them", func() {
 		start()
 		awaitEntry()
-		Expect(site.WriteFile(site.conflist, stock.JSON())).To(Succeed())
+		Expect(site.Sh("rm " + site.firstConflist())).To(Succeed())
 		awaitEntry()
 		Expect(site.Sh("rm -r " + site.binDir)).To(Succeed())
 		Eventually(site.plugin).Should(BeARegularFile())
 
-		By("an ADD that the runtime began with the rewritten conflist")
+		By("an ADD that the runtime began with the original")
 		late := must(site.RunContainer("late", stock))
 		Eventually(late.SeenBy).WithArguments(exemptV4).Should(Equal(late.V4()))
 	})
@@ -70,7 +67,7 @@ var _ = Describe("agent", Label(lab.Nftables.Name), func() {
 		agent := start()
 		awaitEntry()
 		Expect(agent.Output()).To(MatchRegexp(`config-next.* is left out`))
-		web := must(site.RunContainer("web", site.network()))
+		web := must(site.RunContainer("web", site.firstNetwork()))
 		expectSources(web, map[string]string{"10.128.0.9": web.V4(), elsewhereV4: lab.NodeV4})
 
 		Expect(site.WriteFile(configMap+"/config", exempting)).To(Succeed())
@@ -83,6 +80,6 @@ var _ = Describe("agent", Label(lab.Nftables.Name), func() {
 		awaitEntry()
 		Expect(site.WriteFile(configMap+"/config", "nonMasqueradeCIDRs: [nowhere]")).To(Succeed())
 		Eventually(agent.Output).Should(ContainSubstring("nowhere"))
-		expectExempting(must(site.RunContainer("first", site.network())))
+		expectExempting(must(site.RunContainer("first", site.firstNetwork())))
 	})
 })

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"os/signal"
 	"path/filepath"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -35,9 +36,9 @@ func newAgentCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "agent",
 		Short: "Keep a Kubernetes node installed and in sync (what the DaemonSet runs)",
-		Long: `Copies the policy files of a mounted ConfigMap to the node's /etc/cni/ip-masq.d,
-installs the plugin, and runs "sync --watch". It installs again whenever another
-program rewrites the conflist. When it stops, everything stays in place.
+		Long: `Copies the policy files of mounted ConfigMaps to the node's /etc/cni/ip-masq.d,
+installs the plugin, and runs "sync --watch". It keeps a copy of the conflist ahead
+of the original, which its owner may write again. When it stops, everything stays in place.
 
 Only --policy-from and --status-dir are paths in the pod. All others are the node's.`,
 		Example: `  ip-masq agent --host-root /host --policy-from /policy/ip-masq`,
@@ -47,7 +48,7 @@ Only --policy-from and --status-dir are paths in the pod. All others are the nod
 	addPlaceFlags(cmd)
 	flags := cmd.Flags()
 	flags.StringVar(&a.HostRoot, hostRootFlag, "/", "`folder` at which the node's / is mounted")
-	flags.StringArrayVar(&a.PolicyDirs, "policy-from", nil, "`folder` of policy files; if repeated, the first that holds a file is used")
+	flags.StringArrayVar(&a.PolicyDirs, "policy-from", nil, "`folder` of policy files; if repeated, all count, and the last has the last word")
 	flags.StringVar(&a.DefaultPolicy, "default-policy", "", "the policy, as `text`, of a node that has never had one from --policy-from")
 	flags.StringVar(&a.FlowLog, "flow-log", "", "the flowLog `file`, unless the policy names one; /dev/stdout is the pod's log")
 	flags.StringVar(&a.metricsAddr, "metrics-addr", "", "`address` for /metrics, and for /healthz, which fails until the node is installed")
@@ -67,6 +68,14 @@ func (a agentCommand) check() error {
 		return usageErrorf("--check-interval is %s; use 1s or more", a.checkInterval)
 	case a.FlowLog != "" && !filepath.IsAbs(a.FlowLog):
 		return usageErrorf("invalid --flow-log %q; use an absolute path on the node, or /dev/stdout", a.FlowLog)
+	}
+	var names []string
+	for _, dir := range a.PolicyDirs {
+		name := filepath.Base(dir)
+		if slices.Contains(names, name) {
+			return usageErrorf("two --policy-from folders are called %q; give each a name of its own", name)
+		}
+		names = append(names, name)
 	}
 	if a.DefaultPolicy != "" {
 		if _, err := config.ParseFiles([]config.File{{Name: "--default-policy", Data: []byte(a.DefaultPolicy)}}); err != nil {

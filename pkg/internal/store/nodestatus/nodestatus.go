@@ -30,6 +30,8 @@ const (
 	ConfigMapIgnored    Reason = "ConfigMapIgnored"
 	ConflistRewritten   Reason = "ConflistRewritten"
 	ConnectionsAffected Reason = "ConnectionsAffected"
+	IneffectivePolicy   Reason = "IneffectivePolicy"
+	MasqueradeUnset     Reason = "MasqueradeUnset"
 )
 
 // Trouble does not change while it lasts. One that comes back has another Since.

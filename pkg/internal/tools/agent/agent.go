@@ -53,6 +53,8 @@ type Agent struct {
 	policies  []*os.Root
 	statusDir *os.Root
 	started   time.Time
+	legacy    *legacy
+	review    review
 
 	// watched holds the paths whose change calls for another install, and
 	// settled their state before the last one that succeeded.
@@ -75,7 +77,8 @@ type Agent struct {
 // node's root, where its files and its iptables are.
 func Start(installer install.Installer, options Options) (a *Agent, err error) {
 	a = &Agent{options: options, installer: installer, started: time.Now()}
-	a.installer.Report, a.installer.Watched = reporter{options.Log, &a.troubles, &a.attempt, map[string]bool{}}, true
+	a.installer.Report = reporter{options.Log, &a.troubles, &a.attempt, map[string]bool{}}
+	a.installer.Watched, a.installer.KeepCopy = true, true
 	a.notReady.Store(new(errors.New("starting")))
 	a.findings.Store(new([]doctor.Finding))
 	for _, dir := range options.PolicyDirs {
@@ -157,7 +160,26 @@ func (a *Agent) awaited() error {
 	return a.troubles.failure
 }
 
+// meetNode does what has to come before the first change to the node.
+func (a *Agent) meetNode() (err error) {
+	if a.options.StatusDir != "" {
+		// No pod is then adopted before ip-masq-kube has brought what it needs.
+		if err := cluster.Open(a.dataDir()).ExpectKube(); err != nil {
+			return err
+		}
+	}
+	a.legacy, err = findLegacy(config.DefaultConfigPath, a.dataDir())
+	return err
+}
+
+func (a *Agent) dataDir() string { return cmp.Or(a.installer.DataDir, config.DefaultDataDir) }
+
 func (a *Agent) setUp() error {
+	if a.legacy == nil {
+		if err := a.meetNode(); err != nil {
+			return err
+		}
+	}
 	err := a.copyPolicy()
 	// The first install must not adopt containers under half a policy.
 	if err != nil && a.settled == "" {
@@ -188,28 +210,55 @@ func (a *Agent) publish() error {
 }
 
 func (a *Agent) copyPolicy() error {
-	p, err := firstPolicy(a.policies)
+	const dir = config.DefaultConfigPath
+	copies, err := readCopies(dir)
 	if err != nil {
-		return fmt.Errorf("reading the policy in %s: %w", p.from, err)
+		return err
 	}
-	if p.from == "" && a.options.DefaultPolicy != "" {
-		if p, err = fallBack(a.options.DefaultPolicy, config.DefaultConfigPath); err != nil {
-			return err
-		}
+	p, err := mergePolicy(a.policies, copies)
+	if err != nil {
+		return err
 	}
-	ignored := p.ignored()
-	for _, text := range ignored {
-		if !slices.Contains(a.troubles.ignored, text) {
-			a.options.Log.Warn(text)
-		}
+	a.review.refresh(dir)
+	if text := a.defaultPolicy(); len(p.files) == 0 && text != "" {
+		p.files = []config.File{{Name: defaultName, Data: []byte(text + "\n")}}
 	}
-	a.troubles.ignored = ignored
-	changed, err := mirror(append(p.files, flowLogFiles(a.options.FlowLog)...), config.DefaultConfigPath)
+	changed, err := mirror(append(p.files, flowLogFiles(a.options.FlowLog)...), dir)
 	if changed {
-		a.options.Log.Info("policy copied to the node", "from", p.from, "files", len(p.files))
+		a.options.Log.Info("policy copied to the node", "files", len(p.files))
 		a.options.Checkup.Soon()
+		a.review.refresh(dir)
 	}
+	a.installer.PlainEntry = a.legacy.PlainEntry && !a.review.auto
+	a.advise(p.ignored)
 	return err
+}
+
+func (a *Agent) defaultPolicy() string {
+	if a.options.DefaultPolicy != "" || a.review.namesMasquerade {
+		return a.options.DefaultPolicy
+	}
+	return a.legacy.DefaultPolicy
+}
+
+// advise replaces the advice on the policy, and logs what is new in it.
+func (a *Agent) advise(ignored []string) {
+	var all []advice
+	for _, text := range ignored {
+		all = append(all, advice{nodestatus.ConfigMapIgnored, text})
+	}
+	for _, text := range a.review.ineffective {
+		all = append(all, advice{nodestatus.IneffectivePolicy, text})
+	}
+	if a.legacy.PlainEntry && !a.review.namesMasquerade {
+		all = append(all, advice{nodestatus.MasqueradeUnset, askForMasquerade})
+	}
+	for _, one := range all {
+		if !slices.Contains(a.troubles.advice, one) {
+			a.options.Log.Warn(one.text)
+		}
+	}
+	a.troubles.advice = all
 }
 
 func (a *Agent) installIfChanged() error {
@@ -239,7 +288,7 @@ func (a *Agent) installIfChanged() error {
 	a.watched = []string{a.installer.Layout.Results}
 	if !a.retryAt.IsZero() {
 		// It may be labels or ranges that the adoption lacks.
-		a.watched = append(a.watched, cluster.Open(cmp.Or(a.installer.DataDir, config.DefaultDataDir)).StampPath())
+		a.watched = append(a.watched, cluster.Open(a.dataDir()).StampPath())
 	}
 	for _, path := range paths {
 		a.watched = append(a.watched, path, filepath.Dir(path))

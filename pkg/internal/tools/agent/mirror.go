@@ -6,7 +6,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"github.com/google/renameio/v2"
@@ -40,7 +39,7 @@ func mirror(files []config.File, dir string) (changed bool, err error) {
 	entries, err := os.ReadDir(dir)
 	for _, entry := range entries {
 		key, ours := strings.CutPrefix(entry.Name(), copyPrefix)
-		if ours && !slices.ContainsFunc(files, func(file config.File) bool { return file.Name == key }) {
+		if ours && !hasFile(files, key) {
 			changed, err = true, errors.Join(err, os.Remove(filepath.Join(dir, entry.Name())))
 		}
 	}

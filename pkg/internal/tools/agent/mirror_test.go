@@ -30,16 +30,43 @@ func mountConfigMap(t *testing.T, name string, files map[string]string) *os.Root
 	return folder
 }
 
-func TestTheFirstConfigMapWithAFileIsThePolicy(t *testing.T) {
-	g := NewWithT(t)
-	absent := mountConfigMap(t, "absent", nil)
-	theirs := mountConfigMap(t, "theirs", map[string]string{"config": "theirs", "config.bak": "old"})
-	ours := mountConfigMap(t, "ip-masq", map[string]string{"a.yaml": "ours"})
-
-	got, err := firstPolicy([]*os.Root{absent, theirs, ours})
-	g.Expect(err).NotTo(HaveOccurred())
-	g.Expect(got.from).To(Equal(theirs.Name()))
-	g.Expect(got.files).To(Equal([]config.File{{Name: "config", Data: []byte("theirs")}}))
+func TestWhichFilesOfTwoConfigMapsCount(t *testing.T) {
+	type data = map[string]string
+	const (
+		list, theirCopy = "nonMasqueradeCIDRs: 10.1.0.0/16", "+from-ip-masq-agent-config"
+		firstDefault    = "# These destinations see the pod's own address\nnonMasqueradeCIDRs:\n  - rfc1918\n"
+	)
+	for title, c := range map[string]struct {
+		theirs, ours  data
+		copies, files []string
+		ignored       int
+	}{
+		"both, under one key":     {theirs: data{"config": list}, ours: data{"config": "{}"}, files: []string{theirCopy, "config"}},
+		"their default list":      {theirs: data{"config": "{}"}, ours: data{"a": list}, files: []string{assumedName, theirCopy, "a"}},
+		"0.1.0's default alone":   {ours: data{"policy.yaml": firstDefault}, files: []string{"policy.yaml"}},
+		"0.1.0's beside theirs":   {theirs: data{"config": list}, ours: data{"policy.yaml": firstDefault}, copies: []string{"policy.yaml"}, files: []string{theirCopy}, ignored: 1},
+		"0.1.0's after Helm":      {theirs: data{"config": list}, ours: data{"policy.yaml": firstDefault, upgradeKey: "masquerade: true"}, files: []string{theirCopy, upgradeKey}, ignored: 1},
+		"0.1.0's and more":        {theirs: data{"config": list}, ours: data{"policy.yaml": firstDefault + "sweep: false"}, files: []string{theirCopy, "policy.yaml"}},
+		"ours is pruned":          {theirs: data{"config": list}, copies: []string{theirCopy, "a"}, files: []string{theirCopy, "a"}, ignored: 1},
+		"theirs is deleted":       {ours: data{"a": list}, copies: []string{assumedName, theirCopy, "a"}, files: []string{"a"}},
+		"both are gone":           {copies: []string{assumedName, flowLogName, theirCopy}, files: []string{assumedName, theirCopy}, ignored: 1},
+		"an earlier agent's copy": {theirs: data{"config": list}, copies: []string{"config"}, files: []string{theirCopy}},
+		"only a default":          {copies: []string{defaultName}},
+	} {
+		g := NewWithT(t)
+		var copies []config.File
+		for _, name := range c.copies {
+			copies = append(copies, config.File{Name: name})
+		}
+		got, err := mergePolicy([]*os.Root{mountConfigMap(t, "ip-masq-agent", c.theirs), mountConfigMap(t, "ip-masq", c.ours)}, copies)
+		g.Expect(err).NotTo(HaveOccurred())
+		var names []string
+		for _, file := range got.files {
+			names = append(names, file.Name)
+		}
+		g.Expect(names).To(Equal(c.files), title)
+		g.Expect(got.ignored).To(HaveLen(c.ignored), title)
+	}
 }
 
 func TestAMountedConfigMapMeansWhatItsManifestDoes(t *testing.T) {
@@ -57,9 +84,12 @@ func TestAMountedConfigMapMeansWhatItsManifestDoes(t *testing.T) {
 		{"ip-masq-agent", map[string]string{"config": "", "config-next": second}, "[10.0.0.0/8 172.16.0.0/12 192.168.0.0/16]", []string{"config-next"}},
 	} {
 		g := NewWithT(t)
-		mounted, err := firstPolicy([]*os.Root{mountConfigMap(t, c.name, c.data)})
+		mounted, err := mergePolicy([]*os.Root{mountConfigMap(t, c.name, c.data)}, nil)
 		g.Expect(err).NotTo(HaveOccurred())
-		g.Expect(mounted.leftOut).To(Equal(c.leftOut))
+		g.Expect(mounted.ignored).To(HaveLen(len(c.leftOut)))
+		for i, key := range c.leftOut {
+			g.Expect(mounted.ignored[i]).To(HaveSuffix(config.LeftOut(key)))
+		}
 		manifest, err := json.Marshal(map[string]any{"kind": "ConfigMap", "metadata": map[string]string{"name": c.name}, "data": c.data})
 		g.Expect(err).NotTo(HaveOccurred())
 

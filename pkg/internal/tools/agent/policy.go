@@ -18,68 +18,99 @@ const (
 	assumedName = "+assumed.yaml"
 	defaultName = "+default.yaml"
 	flowLogName = "+flowlog.yaml"
+	// earlierPrefix starts the keys of every folder but the last, which has the last word.
+	earlierPrefix = "+from-"
+
+	// upgradeKey is what helm upgrade from an earlier release adds to our ConfigMap.
+	upgradeKey = "00-upgrade.yaml"
 )
+
+// configMap is the policy in one of the pod's folders.
+type configMap struct {
+	name  string
+	files []config.File
+}
 
 // podPolicy is what the pod's folders want on the node.
 type podPolicy struct {
-	from    string
-	files   []config.File
-	leftOut []string
-	// passedOver holds the later folders that have files too.
-	passedOver []string
-	// orphaned is set if files are the node's copies of a ConfigMap that is gone.
-	orphaned bool
+	files []config.File
+	// ignored says what an operator may wrongly believe to be in force.
+	ignored []string
 }
 
-// ignored says what an operator may wrongly believe to be in force.
-func (p podPolicy) ignored() (warnings []string) {
-	name := filepath.Base(p.from)
-	for _, key := range p.leftOut {
-		warnings = append(warnings, name+": "+config.LeftOut(key))
-	}
-	for _, other := range p.passedOver {
-		warnings = append(warnings, fmt.Sprintf("the ConfigMap %s is ignored while the ConfigMap %s exists; edit that one, or delete it", filepath.Base(other), name))
-	}
-	if p.orphaned {
-		warnings = append(warnings, "the policy's ConfigMap is gone or empty. This node keeps its last copy, but a new node gets the default; create the ConfigMap "+config.OurConfigMap)
-	}
-	return warnings
-}
-
-// firstPolicy returns the policy of the first folder that has a file.
-func firstPolicy(folders []*os.Root) (podPolicy, error) {
+// mergePolicy returns the files of all folders. copies are the node's from the last time.
+func mergePolicy(folders []*os.Root, copies []config.File) (p podPolicy, err error) {
+	maps := make([]configMap, len(folders))
 	for i, folder := range folders {
-		files, err := readFolder(folder)
-		if err != nil {
-			return podPolicy{from: folder.Name()}, err
+		if maps[i], err = p.read(folder); err != nil {
+			return p, fmt.Errorf("reading the policy in %s: %w", folder.Name(), err)
 		}
-		if !hasPolicy(files) {
-			continue
+	}
+	var agents []config.File
+	if i := slices.IndexFunc(maps, func(m configMap) bool { return m.name == config.AgentConfigMap }); i >= 0 {
+		agents = maps[i].files
+	}
+	for i, m := range maps {
+		if len(agents) > 0 && m.name == config.OurConfigMap {
+			m.files = p.withoutFirstDefault(m.files)
 		}
-		p, err := choose(folder, files)
-		for _, later := range folders[i+1:] {
-			if files, _ := readFolder(later); hasPolicy(files) {
-				p.passedOver = append(p.passedOver, later.Name())
+		for _, file := range m.files {
+			if i < len(maps)-1 {
+				file.Name = earlierPrefix + m.name + "-" + file.Name
 			}
+			p.files = append(p.files, file)
 		}
-		return p, err
 	}
-	return podPolicy{}, nil
+	if len(maps[len(maps)-1].files) == 0 {
+		p.keepOrphans(maps, copies)
+	}
+	// First, so that the node is never without the list while it is taken out.
+	p.files = append(assumedByAgent(agents, p.files), p.files...)
+	return p, nil
 }
 
-func hasPolicy(files []config.File) bool {
-	return slices.ContainsFunc(files, func(file config.File) bool { return !config.IsSkipped(file.Name) })
+// keepOrphans is for a pod without its last ConfigMap, which may have been
+// pruned by mistake. Neither the default nor an earlier ConfigMap takes its place.
+func (p *podPolicy) keepOrphans(maps []configMap, copies []config.File) {
+	alone := len(p.files) == 0
+	orphans := slices.DeleteFunc(slices.Clone(copies), func(file config.File) bool {
+		if strings.HasPrefix(file.Name, "+") {
+			return !alone || file.Name == defaultName || file.Name == flowLogName
+		}
+		// Earlier releases copied every ConfigMap under its bare keys.
+		return slices.ContainsFunc(maps, func(m configMap) bool { return hasFile(m.files, file.Name) })
+	})
+	if len(orphans) > 0 {
+		p.files = append(p.files, orphans...)
+		p.ignored = append(p.ignored, "the policy's ConfigMap is gone or empty. This node keeps its last copy, but a new node has none; create the ConfigMap "+config.OurConfigMap)
+	}
 }
 
-// fallBack is for a pod with no ConfigMap. The default never takes the place of
-// an operator's policy, whose ConfigMap may have been pruned by mistake.
-func fallBack(defaultPolicy, nodeDir string) (podPolicy, error) {
-	copies, err := readCopies(nodeDir)
-	copies = slices.DeleteFunc(copies, func(file config.File) bool { return file.Name == defaultName || file.Name == flowLogName })
-	if len(copies) > 0 || err != nil {
-		return podPolicy{from: nodeDir, files: copies, orphaned: true}, err
+func hasFile(files []config.File, name string) bool {
+	return slices.ContainsFunc(files, func(file config.File) bool { return file.Name == name })
+}
+
+// withoutFirstDefault leaves out the policy that 0.1.0's manifests made, if there
+// is no other. Nobody chose it, and it would widen ip-masq-agent's list.
+func (p *podPolicy) withoutFirstDefault(files []config.File) []config.File {
+	const key = "policy.yaml"
+	own := slices.DeleteFunc(slices.Clone(files), func(file config.File) bool { return file.Name == upgradeKey })
+	if len(own) != 1 || own[0].Name != key || !isFirstDefault(own[0].Data) {
+		return files
 	}
-	return podPolicy{from: "--default-policy", files: []config.File{{Name: defaultName, Data: []byte(defaultPolicy + "\n")}}}, nil
+	p.ignored = append(p.ignored, fmt.Sprintf("the ConfigMap %s holds only the default of 0.1.0, which does not count beside the ConfigMap %s; write your own policy in it",
+		config.OurConfigMap, config.AgentConfigMap))
+	return slices.DeleteFunc(files, func(file config.File) bool { return file.Name == key })
+}
+
+// isFirstDefault passes over comments and spacing, which an editor may have changed.
+func isFirstDefault(text []byte) bool {
+	var words []string
+	for line := range strings.Lines(string(text)) {
+		line, _, _ = strings.Cut(line, "#")
+		words = append(words, strings.Fields(line)...)
+	}
+	return slices.Equal(words, []string{"nonMasqueradeCIDRs:", "-", "rfc1918"})
 }
 
 func flowLogFiles(path string) []config.File {
@@ -89,42 +120,46 @@ func flowLogFiles(path string) []config.File {
 	return []config.File{{Name: flowLogName, Data: fmt.Appendf(nil, "flowLog: %q\n", path)}}
 }
 
-// choose applies config's rule for ConfigMaps, with the folder's name for the ConfigMap's.
-func choose(folder *os.Root, files []config.File) (podPolicy, error) {
-	p, name := podPolicy{from: folder.Name()}, filepath.Base(folder.Name())
+// read applies config's rule for ConfigMaps, with the folder's name for the ConfigMap's.
+func (p *podPolicy) read(folder *os.Root) (configMap, error) {
+	m := configMap{name: filepath.Base(folder.Name())}
+	files, err := readFolder(folder)
+	if err != nil || !slices.ContainsFunc(files, func(file config.File) bool { return !config.IsSkipped(file.Name) }) {
+		return m, err
+	}
 	var keys []string
 	for _, file := range files {
 		keys = append(keys, file.Name)
 	}
-	chosen, _ := config.PolicyKeys(name, keys)
+	chosen, _ := config.PolicyKeys(m.name, keys)
 	_, notMounted := folder.Readlink(kubeletData)
-	if name != config.AgentConfigMap && (notMounted != nil || len(chosen) == 0) {
+	if m.name != config.AgentConfigMap && (notMounted != nil || len(chosen) == 0) {
 		// A plain folder, or our own ConfigMap mounted under another name.
 		chosen, _ = config.PolicyKeys(config.OurConfigMap, keys)
 	}
 	if len(chosen) == 0 {
-		return p, errors.New(config.LeftOut(keys[0]))
+		return m, errors.New(config.LeftOut(keys[0]))
 	}
 	for _, file := range files {
 		if slices.Contains(chosen, file.Name) {
-			p.files = append(p.files, file)
+			m.files = append(m.files, file)
 		} else {
-			p.leftOut = append(p.leftOut, file.Name)
+			p.ignored = append(p.ignored, m.name+": "+config.LeftOut(file.Name))
 		}
 	}
-	if name == config.AgentConfigMap {
-		// First, so that the node is never without the list while it is taken out.
-		p.files = append(assumedByAgent(p.files), p.files...)
-	}
-	return p, nil
+	return m, nil
 }
 
-// assumedByAgent returns a file with ip-masq-agent's default list, if files have
-// none. Bad files are copied as they are, so that the node reports them.
-func assumedByAgent(files []config.File) []config.File {
-	source, err := config.ParseFiles(files)
-	if err != nil || source.NamesExemptions {
+// assumedByAgent returns a file with ip-masq-agent's default list, if that agent's
+// files have none. It leaves out what any of all masquerades.
+func assumedByAgent(agents, all []config.File) []config.File {
+	source, err := config.ParseFiles(agents)
+	if len(agents) == 0 || err != nil || source.NamesExemptions {
 		return nil
+	}
+	// Bad files are copied as they are, so that the node reports them.
+	if together, err := config.ParseFiles(all); err == nil {
+		source = together
 	}
 	text := "# The ConfigMap ip-masq-agent has no list, and this was that agent's default.\nnonMasqueradeCIDRs:\n"
 	for _, prefix := range source.AssumedByAgent() {

@@ -25,10 +25,16 @@ type troubles struct {
 	// failure is why the node is not set up, and has not been since failingSince.
 	failure      error
 	failingSince time.Time
-	ignored      []string
+	advice       []advice
 	edits        []occurrence
 	affected     []occurrence
 	told         map[topic]nodestatus.Trouble
+}
+
+// advice is on a policy that works, but perhaps not as its author thinks.
+type advice struct {
+	reason nodestatus.Reason
+	text   string
 }
 
 type occurrence struct {
@@ -75,7 +81,7 @@ func (t *troubles) findings() []doctor.Finding {
 	}
 	return []doctor.Finding{
 		finding("agent", doctor.Fault, t.failure != nil),
-		finding("configmap", doctor.Warning, len(t.ignored) > 0),
+		finding("configmap", doctor.Warning, len(t.advice) > 0),
 		finding("rewrites", doctor.Warning, t.rewritten() != ""),
 	}
 }
@@ -109,11 +115,11 @@ func (t *troubles) list(findings []doctor.Finding) (list []nodestatus.Trouble) {
 			add(nodestatus.DoctorFault, f.Check, f.Check+": "+f.Message)
 		}
 	}
-	for _, text := range t.ignored {
-		add(nodestatus.ConfigMapIgnored, text, text)
+	for _, one := range t.advice {
+		add(one.reason, one.text, one.text)
 	}
 	if edit := t.rewritten(); edit != "" {
-		add(nodestatus.ConflistRewritten, "", fmt.Sprintf("Another program keeps rewriting the conflist, and pods that start in between have no policy "+
+		add(nodestatus.ConflistRewritten, "", fmt.Sprintf("Another program keeps rewriting a conflist that cannot have a copy, and pods that start in between have no policy "+
 			"for a second. Put the entry into that program's template. Needed over %d times in %.0f minutes: %s", manyRewrites, memory.Minutes(), edit))
 	}
 	if len(t.affected) > 0 {

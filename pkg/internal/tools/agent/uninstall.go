@@ -36,6 +36,9 @@ func removeCopies(dir string) error {
 	if _, err := mirror(nil, dir); err != nil {
 		return err
 	}
+	if err := os.Remove(filepath.Join(dir, legacyName)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
 	err := os.Remove(filepath.Clean(dir))
 	if errors.Is(err, syscall.ENOTEMPTY) || errors.Is(err, syscall.EBUSY) {
 		return nil
