@@ -1,4 +1,4 @@
-VERSION ?= 0.2.0
+VERSION ?= 0.3.0
 # Static, so that it runs on any node and in an image that holds nothing else.
 GO_BUILD = CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X ip-masq/pkg/internal/base/buildinfo.Version=$(VERSION)'
 

@@ -1,8 +1,8 @@
 # A start for your own policy: `kubectl create -f` it, and edit it from then on.
 # kustomization.yaml leaves it out, so that no upgrade overwrites your edits.
 #
-# Each key is one policy file. While a ConfigMap called ip-masq-agent exists in
-# this namespace, it is used instead of this one.
+# Each key is one policy file. A ConfigMap called ip-masq-agent in this
+# namespace counts too.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -12,9 +12,7 @@ metadata:
     app.kubernetes.io/name: ip-masq
 data:
   policy.yaml: |
-    # These destinations see the pod's own address, so they need a route back
-    # to it. All others see the node's.
-    nonMasqueradeCIDRs:
-      - rfc1918
-      - kubernetes-pods
-      - kubernetes-nodes
+    # Leaves all that is not named here to the network's own masquerader, if it has one.
+    masquerade: auto
+    # These destinations see the pod's own address, so they need a route back to it.
+    # nonMasqueradeCIDRs: [10.240.0.0/16]

@@ -6,6 +6,7 @@ metadata:
   namespace: "kube-system"
   labels:
     app.kubernetes.io/name: ip-masq
+    app.kubernetes.io/version: "0.3.0"
 spec:
   selector:
     matchLabels:
@@ -34,15 +35,14 @@ spec:
       enableServiceLinks: false
       containers:
         - name: agent
-          image: "localhost/ip-masq:0.2.0"
+          image: "localhost/ip-masq:0.3.0"
           imagePullPolicy: IfNotPresent
           args:
             - agent
             - --host-root=/host
-            # The first of these that holds a file is the policy.
+            # Both count, and the second has the last word.
             - --policy-from=/policy/ip-masq-agent
             - --policy-from=/policy/ip-masq
-            - "--default-policy=nonMasqueradeCIDRs: [rfc1918, kubernetes-pods, kubernetes-nodes]"
             - --metrics-addr=127.0.0.1:9641
             - --check-interval=1m
             - --status-dir=/status
@@ -97,7 +97,7 @@ spec:
             - name: status
               mountPath: /status
         - name: kube
-          image: "localhost/ip-masq:0.2.0"
+          image: "localhost/ip-masq:0.3.0"
           imagePullPolicy: IfNotPresent
           command:
             - /ip-masq-kube

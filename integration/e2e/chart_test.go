@@ -55,10 +55,16 @@ var _ = Describe("the chart", Label("kubernetes", "chart"), func() {
 		run(helm(), "lint", "--strict", chartDir)
 	})
 
-	It("has the default that the sample ConfigMap starts from", func() {
-		list := regexp.MustCompile(`--default-policy=nonMasqueradeCIDRs: \[(.*)\]`).FindStringSubmatch(render())[1]
-		Expect(list).To(Equal("rfc1918, kubernetes-pods, kubernetes-nodes"))
-		Expect(harness.ProjectFile("deploy/kubernetes/configmap.yaml")).To(HaveSuffix("nonMasqueradeCIDRs:\n      - " + strings.ReplaceAll(list, ", ", "\n      - ") + "\n"))
+	It("has no default policy, and a sample ConfigMap that is valid", func() {
+		Expect(render()).NotTo(Or(ContainSubstring("--default-policy"), ContainSubstring("kind: ConfigMap")))
+		Expect(run("bin/ip-masq", "validate", "--strict", "deploy/kubernetes/configmap.yaml")).To(ContainSubstring("0 ranges kept"))
+	})
+
+	It("has validate run for a config, unless told not to, and holds that policy once", func() {
+		const config = "--set=config=nonMasqueradeCIDRs: 10.1.0.0/16"
+		Expect(render(config)).To(ContainSubstring("args: [validate, /config]"))
+		Expect(render(config, "--set=skipValidation=true")).NotTo(ContainSubstring("validate"))
+		Expect(run("bin/ip-masq", "validate", "--strict", save(render(config)))).To(ContainSubstring("1 range kept"))
 	})
 
 	DescribeTable("refuses a wrong value by name", func(value, name string) {

@@ -9,7 +9,10 @@ import (
 	"crypto/x509"
 	"encoding/pem"
 	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"strings"
+	"time"
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
@@ -44,6 +47,8 @@ type kubeNode struct {
 	*harness.Host
 	proxyMode string
 	podRange  string
+	// ipMasq is bridge's setting in the stock conflist.
+	ipMasq bool
 	// podRanges has podRange, and on dual-stack one for IPv6.
 	podRanges []string
 }
@@ -69,7 +74,7 @@ func newKubeCluster(f families) *kubeCluster {
 func (c *kubeCluster) addNode(name, proxyMode string) *kubeNode {
 	GinkgoHelper()
 	number := len(c.nodes) + 1
-	node := &kubeNode{Host: c.outside.NewHost(name), proxyMode: proxyMode, podRange: fmt.Sprintf("10.244.%d.0/24", number)}
+	node := &kubeNode{Host: c.outside.NewHost(name), proxyMode: proxyMode, ipMasq: true, podRange: fmt.Sprintf("10.244.%d.0/24", number)}
 	node.podRanges = []string{node.podRange}
 	if c.families == dualStack {
 		node.podRanges = append(node.podRanges, fmt.Sprintf("fd00:244:%d::/64", number))
@@ -141,6 +146,7 @@ func (c *kubeCluster) startAPIServer() {
 		"--token-auth-file="+tokenFile,
 		"--authorization-mode=RBAC",
 		"--allow-privileged=false",
+		"--kubelet-preferred-address-types=InternalIP",
 		"--service-cluster-ip-range=10.96.0.0/16",
 		"--service-account-issuer=e2e",
 		"--service-account-key-file="+keyFile,
@@ -196,13 +202,13 @@ func (n *kubeNode) stockConflist() string {
   "name": "pods",
   "plugins": [
     {
-      "type": "bridge", "isDefaultGateway": true, "ipMasq": true, "hairpinMode": true,
+      "type": "bridge", "isDefaultGateway": true, "ipMasq": %t, "hairpinMode": true,
       "ipam": {"type": "host-local", "ranges": [[{"subnet": "%s"}]]}
     },
     {"type": "portmap", "capabilities": {"portMappings": true}}
   ]
 }
-`, strings.Join(n.podRanges, `"}], [{"subnet": "`))
+`, n.ipMasq, strings.Join(n.podRanges, `"}], [{"subnet": "`))
 }
 
 // protectKernelDefaults makes kubelet check the machine-wide sysctls and never
@@ -243,6 +249,25 @@ func (n *kubeNode) startKubelet(addresses string) {
 	n.Run("mkdir", "/etc/kubernetes/manifests")
 	n.WriteFile("/etc/kubernetes/kubelet.yaml", kubeletConfig)
 	n.Start("kubelet", "kubelet", "--config=/etc/kubernetes/kubelet.yaml", "--kubeconfig="+kubeconfig, "--node-ip="+addresses)
+	n.serveLogs()
+}
+
+// serveLogs stands in for kubelet's server, which is off here, so that Helm can show a hook's log.
+func (n *kubeNode) serveLogs() {
+	GinkgoHelper()
+	routes := http.NewServeMux()
+	routes.HandleFunc("/containerLogs/{namespace}/{pod}/{container}", func(w http.ResponseWriter, r *http.Request) {
+		const script = `cut -d ' ' -f 4- "$(ls -t /var/log/pods/"$1_$2"_*/"$3"/0.log | head -n 1)"`
+		log, err := n.Try("sh", "-c", script, "sh", r.PathValue("namespace"), r.PathValue("pod"), r.PathValue("container"))
+		if err != nil {
+			http.Error(w, err.Error(), http.StatusNotFound)
+			return
+		}
+		_, _ = fmt.Fprintln(w, log) // the client tells of a log that did not come
+	})
+	server := &httptest.Server{Listener: n.Listen("10250"), Config: &http.Server{Handler: routes, ReadHeaderTimeout: time.Minute}}
+	server.StartTLS()
+	DeferCleanup(server.Close)
 }
 
 func (n *kubeNode) startKubeProxy() {

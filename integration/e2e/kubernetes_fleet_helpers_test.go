@@ -18,6 +18,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"ip-masq/integration/e2e/harness"
+	"ip-masq/integration/lab"
 )
 
 func (c *kubeCluster) tryHelm(args ...string) (string, error) {
@@ -36,6 +37,32 @@ func (c *kubeCluster) helmInstall(values string) {
 	GinkgoHelper()
 	c.nodes[0].WriteFile("/run/values.yaml", "maxUnavailable: 100%\ncheckInterval: 3s\n"+values)
 	c.helm("install", "ip-masq", harness.ProjectPath(chartDir), "--values=/run/values.yaml")
+}
+
+// helmRemove puts the nodes back, and leaves nothing of the release.
+func (c *kubeCluster) helmRemove() {
+	GinkgoHelper()
+	c.helm(helmUpgrade("uninstall=true,forceUninstall=true")...)
+	Expect(c.tryHelm("uninstall", "ip-masq", "--wait", "--cascade=foreground")).Error().NotTo(HaveOccurred())
+	c.kubectl("--namespace=kube-system", "delete", "configmap/ip-masq", "--ignore-not-found")
+}
+
+// importReleased gives the nodes an earlier release's image, and returns its deploy folder.
+func (c *kubeCluster) importReleased(version string) string {
+	GinkgoHelper()
+	dir, err := lab.ReleaseDir(version)
+	Expect(err).NotTo(HaveOccurred())
+	for _, node := range c.nodes {
+		node.importImage(dir + "/deploy/ip-masq-image.tar")
+	}
+	return dir + "/deploy"
+}
+
+// stopAgents leaves the nodes installed. helm rollback starts them again.
+func (c *kubeCluster) stopAgents() {
+	GinkgoHelper()
+	c.helm(helmUpgrade("nodeSelector.stopped=yes")...)
+	Eventually(func() string { return c.kubectl(agentPods("get", "--output=name")...) }).Should(BeEmpty())
 }
 
 func helmUpgrade(set string) []string {
@@ -130,8 +157,19 @@ func (c *kubeCluster) applySet(s callerSet) {
 }
 
 // expectFirstSources waits for a set's pods, and checks each one's very first connection.
-func (c *kubeCluster) expectFirstSources(s callerSet) (pods []v1.Pod) {
+func (c *kubeCluster) expectFirstSources(s callerSet) {
 	GinkgoHelper()
+	c.expectCallersSeenAs(s, func(pod v1.Pod) string {
+		if s.keeps {
+			return pod.Status.PodIP
+		}
+		return c.nodeOf(pod).Addr
+	})
+}
+
+func (c *kubeCluster) expectCallersSeenAs(s callerSet, source func(v1.Pod) string) {
+	GinkgoHelper()
+	var pods []v1.Pod
 	Eventually(func() (phases []v1.PodPhase) {
 		pods = c.pods("--namespace="+s.namespace, "--selector=set="+s.name+",app="+s.app)
 		for _, pod := range pods {
@@ -140,14 +178,9 @@ func (c *kubeCluster) expectFirstSources(s callerSet) (pods []v1.Pod) {
 		return phases
 	}, "4m", "2s").Should(And(HaveLen(s.replicas), HaveEach(v1.PodRunning)))
 	for _, pod := range pods {
-		want := c.nodeOf(pod).Addr
-		if s.keeps {
-			want = pod.Status.PodIP
-		}
 		Eventually(c.logOf).WithArguments(pod, "caller").ShouldNot(BeEmpty())
-		Expect(c.logOf(pod, "caller")).To(Equal(want), "the first connection of %s/%s", pod.Namespace, pod.Name)
+		Expect(c.logOf(pod, "caller")).To(Equal(source(pod)), "the first connection of %s/%s", pod.Namespace, pod.Name)
 	}
-	return pods
 }
 
 // events returns the messages of a node's Events with this reason.

@@ -95,11 +95,7 @@ var _ = Describe("a fleet", Label("kubernetes", "fleet"), Ordered, func() {
 
 	Context("on the released manifests", func() {
 		It("keeps an edited policy and open connections through an upgrade", func() {
-			released := harness.ProjectPath(".cache/released/" + strings.TrimSpace(harness.ProjectFile("integration/released-commit")) + "/kubernetes")
-			for _, node := range cluster.nodes {
-				node.importImage(released + "/ip-masq-image.tar")
-			}
-			cluster.kubectl("apply", "-k", released)
+			cluster.kubectl("apply", "-k", cluster.importReleased("0.1.0")+"/kubernetes")
 			cluster.awaitAgents()
 			Expect(older[0].node.Run("ip-masq", "version")).To(ContainSubstring("0.1.0"))
 			edit()
@@ -121,6 +117,7 @@ var _ = Describe("a fleet", Label("kubernetes", "fleet"), Ordered, func() {
 			cluster.awaitAgents()
 			Expect(older[0].node.Run("ip-masq", "version")).NotTo(ContainSubstring("0.1.0"))
 			expectEditedPolicy()
+			Eventually(cluster.events).WithArguments(older[0].node, "MasqueradeUnset").Should(HaveLen(1))
 		})
 
 		It("is put back by the overlay", func() {
@@ -273,24 +270,16 @@ var _ = Describe("a fleet", Label("kubernetes", "fleet"), Ordered, func() {
 			Expect(rivals()).To(HaveLen(1))
 		})
 
-		It("shows an ignored ConfigMap, and a conflist that is rewritten again and again", func() {
+		It("shows a shadowed workload as an Event and in the metrics", func() {
 			node := cluster.nodes[0]
-			cluster.setPolicy("ip-masq-agent", "config", selectingPolicy)
-			for range 3 {
-				Expect(cluster.events(node, "ConflistRewritten")).To(BeEmpty())
-				node.WriteFile(kubeConflist, node.stockConflist())
-				Eventually(node.Try).WithArguments("cat", kubeConflist).Should(ContainSubstring(`"type": "ip-masq"`))
-			}
-			Eventually(cluster.events).WithArguments(node, "ConflistRewritten").Should(ConsistOf(ContainSubstring(kubeConflist)))
-			cluster.awaitMetric(node, `ip_masq_findings{check="rewrites",level="warning"} 1`)
+			cluster.awaitMetric(node, `ip_masq_findings{check="configmap",level="warning"} 0`)
+			cluster.editPolicy(selectingPolicy + "  - {match: {K8S_POD_NAME: a}, randomFully: true}\n  - {match: {K8S_POD_NAME: a}, randomFully: false}\n")
 			cluster.awaitMetric(node, `ip_masq_findings{check="configmap",level="warning"} 1`)
-			Eventually(cluster.events).WithArguments(node, "ConfigMapIgnored").Should(ConsistOf(HavePrefix("the ConfigMap ip-masq is ignored")))
-			cluster.kubectl("--namespace=kube-system", "delete", "configmap/ip-masq-agent")
+			Eventually(cluster.events).WithArguments(node, "IneffectivePolicy").Should(ConsistOf(ContainSubstring("policy.yaml:8: this workload has no effect")))
 		})
 
 		It("starts unconcerned pods while the DaemonSet is stopped, and makes the others wait", func() {
-			cluster.helm(helmUpgrade("nodeSelector.stopped=yes")...)
-			Eventually(cluster.kubectl).WithArguments("--namespace=kube-system", "get", "pods", "--output=name").Should(BeEmpty())
+			cluster.stopAgents()
 			node := cluster.nodes[1]
 			cluster.startCaller("billing", "waiting", "export", node)
 			cluster.startCaller("default", "unconcerned", "export", node)
@@ -364,7 +353,7 @@ var _ = Describe("a fleet", Label("kubernetes", "fleet"), Ordered, func() {
 		})
 	})
 
-	Context("with the shipped policy", func() {
+	Context("with no policy", func() {
 		expectPodsSeeEachOther := func(pods []kubePod) {
 			GinkgoHelper()
 			for _, from := range pods {

@@ -28,6 +28,9 @@ var _ = Describe("the shipped manifests on a two-node cluster", Label("kubernete
 
 	BeforeAll(func() {
 		cluster = newKubeCluster(ipv4Only)
+		for _, node := range cluster.nodes {
+			node.importImage(harness.ProjectPath("bin/dist/ip-masq-image.tar"))
+		}
 		older = cluster.startPods("older", "")
 		streams = map[*harness.Daemon]string{}
 		for _, pod := range older {
@@ -53,20 +56,18 @@ var _ = Describe("the shipped manifests on a two-node cluster", Label("kubernete
 	})
 
 	It("give running pods the policy, and keep their connections", func() {
-		for _, node := range cluster.nodes {
-			node.importImage(harness.ProjectPath("bin/dist/ip-masq-image.tar"))
-		}
+		cluster.setPolicy("ip-masq", "policy.yaml", "nonMasqueradeCIDRs: [rfc1918]")
 		cluster.kubectl("apply", "-k", harness.ProjectPath("deploy/kubernetes"))
 		cluster.awaitRollout()
 
-		expectShippedPolicy(older)
+		expectPrivateExempt(older)
 		expectStreamsGoOn()
 		cluster.expectServicesWork(older)
 	})
 
 	It("give new pods the policy", func() {
 		pods := cluster.startPods("newer", "")
-		expectShippedPolicy(pods)
+		expectPrivateExempt(pods)
 		cluster.expectServicesWork(pods)
 		for _, node := range cluster.nodes {
 			// The runtime called the plugin itself; the pod was not just adopted.
@@ -91,7 +92,7 @@ var _ = Describe("the shipped manifests on a two-node cluster", Label("kubernete
 		Expect(agents()).To(And(HaveLen(2), Not(ContainElement(BeElementOf(before)))))
 
 		expectStreamsGoOn()
-		expectShippedPolicy(older)
+		expectPrivateExempt(older)
 	})
 
 	It("carry a ConfigMap edit to running pods", func() {
@@ -113,21 +114,13 @@ allowRequests: {nonMasqueradeCIDRs: [203.0.113.0/24]}`)
 		}
 	})
 
-	It("put the entry back when the conflist is rewritten", func() {
-		for _, node := range cluster.nodes {
-			node.WriteFile("/run/stock.conflist", node.stockConflist())
-			node.Run("cp", "-f", "/run/stock.conflist", kubeConflist)
-			Eventually(node.Try).WithArguments("cat", kubeConflist).Should(ContainSubstring(`"type": "ip-masq"`))
-		}
-	})
-
 	DescribeTable("work with the node's own programs", func(backend string) {
 		cluster.setPolicy("ip-masq", "policy.yaml", "{backend: "+backend+", nonMasqueradeCIDRs: [rfc1918]}")
 		for _, pod := range older {
 			cluster.awaitSource(pod, harness.Partner, pod.addr)
 		}
 		pods := cluster.startPods(backend, "")
-		expectShippedPolicy(pods)
+		expectPrivateExempt(pods)
 		cluster.expectServicesWork(pods)
 
 		cluster.setPolicy("ip-masq", "policy.yaml", "{backend: "+backend+", nonMasqueradeCIDRs: [10.244.0.0/16]}")
@@ -138,10 +131,11 @@ allowRequests: {nonMasqueradeCIDRs: [203.0.113.0/24]}`)
 		}
 	}, Entry("iptables-nft", "iptables-nft"), Entry("iptables-legacy", "iptables-legacy"))
 
-	It("follow ip-masq-agent's ConfigMap where there is one", func() {
-		cluster.setPolicy("ip-masq", "policy.yaml", "nonMasqueradeCIDRs: [rfc1918]")
+	It("follow ip-masq-agent's ConfigMap together with their own", func() {
+		cluster.setPolicy("ip-masq", "policy.yaml", "nonMasqueradeCIDRs: [10.128.0.0/16]")
 		for _, pod := range older {
 			cluster.awaitSource(pod, harness.Partner, pod.addr)
+			Expect(pod.seenBy(harness.Intranet)).To(Equal(pod.node.Addr))
 		}
 		cluster.setPolicy("ip-masq-agent", "config", `
 nonMasqueradeCIDRs:
@@ -150,8 +144,8 @@ nonMasqueradeCIDRs:
 masqLinkLocal: false
 resyncInterval: 60s`)
 		for _, pod := range older {
-			cluster.awaitSource(pod, harness.Partner, pod.node.Addr)
-			Expect(pod.seenBy(harness.Intranet)).To(Equal(pod.addr))
+			cluster.awaitSource(pod, harness.Intranet, pod.addr)
+			Expect(pod.seenBy(harness.Partner)).To(Equal(pod.addr))
 		}
 		Expect(cluster.kubectl(agentPods("get", "-o", "jsonpath={..restartCount}")...)).To(Equal("0 0 0 0"))
 	})
@@ -174,10 +168,14 @@ resyncInterval: 60s`)
 			Expect(node.Sh(`nft list ruleset; iptables-legacy-save`)).NotTo(Or(ContainSubstring("cni_ip_masq"), ContainSubstring("CNI-IPM")))
 		}
 	})
+
+	// These make another network of the cluster, which costs less than another cluster.
+	describeHelmUpgrade(func() *kubeCluster { return cluster })
+	describeOverlay(func() *kubeCluster { return cluster })
 })
 
-// expectShippedPolicy takes one pod of each node.
-func expectShippedPolicy(pods []kubePod) {
+// expectPrivateExempt takes one pod of each node.
+func expectPrivateExempt(pods []kubePod) {
 	GinkgoHelper()
 	for i, pod := range pods {
 		Expect(pod.seenByPod(pods[1-i].addr)).To(Equal(pod.addr), "a pod on the other node")

@@ -7,7 +7,7 @@ E2E_PROCS ?= 3
 E2E_SUDO = $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI,IP_MASQ_E2E_MULTUS)
 CONDA_PROGRAMS = nomad=1.11.3 kubernetes-node=1.34.3 kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd
 HELM = .cache/conda/bin/helm
-RELEASED_KUBERNETES = .cache/released/$(shell cat integration/released-commit)/kubernetes
+RELEASED_KUBERNETES = $(patsubst %,.cache/released/%/deploy,$(shell cut -d' ' -f2 integration/releases))
 
 .PHONY: e2e e2e-packages e2e-run
 
@@ -30,7 +30,7 @@ e2e-packages:
 	scripts/need-packages ip:iproute2 iptables:iptables nft:nftables conntrack:conntrack socat:socat \
 		busybox:busybox-static catatonit:catatonit containerd:containerd runc:runc podman:podman conmon:conmon \
 		slirp4netns:slirp4netns newuidmap:uidmap qemu-system-x86_64:qemu-system-x86 cpio:cpio depmod:kmod \
-		promtool:prometheus
+		promtool:prometheus ipvsadm:ipvsadm
 
 .cache/conda/bin/nomad:
 	@command -v micromamba >/dev/null || { \
@@ -42,7 +42,7 @@ $(HELM): | .cache/conda/bin/nomad
 	micromamba install --quiet --yes --prefix $(CURDIR)/.cache/conda --override-channels --channel conda-forge kubernetes-helm=4.2.0
 
 $(RELEASED_KUBERNETES): | released
-	scripts/build-released-image $$(cat integration/released-commit) $@
+	scripts/build-released-image $(notdir $(@D)) $@
 
 .cache/kernel/vmlinuz: | e2e-packages
 	scripts/get-guest-kernel .cache/kernel

@@ -1,9 +1,9 @@
 # The policy: a map of settings, or the text of a policy file. It is written to
 # the ConfigMap ip-masq when this value changes, and at no other time. With
-# neither, the nodes have:
-#
-#   nonMasqueradeCIDRs: [rfc1918, kubernetes-pods, kubernetes-nodes]
+# neither, the policy is empty: a network that is masqueraded already stays as it is.
 config: null
+# Writes config without `ip-masq validate`, which needs a node to run on.
+skipValidation: false
 # Lets a changed config replace a ConfigMap that someone has edited.
 overwriteEdits: false
 

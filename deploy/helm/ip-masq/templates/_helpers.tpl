@@ -33,3 +33,10 @@ seLinuxOptions:
 {{- define "ip-masq.argument" -}}
 {{ replace "$" "$$" . | quote }}
 {{- end }}
+
+{{/* "true" if one of a ConfigMap's values, as a policy file, has the key masquerade. */}}
+{{- define "ip-masq.namesMasquerade" -}}
+{{- $keys := list }}
+{{- range . }}{{ range $key, $_ := fromYaml . }}{{ $keys = append $keys (lower $key) }}{{ end }}{{ end }}
+{{- if has "masquerade" $keys }}true{{ end }}
+{{- end }}

@@ -3,6 +3,7 @@ apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   {{- include "ip-masq.metadata" . | nindent 2 }}
+    app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
   {{- with include "ip-masq.policy" . }}
   annotations:
     # For tools that compare releases and overlook hooks. It restarts no pod.
@@ -44,10 +45,9 @@ spec:
           args:
             - agent
             - --host-root=/host
-            # The first of these that holds a file is the policy.
+            # Both count, and the second has the last word.
             - --policy-from=/policy/ip-masq-agent
             - --policy-from=/policy/ip-masq
-            - "--default-policy=nonMasqueradeCIDRs: [rfc1918, kubernetes-pods, kubernetes-nodes]"
             - --metrics-addr={{ $exposed | ternary "[$(NODE_IP)]" "127.0.0.1" }}:{{ .Values.metrics.port }}
             - --check-interval={{ .Values.checkInterval }}
             - --status-dir=/status
