@@ -150,19 +150,6 @@ var _ = Describe("install", Label(lab.Nftables.Name), func() {
 		Expect(site.state()).To(Equal(state))
 	})
 
-	It("warns that open connections are at risk only where the kernel tracks none", func() {
-		web := must(site.RunContainer("web", stock))
-		Expect(site.mustRun("install", "--dry-run")).To(ContainSubstring("will be reset"))
-
-		Expect(site.Sh("iptables -A FORWARD -m conntrack --ctstate INVALID -j DROP")).To(Succeed())
-		open := must(web.Dial(lab.Flow{To: elsewhereV4}))
-		DeferCleanup(open.Close)
-		before := must(open.Ask())
-		Expect(site.mustRun("install")).NotTo(ContainSubstring("will be reset"))
-		Expect(open.Ask()).To(Equal(before))
-		expectExempting(web)
-	})
-
 	It("adopts the living, whether in libcni's cache or not, and none of the dead", func() {
 		cached := must(site.RunContainer("cached", stock))
 		leased := must(site.RunContainer("leased", stock))
@@ -366,6 +353,9 @@ var _ = onEachBackend("install --nomad", func(backend lab.Backend) {
 			return result.Stdout
 		}
 		older := must(site.RunContainer("older", nomad))
+		early := must(older.Dial(lab.Flow{To: exemptV4}))
+		DeferCleanup(early.Close)
+		first := must(early.Ask())
 
 		Expect(wrapper("install")).To(ContainSubstring(`cni_path = "` + site.binDir + ":"))
 		Expect(wrapper("install")).To(HaveSuffix("Nothing to change.\n"))
@@ -374,6 +364,7 @@ var _ = onEachBackend("install --nomad", func(backend lab.Backend) {
 		newer := must(site.RunContainer("newer", nomad))
 		expectExempting(older)
 		expectExempting(newer)
+		Expect(early.Ask()).To(Equal(first))
 		open := must(newer.Dial(lab.Flow{To: elsewhereV4}))
 		DeferCleanup(open.Close)
 		before := must(open.Ask())

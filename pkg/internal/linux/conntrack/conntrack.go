@@ -1,4 +1,4 @@
-// Package conntrack reads and deletes connection-tracking entries.
+// Package conntrack reads, makes and deletes connection-tracking entries.
 package conntrack
 
 import (

@@ -2,7 +2,6 @@ package conntrack
 
 import (
 	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 
@@ -10,6 +9,7 @@ import (
 
 	"ip-masq/pkg/internal/linux/netns"
 	"ip-masq/pkg/internal/linux/nfnetlink"
+	"ip-masq/pkg/policy"
 )
 
 // ProveFilters tries them on entries of its own, in a namespace of its own. Old
@@ -32,8 +32,8 @@ func prove(conn *nfnetlink.Conn, own netip.Addr) (Filtering, error) {
 	outbound, inbound, others := trial{own, peer}, trial{peer, own}, trial{stranger, peer}
 	create := func() error {
 		for _, t := range []trial{outbound, inbound, others} {
-			if err := t.create(conn); err != nil && !errors.Is(err, unix.EEXIST) {
-				return fmt.Errorf("making a conntrack entry: %w", err)
+			if err := t.create(conn); err != nil {
+				return err
 			}
 		}
 		return nil
@@ -58,23 +58,14 @@ func prove(conn *nfnetlink.Conn, own netip.Addr) (Filtering, error) {
 // trial is a UDP flow that no packet belongs to.
 type trial struct{ client, server netip.Addr }
 
-func (t trial) tuple(direction uint16) nfnetlink.Attrs {
-	from, to, fromPort, toPort := t.client, t.server, []byte{9, 0}, []byte{0, 9}
-	if direction == attrReply {
-		from, to, fromPort, toPort = to, from, toPort, fromPort
-	}
-	udp := nfnetlink.Attrs{}.Put(protoNumber, []byte{unix.IPPROTO_UDP}).Put(protoSourcePort, fromPort).Put(protoDestinationPort, toPort)
-	return nfnetlink.Attrs{}.Nest(direction, addresses(from, to).Nest(tupleProto, udp))
+func (t trial) flow() Flow {
+	const clientPort, serverPort = 2304, 9
+	return Untranslated(policy.UDP, netip.AddrPortFrom(t.client, clientPort), netip.AddrPortFrom(t.server, serverPort))
 }
 
-func (t trial) create(conn *nfnetlink.Conn) error {
-	const seconds = 60
-	return conn.Do(nfnetlink.Message{
-		Type: msgNew, Flags: unix.NLM_F_CREATE | unix.NLM_F_EXCL, Family: familyOf(t.client),
-		Attrs: append(t.tuple(attrOriginal), t.tuple(attrReply)...).PutUint32(attrTimeout, seconds),
-	}, nil)
-}
+func (t trial) create(conn *nfnetlink.Conn) error { return create(conn, t.flow(), t.flow().creation()) }
 
 func (t trial) find(conn *nfnetlink.Conn) error {
-	return conn.Do(nfnetlink.Message{Type: msgGet, Family: familyOf(t.client), Attrs: t.tuple(attrOriginal)}, nil)
+	original := nfnetlink.Attrs{}.Nest(attrOriginal, t.flow().Original.encode(policy.UDP))
+	return conn.Do(nfnetlink.Message{Type: msgGet, Family: familyOf(t.client), Attrs: original}, nil)
 }

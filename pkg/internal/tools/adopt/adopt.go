@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"strings"
 
 	"ip-masq/pkg/internal/base/names"
@@ -34,15 +33,6 @@ func (n Network) Adopt(containers []Container) error {
 		}
 	}
 	return errors.Join(failures...)
-}
-
-// MayResetFlows reports whether adoption puts open connections at risk.
-func (n Network) MayResetFlows() bool { return !n.List.Main().Masquerades() && !tracksFlows() }
-
-// tracksFlows is false on a node that has had no NAT or stateful rule so far.
-func tracksFlows() bool {
-	count, err := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_count")
-	return err == nil && strings.TrimSpace(string(count)) != "0"
 }
 
 func (n Network) adopt(c Container) error {

@@ -6,6 +6,7 @@ import (
 	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/core/pods"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/store/revisions"
 )
@@ -13,7 +14,7 @@ import (
 // Affected returns the containers' open connections whose like get another
 // source once they are adopted. It changes nothing. unjudged holds those whose
 // labels or ranges are not known yet, which is an error too.
-func (n Network) Affected(containers []Container, store *revisions.Store, settings *config.Settings) (groups []outdated.Group, unjudged []Container, err error) {
+func (n Network) Affected(containers []Container, untracked []conntrack.Flow, store *revisions.Store, settings *config.Settings) (groups []outdated.Group, unjudged []Container, err error) {
 	flows := outdated.Flows{}
 	var unknown error
 	for _, c := range containers {
@@ -40,6 +41,6 @@ func (n Network) Affected(containers []Container, store *revisions.Store, settin
 		}
 		flows.Adopting(r, &p)
 	}
-	groups, err = flows.List()
+	groups, err = flows.ListWith(untracked)
 	return groups, unjudged, cmp.Or(err, unknown)
 }

@@ -7,10 +7,12 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 
 	"ip-masq/pkg/internal/core/pods"
 	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/store/nodelock"
+	"ip-masq/pkg/internal/tools/adopt"
 )
 
 // ErrNotAdopted marks an Install that did all but adopt some containers.
@@ -43,6 +45,8 @@ func (in Installer) Install() (paths []string, err error) {
 		paths = append(paths, filepath.Join(dir, pluginType))
 	}
 	failures := []error{unjoined}
+	// Once, since the first network's adoption starts tracking for the others too.
+	tracked := sync.OnceValue(adopt.ReadTracked)
 	for _, j := range joins {
 		path, err := in.placeEntry(j)
 		if err != nil {
@@ -64,7 +68,7 @@ func (in Installer) Install() (paths []string, err error) {
 			return nil, fmt.Errorf("the plugin is installed, but containers fail to start: %w", err)
 		}
 		if !j.source {
-			failures = append(failures, in.repairRecorded(j.network), in.adoptRunning(j))
+			failures = append(failures, in.repairRecorded(j.network), in.adoptRunning(j, rev.Settings, tracked))
 		}
 		if errors.Is(errors.Join(failures...), pods.ErrUnknown) {
 			paths = append(paths, j.network.policies.Cluster().StampPath())

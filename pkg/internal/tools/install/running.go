@@ -7,12 +7,14 @@ import (
 	"slices"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/tools/adopt"
 )
 
 // adoptRunning gives the policy to each running container that has no record.
-func (in Installer) adoptRunning(j join) error {
+func (in Installer) adoptRunning(j join, settings *config.Settings, tracked func() adopt.Tracked) error {
 	running := adopt.Network{List: j.network.list, Wrapper: j.wrapper.Name(), Node: j.network.node, Results: in.Layout.Results, Warn: in.Report.Warn}
 	unadopted, err := running.Unadopted()
 	if err != nil && in.DryRun {
@@ -26,28 +28,39 @@ func (in Installer) adoptRunning(j join) error {
 	if len(unadopted.Containers) == 0 {
 		return unknown
 	}
-	if running.MayResetFlows() {
-		in.Report.Warn("The kernel tracks no connection here, so it cannot tell open ones from new. Any that the policy masquerades will be reset.")
+	keeper := adopt.Keeper{Network: running, Tracked: tracked()}
+	return errors.Join(in.adopt(j.network, keeper, unadopted.Containers, settings), unknown)
+}
+
+// adopt keeps the containers' open connections, and tells of those whose like get another source.
+func (in Installer) adopt(n network, keeper adopt.Keeper, containers []adopt.Container, settings *config.Settings) error {
+	if !in.DryRun {
+		stop := keeper.StartTracking(containers, settings.Backend)
+		defer stop()
 	}
-	unjudged, unsure := in.reportAffected(j.network, running, unadopted.Containers)
-	err = in.change("Adopting "+countContainers(len(unadopted.Containers)), "", func() error { return running.Adopt(unadopted.Containers) })
+	untracked := keeper.Untracked(containers)
+	unjudged, unsure := in.reportAffected(n, keeper.Network, containers, untracked)
+	err := in.change("Adopting "+countContainers(len(containers)), "", func() error {
+		keeper.Keep(untracked)
+		return keeper.Adopt(containers)
+	})
 	if len(unjudged) > 0 {
 		// What they lacked may have come in time for their adoption.
-		_, unsure = in.reportAffected(j.network, running, unjudged)
+		_, unsure = in.reportAffected(n, keeper.Network, unjudged, nil)
 	}
 	if unsure != nil {
 		in.Report.Warn("Cannot tell which open connections are affected: " + unsure.Error())
 	}
-	return errors.Join(err, unknown)
+	return err
 }
 
 // reportAffected shows, for one, the ranges that the network's own masquerader spares and the policy does not.
-func (in Installer) reportAffected(n network, running adopt.Network, containers []adopt.Container) (unjudged []adopt.Container, err error) {
+func (in Installer) reportAffected(n network, running adopt.Network, containers []adopt.Container, untracked []conntrack.Flow) (unjudged []adopt.Container, err error) {
 	rev, err := n.resolve()
 	if err != nil {
 		return nil, err
 	}
-	groups, unjudged, err := running.Affected(containers, n.policies, rev.Settings)
+	groups, unjudged, err := running.Affected(containers, untracked, n.policies, rev.Settings)
 	if len(groups) > 0 {
 		in.Report.Affected(groups)
 	}
