@@ -76,7 +76,7 @@ var _ = Describe("a gateway", Label("gateway"), func() {
 		outside := harness.NewOutside()
 		outside.AddSourcePort("22")
 		outside.AddSourcePort("443")
-		modules := slices.Concat(nftModules, strings.Fields("vxlan nft_fib_inet"))
+		modules := slices.Concat(nftModules, strings.Fields("vxlan nft_fib_inet nft_meta_bridge"))
 		guest := outside.NewGuest("guest", harness.GuestSpec{Modules: modules, Iptables: "nft"})
 		hosts := []*harness.Host{outside.NewHost("first"), outside.NewHost("second")}
 		policy := fmt.Sprintf(`gateways:
@@ -94,7 +94,7 @@ snat: [{gateway: fixed, protocol: tcp, ports: [22]}, {gateway: guest, protocol: 
 		network.Plugins = slices.DeleteFunc(network.Plugins, func(entry map[string]any) bool { return entry["type"] == "portmap" })
 		runtime := newBareRuntime(&guest.Machine, network, "/opt/cni/bin")
 
-		for _, module := range []string{"nft_fib_inet", "vxlan"} {
+		for _, module := range []string{"nft_fib_inet", "vxlan", "nft_meta_bridge"} {
 			By("lacking " + module)
 			guest.Sh(`cd /lib/modules/*; mv "$1.ko" /run/`, module)
 			refused := runtime.create("without-" + module)

@@ -274,7 +274,7 @@ func (t PathTables) LacksForSteering() (string, error) {
 
 // LacksForTunnel is the same for a gateway's rules.
 func (t PathTables) LacksForTunnel() (string, error) {
-	lack, err := t.lacks("nftables' bridge family", unix.NFPROTO_BRIDGE, bridgeOutput(), backToSender(plan.IPv4))
+	lack, err := t.lacks("the module nft_meta_bridge, or nftables' bridge family", unix.NFPROTO_BRIDGE, bridgeOutput(), backToSender(plan.IPv4).ReplaceMark(1))
 	if errors.Is(err, unix.EPERM) {
 		return "the right to rewrite a frame, which no user namespace has", nil
 	}
