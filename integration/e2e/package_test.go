@@ -88,6 +88,8 @@ exec /usr/bin/real-systemctl --root=/ "$@"
 	}
 	rpm := packageFormat{
 		install: func() {
+			// Fedora and its kin disable whatever no preset names.
+			host.WriteFile("/usr/lib/systemd/system-preset/99-default-disable.preset", "disable *\n")
 			host.Sh(`rpm --dbpath /var/lib/rpm --reinstall --nodeps "$1"/*.$(uname -m).rpm`, harness.ProjectPath("bin/dist"))
 		},
 		remove:  func() { host.Run("rpm", "--dbpath", "/var/lib/rpm", "--erase", "ip-masq") },
@@ -99,8 +101,6 @@ exec /usr/bin/real-systemctl --root=/ "$@"
 		BeforeEach(pretendSystemd)
 
 		It("enables and starts the service, replaces the installed copies at an upgrade, and stops it at a removal", func() {
-			// Fedora and its kin disable whatever no preset names.
-			host.WriteFile("/usr/lib/systemd/system-preset/99-default-disable.preset", "disable *\n")
 			format.install()
 			Expect(service()).To(Equal("enabled, starts: 1"))
 			host.Run("/usr/bin/ip-masq", "install")

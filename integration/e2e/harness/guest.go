@@ -28,6 +28,8 @@ type GuestSpec struct {
 	Modules []string
 	// Iptables is the variant behind the plain command names: "legacy" or "nft".
 	Iptables string
+	// Programs are copied from the machine, beside the usual ones.
+	Programs []string
 }
 
 // Guest is Debian's kernel under qemu's software emulation, with busybox,
@@ -48,7 +50,7 @@ func (o *Outside) NewGuest(name string, spec GuestSpec) *Guest {
 	host.Run("install", ProjectPath("bin/old-kernel"), "/opt/cni/bin/")
 	kernel := ProjectPath(".cache/kernel")
 	host.WriteFile("/run/guest/init", guestInitScript)
-	host.Sh(initramfsScript, append([]string{"/run/guest", kernel, spec.Iptables, "virtio_pci", "virtio_net"}, spec.Modules...)...)
+	host.Sh(initramfsScript, append([]string{"/run/guest", kernel, spec.Iptables, strings.Join(spec.Programs, " "), "virtio_pci", "virtio_net"}, spec.Modules...)...)
 	host.Sh(`ip address flush dev $1
 		ip tuntap add guest mode tap
 		ip link add wire up type bridge mcast_snooping 0

@@ -1,9 +1,9 @@
 #!/bin/sh
-# Usage: initramfs.sh ROOT KERNEL_DIR legacy|nft MODULE...
+# Usage: initramfs.sh ROOT KERNEL_DIR legacy|nft 'PROGRAM...' MODULE...
 # Fills ROOT, which already holds init, from this host and packs it as ROOT.cpio.
 set -eu
-root=$1 kernel=$2 variant=$3
-shift 3
+root=$1 kernel=$2 variant=$3 extra=$4
+shift 4
 
 cd "$root"
 chmod +x init
@@ -19,7 +19,7 @@ for applet in $(busybox --list); do
 done
 ln -s ../bin/busybox usr/sbin/modprobe
 
-programs="$(command -v ip) $(command -v nft) $(command -v socat) $(command -v xtables-legacy-multi) $(command -v xtables-nft-multi)"
+programs=$(for program in ip nft socat xtables-legacy-multi xtables-nft-multi $extra; do command -v "$program"; done)
 extensions=$(echo /usr/lib/*/xtables/*.so)
 # shellcheck disable=SC2086 # lists of paths
 {
