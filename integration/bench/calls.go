@@ -23,6 +23,8 @@ type variant struct {
 	// ports gives each of the others a host port.
 	ports bool
 	kind  kind
+	// release names an earlier one to run, and settings is more for our entry.
+	release, settings string
 }
 
 // withKind returns the same node's variant for another kind of ADD.

@@ -15,16 +15,21 @@ import (
 func main() {
 	rounds := flag.Int("rounds", 100, "samples of each ADD and DEL")
 	write := flag.Bool("write", true, "update docs/performance.md and its chart")
-	onlyFlowLog := flag.Bool("flow-log", false, "measure the flow log alone, and update nothing")
-	onlyCluster := flag.Bool("cluster", false, "measure a node of a large cluster alone, and update only its figures")
-	onlyGateways := flag.Bool("gateways", false, "measure gateways alone, and update only their figures")
-	onlyCalls := flag.Bool("calls", false, "measure the kinds of ADD and DEL alone, and update nothing")
+	var only parts
+	flag.BoolVar(&only.flowLog, "flow-log", false, "measure the flow log alone, and update nothing")
+	flag.BoolVar(&only.cluster, "cluster", false, "measure a node of a large cluster alone, and update only its figures")
+	flag.BoolVar(&only.gateways, "gateways", false, "measure gateways alone, and update only their figures")
+	flag.BoolVar(&only.defaults, "defaults", false, "measure the cost of the defaults alone, and update only its figures")
+	flag.BoolVar(&only.calls, "calls", false, "measure the kinds of ADD and DEL alone, and update nothing")
 	flag.Parse()
 	log.SetFlags(0)
-	if err := run(*rounds, *write, *onlyCalls, *onlyFlowLog, *onlyCluster, *onlyGateways); err != nil {
+	if err := run(*rounds, *write, only); err != nil {
 		log.Fatal(err)
 	}
 }
+
+// parts says which to measure. With none, it is all.
+type parts struct{ calls, flowLog, cluster, gateways, defaults bool }
 
 // failure carries an error out of set-up code, in which every step can fail.
 type failure struct{ error }
@@ -40,7 +45,7 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-func run(rounds int, write, onlyCalls, onlyFlowLog, onlyCluster, onlyGateways bool) (err error) {
+func run(rounds int, write bool, only parts) (err error) {
 	b := &bench{checkout: must(lab.Checkout())}
 	defer func() {
 		b.closeNodes()
@@ -53,11 +58,11 @@ func run(rounds int, write, onlyCalls, onlyFlowLog, onlyCluster, onlyGateways bo
 		}
 	}()
 	r := results{rounds: rounds}
-	if onlyFlowLog {
+	if only.flowLog {
 		b.measureFlowLog(&r)
 		return r.printFlowLog()
 	}
-	if onlyCalls {
+	if only.calls {
 		b.measureCalls(&r)
 		return r.printCalls()
 	}
@@ -69,7 +74,8 @@ func run(rounds int, write, onlyCalls, onlyFlowLog, onlyCluster, onlyGateways bo
 	}
 	var text string
 	var missed int
-	if !onlyCluster && !onlyGateways {
+	all := only == parts{}
+	if all {
 		b.measureFlowLog(&r)
 		b.measureCalls(&r)
 		b.measureFlows(&r)
@@ -80,13 +86,18 @@ func run(rounds int, write, onlyCalls, onlyFlowLog, onlyCluster, onlyGateways bo
 			check(os.WriteFile(filepath.Join(b.checkout, "docs", "performance.svg"), []byte(r.chart()), 0o644))
 		}
 	}
-	if !onlyCluster {
+	if all || only.defaults {
+		text, missedHere := b.defaultsReport(rounds)
+		publish("make bench, defaults", text)
+		missed += missedHere
+	}
+	if all || only.gateways {
 		text, missedHere := b.gatewayReport(rounds)
 		publish("make bench, gateways", text)
 		missed += missedHere
 	}
 	// Last, since the fake API server's objects make this process large.
-	if !onlyGateways {
+	if all || only.cluster {
 		text, missedHere := b.clusterReport()
 		publish("make bench, cluster", text)
 		missed += missedHere

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"crypto/sha512"
 	"encoding/json"
 	"fmt"
@@ -78,7 +79,10 @@ type ourNode struct {
 
 func (b *bench) newOurNode(v variant) ourNode {
 	n := ourNode{Node: b.newNodeBeside(v.foreignRules)}
-	settings, inFile := "{}", max(v.fileRanges, 2)
+	if v.release != "" {
+		useRelease(n.Node, v.release)
+	}
+	settings, inFile := cmp.Or(v.settings, "{}"), max(v.fileRanges, 2)
 	if v.conflistRanges > 0 {
 		settings = `{"nonMasqueradeCIDRs": ` + string(must(json.Marshal(ranges(v.conflistRanges)))) + `}`
 	}

@@ -3,6 +3,6 @@ BENCH_FLAGS ?=
 
 .PHONY: bench
 
-bench: build build-kube plugins test-packages
+bench: build build-kube plugins released test-packages
 	$(GO_BUILD) -o bin/ ./integration/bench ./integration/bench/noop ./integration/bench/peak
 	$(TEST_SUDO) bin/bench $(BENCH_FLAGS)
