@@ -57,7 +57,7 @@ func jsonFields(fields map[string]bool, path string, value any) {
 
 // reportedFields puts the node in a state that brings out the optional fields,
 // and returns the fields and the exit status of each command that prints JSON.
-func reportedFields(node *lab.Node) []string {
+func reportedFields(node *lab.Node, release string) []string {
 	GinkgoHelper()
 	fields := map[string]bool{}
 	note := func(command string, result lab.Result) {
@@ -92,6 +92,14 @@ func reportedFields(node *lab.Node) []string {
 	run("flows")
 	run("explain", "web", "172.20.5.9:443")
 	run("gc", "--dry-run")
+	// 0.1.0 lacks these commands, or their JSON.
+	if release != "0.1.0" {
+		run("policy", "pods")
+		run("trace", "web", "172.20.5.9:443")
+		Expect(node.WriteFile("/run/net.d/10-new.conflist", otherPods(lab.Nftables, `{}`).Without("ip-masq").JSON())).To(Succeed())
+		run("install", "--conflist", "/run/net.d/10-new.conflist", "--bin-dir", "/run/bin")
+		run("uninstall", "--conflist", "/run/net.d/10-new.conflist", "--bin-dir", "/run/bin", "--dry-run")
+	}
 	Expect(node.WriteFile("/run/odd.yaml", "nonMasqueradeCIDRs: [10.1.2.3/8]\n")).To(Succeed())
 	Expect(node.WriteFile("/run/bad.yaml", "nonMasqueradeCIDRs: [10.1.2/8]\n")).To(Succeed())
 	run("validate", "/etc/cni/net.d/10-pods.conflist", "/run/odd.yaml", "/run/bad.yaml")
@@ -124,13 +132,20 @@ func metricNames(node *lab.Node) []string {
 	return names
 }
 
-var _ = Describe("An upgrade from the released binary keeps", Label(lab.Nftables.Name), func() {
+func init() {
+	for _, release := range releases {
+		Describe("An upgrade from "+release+" keeps", Label(lab.Nftables.Name), func() { interfaceSpecs(release) })
+	}
+}
+
+func interfaceSpecs(release string) {
 	// compare returns what list finds of the released binary, all of which the new must have.
 	compare := func(list func(*lab.Node) []string) []string {
 		GinkgoHelper()
-		old := newNode(lab.Nftables)
-		useReleased(old)
-		released, current := list(old), list(newNode(lab.Nftables))
+		old, upgraded := newNode(lab.Nftables), newNode(lab.Nftables)
+		useRelease(old, release)
+		useRelease(upgraded, release)()
+		released, current := list(old), list(upgraded)
 		lost := slices.DeleteFunc(slices.Clone(released), func(item string) bool { return slices.Contains(current, item) })
 		Expect(lost).To(BeEmpty(), "the new binary has:\n%s", strings.Join(current, "\n"))
 		return released
@@ -141,7 +156,7 @@ var _ = Describe("An upgrade from the released binary keeps", Label(lab.Nftables
 	})
 
 	It("every JSON field with its type, and the exit status", func() {
-		fields := compare(reportedFields)
+		fields := compare(func(node *lab.Node) []string { return reportedFields(node, release) })
 		Expect(fields).To(ContainElements(
 			"list .attachments[].reason string", "list .attachments[].policy.request.snatTo[] string",
 			"explain .sourcePorts[].first float64", "explain .drift[] string", "flows .flows[].namespace string",
@@ -150,7 +165,7 @@ var _ = Describe("An upgrade from the released binary keeps", Label(lab.Nftables
 			"sync .faults[] string", "flows --follow .event string"))
 
 		old := newNode(lab.Nftables)
-		useReleased(old)
+		useRelease(old, release)
 		for _, word := range commandLine(old) {
 			if command, found := strings.CutSuffix(word, " --json"); found {
 				Expect(fields).To(ContainElement(HavePrefix(command+" .")), "%s prints JSON, and is not compared", command)
@@ -161,4 +176,4 @@ var _ = Describe("An upgrade from the released binary keeps", Label(lab.Nftables
 	It("every metric with its type and labels", func() {
 		Expect(compare(metricNames)).To(ContainElements("ip_masq_sweep_removals_total counter", "ip_masq_flows label verdict"))
 	})
-})
+}

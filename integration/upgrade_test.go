@@ -1,10 +1,8 @@
 package integration_test
 
 import (
-	_ "embed"
 	"fmt"
 	"path/filepath"
-	"strings"
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
@@ -12,27 +10,56 @@ import (
 	"ip-masq/integration/lab"
 )
 
-//go:embed released-commit
-var releasedCommit string
+// previousRelease is the last of those that a node may upgrade from.
+const previousRelease = "0.2.0"
 
-func releasedBinary() string {
+var releases = []string{"0.1.0", previousRelease}
+
+const installedCopy = "/opt/cni/bin/ip-masq"
+
+func releasedBinary(release string) string {
 	GinkgoHelper()
-	path := filepath.Join(must(lab.Checkout()), ".cache/released", strings.TrimSpace(releasedCommit), "ip-masq")
-	Expect(path).To(BeARegularFile(), "run `make released`")
-	return path
+	return filepath.Join(must(lab.ReleaseDir(release)), "ip-masq")
 }
 
-// useReleased puts the released binary on the node. upgrade replaces that file
-// with this checkout's, as a package does.
+// useReleased is useRelease for the previous one.
 func useReleased(node *lab.Node) (upgrade func()) {
 	GinkgoHelper()
-	current := node.Binary
-	node.Binary = filepath.Join(node.Dir, "bin/ip-masq")
-	node.CNIPath[0] = filepath.Dir(node.Binary)
-	must(node.Run("install", "-D", releasedBinary(), node.Binary))
+	return useRelease(node, previousRelease)
+}
+
+// useRelease puts an earlier release on the node. upgrade replaces it with this
+// checkout's binary, as a package does.
+func useRelease(node *lab.Node, release string) (upgrade func()) {
+	GinkgoHelper()
+	if node.Binary != installedCopy {
+		Expect(node.HideInstallations()).To(Succeed())
+	}
+	node.Binary, node.CNIPath[0] = installedCopy, filepath.Dir(installedCopy)
+	must(node.Run("install", "-D", releasedBinary(release), installedCopy))
 	return func() {
 		GinkgoHelper()
-		must(node.Run("install", current, node.Binary))
+		current := filepath.Join(must(lab.Checkout()), "bin/ip-masq")
+		must(node.Run(current, "install", "--upgrade"))
+		must(node.Run("cmp", current, installedCopy))
+	}
+}
+
+// holdOpen opens TCP connections, and returns the proof that they still answer
+// with the source that they had.
+func holdOpen(c *lab.Container, destinations ...string) (expectOpen func()) {
+	GinkgoHelper()
+	first := map[*lab.Conn]lab.Answer{}
+	for _, to := range destinations {
+		conn := must(c.Dial(lab.Flow{To: to}))
+		DeferCleanup(conn.Close)
+		first[conn] = must(conn.Ask())
+	}
+	return func() {
+		GinkgoHelper()
+		for conn, answer := range first {
+			Expect(conn.Ask()).To(Equal(answer), "%s to %s", c.ID, conn.RemoteAddr())
+		}
 	}
 }
 
@@ -66,6 +93,8 @@ type tenant struct {
 	network           lab.Network
 	edition           int
 	workload, request bool
+	// expectOpen is about the connections that it opened at its start.
+	expectOpen func()
 }
 
 func (t *tenant) start(node *lab.Node, id string) *tenant {
@@ -78,6 +107,7 @@ func (t *tenant) start(node *lab.Node, id string) *tenant {
 		t.Arg("IP_MASQ_NON_MASQUERADE_CIDRS", "10.50.0.0/24").Arg("IP_MASQ_SNAT_TO", lab.SpareV4)
 	}
 	Expect(t.Add(t.network)).To(Succeed())
+	t.expectOpen = holdOpen(t.Container, elsewhereV4, elsewhereV6, elsewhereV4+":22", "2001:db8:5::9", "172.20.0.9")
 	return t
 }
 
@@ -113,10 +143,16 @@ func (t *tenant) expectPolicy() {
 	Expect(port/1000).To(BeElementOf(uint16(20), uint16(30)), "%s left from port %d", t.ID, port)
 }
 
-var _ = inEachMode("An upgrade from the released binary", func(backend lab.Backend) {
+func init() {
+	for _, release := range releases {
+		inEachMode("An upgrade from "+release, func(backend lab.Backend) { upgradeSpecs(release, backend) })
+	}
+}
+
+func upgradeSpecs(release string, backend lab.Backend) {
 	It("keeps each container's own policy and the last good one, and then syncs and deletes them all", slow, func() {
 		node := newNode(backend)
-		upgrade := useReleased(node)
+		upgrade := useRelease(node, release)
 		wrapPlugins(node)
 		chained := otherPods(backend, `{"nonMasqueradeCIDRs": ["10.240.0.0/16"]}`)
 		// portmap's own CHECK fails for a container with a port and both families.
@@ -148,11 +184,19 @@ var _ = inEachMode("An upgrade from the released binary", func(backend lab.Backe
 			Expect(tenants[0].SeenBy(exemptV4)).To(Equal(tenants[0].V4()), "by the conflist's own entry")
 		}
 
-		By("checking them with the new one, which changes no rule")
+		By("upgrading, which changes no rule")
 		before := must(node.Rules())
 		upgrade()
+		Expect(node.Rules()).To(Equal(before))
+
+		By("checking them, which moves each to the new rules once")
+		expectAllWell()
+		before = must(node.Rules())
 		expectAllWell()
 		Expect(node.Rules()).To(Equal(before))
+		for _, t := range tenants {
+			t.expectOpen()
+		}
 
 		By("repairing a flush, and starting others on the last good policy")
 		Expect(node.Flush(backend)).To(Succeed())
@@ -178,7 +222,7 @@ var _ = inEachMode("An upgrade from the released binary", func(backend lab.Backe
 
 	It("adds beside, syncs and deletes the very rules that the released binary left", slow, func() {
 		node, network := newNode(backend), pods(backend, `{}`)
-		upgrade := useReleased(node)
+		upgrade := useRelease(node, release)
 		wrapPlugins(node)
 		wrapped := nomadBridge()
 		wrapped.Name = "nomad"
@@ -196,10 +240,13 @@ var _ = inEachMode("An upgrade from the released binary", func(backend lab.Backe
 		for _, t := range tenants {
 			t.expectPolicy()
 		}
+		staying.expectOpen()
 
 		Expect(node.WriteFile(policyFile, policyEdition(2))).To(Succeed())
 		Expect(node.Tool("sync").Err()).To(Succeed())
 		expectServes(node, "job", 443)
+		staying.expectOpen()
+		Expect(staying.Check(network)).To(Succeed())
 		for _, t := range tenants {
 			t.edition = 2
 			t.expectPolicy()
@@ -208,7 +255,7 @@ var _ = inEachMode("An upgrade from the released binary", func(backend lab.Backe
 		Expect(node.Leftovers()).To(BeEmpty())
 		Expect(node.Rules()).NotTo(ContainSubstring(portmapChain("nomad", "job")))
 	})
-})
+}
 
 // writeBackendFile chooses the back end for the wrapper, which has no entry.
 func writeBackendFile(node *lab.Node, backend lab.Backend) {
