@@ -27,7 +27,7 @@ var _ = onEachBackend("Random policies", func(backend lab.Backend) {
 	// masquerade from a late one. Without it, the late one shows its own source.
 	const rivalV4, rivalV6 = "192.0.2.200", "2001:db8:1::200"
 
-	DescribeTable("packets agree with policy.Decide", func(withRival bool) {
+	DescribeTable("packets agree with policy.Decide", func(withRival, withIPsec bool) {
 		node := newNode(backend)
 		Expect(node.Sh(generate.MarkScript())).To(Succeed())
 		if withRival {
@@ -35,9 +35,17 @@ var _ = onEachBackend("Random policies", func(backend lab.Backend) {
 				iptables -t nat -A POSTROUTING -j SNAT --to-source ` + rivalV4 + `
 				ip6tables -t nat -A POSTROUTING -j SNAT --to-source ` + rivalV6)).To(Succeed())
 		}
+		if withIPsec {
+			onNode, outside := generate.IPsecCommands()
+			Expect(node.IP(onNode...)).To(Succeed())
+			Expect(node.Outside.IP(outside...)).To(Succeed())
+		}
 		rapid.Check(GinkgoTB(), func(t *rapid.T) {
 			g := NewWithT(t)
 			c := generate.Draw(t)
+			if c.IPsec = withIPsec; withRival {
+				c.Serve()
+			}
 			web, network, err := c.Run(node, backend, "web")
 			defer func() { g.Expect(web.Del(network)).To(Succeed()) }()
 			g.Expect(err).NotTo(HaveOccurred(), "%s", c)
@@ -61,7 +69,8 @@ var _ = onEachBackend("Random policies", func(backend lab.Backend) {
 		})
 		Expect(node.Leftovers()).To(BeEmpty())
 	},
-		Entry("alone on the node", false),
-		Entry("beside an administrator's SNAT rule", true),
+		Entry("alone on the node", false, false),
+		Entry("beside an administrator's SNAT rule", true, false),
+		Entry("under an IPsec policy", needsESP, false, true),
 	)
 })

@@ -61,28 +61,56 @@ var _ = Describe("N12: a range of ports, as nft 1.1 reloads it,", Label("nftable
 	)
 })
 
-var _ = Describe("N13: iptables-nft's rules in a file that nft saved", Label("iptables-nft"), needsRealIptables, func() {
-	const save = `mkdir /run/etc; cp -a /etc/protocols /etc/alternatives /run/etc; mount --bind /run/etc /etc
-		nft add table inet admin; { echo flush ruleset; nft list ruleset; } >/etc/nftables.conf`
+var _ = onBackends([]lab.Backend{lab.Nftables, lab.NFT}, "A rule set that nft saved", func(backend lab.Backend) {
+	const save = "nft add table inet admin; { echo flush ruleset; nft list ruleset; } >"
 
-	It("are taken out by doctor with no harm to the running node", func() {
-		c := newClinic(lab.NFT, clinicNetwork(lab.NFT, exempting))
-		c.sh(save)
-		c.cure("warning", "saved", "/etc/nftables.conf")
-	})
+	DescribeTable("loads at the next boot, and containers then start", needsRealIptables, func(settings string) {
+		node := newNode(backend)
+		network := pods(backend, lab.Config{}.With(settings).With(exempting).JSON())
+		must(node.RunContainer("old", network))
+		Expect(node.Sh(save + node.Dir + "/saved")).To(Succeed())
+		Expect(node.Reboot()).To(Succeed())
+		Expect(node.Sh("nft -f " + node.Dir + "/saved; nft list table inet admin")).To(Succeed())
 
-	It("are warned of, and after doctor's remedy the file loads", func() {
-		node := newNode(lab.NFT)
-		web := must(node.RunContainer("web", pods(lab.NFT, richSettings)))
-		expectComplaint(node, "ok", "saved", "nft list ruleset")
+		web := must(node.RunContainer("web", network))
+		expectExempting(web)
+		Expect(web.Check(network)).To(Succeed())
+		Expect(web.Del(network)).To(Succeed())
+		Expect(node.Tool("gc").Err()).To(Succeed())
+		Expect(node.Leftovers()).To(BeEmpty())
+	},
+		Entry("with the defaults", `{}`),
+		Entry("with every kind of rule", `{"toPorts": "2000-2999,5000-7999,9000", "masqueradeInterfaces": ["eth*"], "masqueradeCIDRs": ["10.240.9.0/24"],
+			"snat": [{"to": "192.0.2.9", "protocol": "tcp", "ports": [22, "8000-8100"], "destinations": ["10.240.7.0/24"]}, {"to": "2001:db8:1::9", "protocol": "sctp", "ports": [9]}]}`),
+	)
 
-		Expect(node.Sh(save)).To(Succeed())
-		Expect(node.Sh("nft -f /etc/nftables.conf")).To(MatchError(ContainSubstring("NETMAP")))
-		Expect(node.Sh(expectComplaint(node, "warning", "saved", "/etc/nftables.conf").Remedy)).To(Succeed())
-		Expect(complaints(node)).To(BeEmpty())
-
-		Expect(node.Sh("nft -f /etc/nftables.conf; nft list table inet admin")).To(Succeed())
+	It("loads while containers run, which keep their sources before a sync and after", needsRealIptables, func() {
+		node := newNode(backend)
+		network := pods(backend, exempting)
+		web := must(node.RunContainer("web", network))
+		Expect(node.Sh(save + "/run/saved; nft -f /run/saved")).To(Succeed())
+		expectExempting(web)
 		Expect(node.Tool("sync").Err()).To(Succeed())
 		expectExempting(web)
+		Expect(web.Check(network)).To(Succeed())
 	})
+})
+
+var _ = It("A file that nft saved under an earlier release is warned of, and after doctor's remedy it loads", Label("iptables-nft"), needsRealIptables, func() {
+	node := newNode(lab.NFT)
+	current := node.Binary
+	node.Binary = must(lab.ReleaseDir("0.2.0")) + "/ip-masq"
+	web := must(node.RunContainer("web", pods(lab.NFT, richSettings)))
+	node.Binary = current
+	Expect(node.Sh(`mkdir /run/etc; cp -a /etc/protocols /etc/alternatives /run/etc; mount --bind /run/etc /etc
+		nft add table inet admin; { echo flush ruleset; nft list ruleset; } >/etc/nftables.conf`)).To(Succeed())
+	Expect(node.Tool("sync").Err()).To(Succeed())
+	Expect(node.Sh("nft -f /etc/nftables.conf")).To(MatchError(ContainSubstring("NETMAP")))
+	Expect(node.Sh(expectComplaint(node, "warning", "saved", "/etc/nftables.conf").Remedy)).To(Succeed())
+	Expect(complaints(node)).To(BeEmpty())
+	expectExempting(web)
+
+	Expect(node.Sh("nft -f /etc/nftables.conf; nft list table inet admin")).To(Succeed())
+	Expect(node.Tool("sync").Err()).To(Succeed())
+	expectExempting(web)
 })

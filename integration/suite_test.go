@@ -6,7 +6,9 @@
 package integration_test
 
 import (
+	"cmp"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -23,7 +25,11 @@ func TestIntegration(t *testing.T) {
 	}
 	RegisterFailHandler(Fail)
 	SetDefaultEventuallyTimeout(10 * time.Second)
-	RunSpecs(t, "ip-masq")
+	suite, reporter := GinkgoConfiguration()
+	if !strings.Contains(suite.LabelFilter, "esp") {
+		suite.LabelFilter = "!esp && (" + cmp.Or(suite.LabelFilter, "!esp") + ")"
+	}
+	RunSpecs(t, "ip-masq", suite, reporter)
 }
 
 var (
@@ -32,6 +38,8 @@ var (
 	// needsRealIptables marks specs that cannot run under a shim, because they
 	// switch variants or put their own programs on the PATH.
 	needsRealIptables = Label("real-iptables")
+	// needsESP marks specs that make e2e runs on Debian's kernel, and make test leaves out.
+	needsESP = Label("esp")
 	// slow marks specs that take seconds: big inputs, or a time-out to wait for.
 	// They start first, so that no run ends with one of them alone.
 	slow = []any{Label("slow"), SpecPriority(1)}

@@ -107,9 +107,9 @@ var _ = onEachBackend("Translation", func(backend lab.Backend) {
 			map[string]string{elsewhereV4: "192.0.2.9", "172.31.0.9": podV4}),
 	)
 
-	DescribeTable("a stray reset to a masqueraded destination, then one to an exempt range", func(dropInvalid bool, v4, v6 rawPacket) {
+	DescribeTable("a stray reset to a masqueraded destination, then one to an exempt range", func(settings string, v4, v6 rawPacket) {
 		node := newNode(backend)
-		network := pods(backend, lab.Config{"dropInvalid": dropInvalid}.With(exempting).JSON())
+		network := pods(backend, lab.Config{}.With(settings).With(exempting).JSON())
 		// The firewall plugin accepts all that a container sends, from the top of FORWARD.
 		network.Plugins = slices.Insert(network.Plugins, 1, lab.Config{"type": "firewall", "backend": "iptables"})
 		web := must(node.RunContainer("web", network))
@@ -120,8 +120,8 @@ var _ = onEachBackend("Translation", func(backend lab.Backend) {
 		Expect(web.Del(network)).To(Succeed())
 		Expect(node.Leftovers()).To(BeEmpty())
 	},
-		Entry("leaves untranslated by default", false, rawPacket{podV4, elsewhereV4}, rawPacket{podV6, elsewhereV6}),
-		Entry("only the second leaves with dropInvalid", true, rawPacket{podV4, exemptV4}, rawPacket{podV6, exemptV6}),
+		Entry("leaves untranslated with dropInvalid off", `{"dropInvalid": false}`, rawPacket{podV4, elsewhereV4}, rawPacket{podV6, elsewhereV6}),
+		Entry("only the second leaves by default", `{}`, rawPacket{podV4, exemptV4}, rawPacket{podV6, exemptV6}),
 	)
 })
 

@@ -5,13 +5,13 @@ import (
 	"path/filepath"
 )
 
-// Flush removes every NAT and filter rule and chain of a back end, whoever made them, as a
+// Flush removes every NAT, mangle and filter rule and chain of a back end, whoever made them, as a
 // firewall reload does.
 func (n *Node) Flush(backend Backend) error {
 	if backend.Iptables == IptablesNFT {
 		return n.Sh("nft flush ruleset")
 	}
-	return n.Sh(`for family in ip ip6; do printf '*nat\nCOMMIT\n*filter\nCOMMIT\n' | ${family}tables-legacy-restore --wait; done`)
+	return n.Sh(`for family in ip ip6; do printf '*nat\nCOMMIT\n*mangle\nCOMMIT\n*filter\nCOMMIT\n' | ${family}tables-legacy-restore --wait; done`)
 }
 
 // SaveRules saves a back end's rules with its own tools, as a distribution does

@@ -62,6 +62,9 @@ type Case struct {
 	// Policy is what Settings and Args mean.
 	Policy policy.Policy
 
+	// IPsec is set by the caller if the node has run IPsecCommands.
+	IPsec bool
+
 	clusterRoute, diverts bool
 	// edges are the addresses on both sides of each end of each range.
 	edges []netip.Addr
@@ -96,6 +99,13 @@ func draw(t *rapid.T, diverts bool) *Case {
 	workloadSNAT := c.drawWorkloads(t)
 	c.Policy.SNAT = slices.Concat(c.drawRequest(t), workloadSNAT, networkSNAT)
 	return c
+}
+
+// Serve says that another program masquerades the node's containers.
+func (c *Case) Serve() {
+	if c.Policy.Auto {
+		c.Policy.Served, c.Policy.Masquerade = true, false
+	}
 }
 
 // Run adds a container with this case to a node.
@@ -138,6 +148,7 @@ func (c *Case) DrawTrip(t *rapid.T, from *lab.Container) Trip {
 		own, node, second, behindSecond = from.V6(), lab.NodeV6, lab.SecondV6, lab.BehindSecondV6
 	}
 	flow := policy.Flow{Source: netip.MustParseAddr(own), Destination: to, Protocol: protocols[protocol], Port: port, Mark: marks[port], OutInterface: lab.Uplink}
+	flow.IPsec = c.IPsec && port == ipsecPort
 	if netip.MustParsePrefix(behindSecond).Contains(to) {
 		flow.OutInterface, node = lab.SecondUplink, second
 	}
@@ -261,6 +272,9 @@ func (c *Case) drawSwitches(t *rapid.T) {
 			c.Settings[key] = *flags[key]
 		}
 	}
+	if sometimes(t, "auto") {
+		c.Policy.Auto, c.Policy.Masquerade, c.Settings["masquerade"] = true, true, "auto"
+	}
 	if sometimes(t, "randomFully") {
 		c.Policy.RandomFully, c.Settings["randomFully"] = policy.RandomOff, false
 	}
@@ -284,7 +298,7 @@ func (c *Case) drawSwitches(t *rapid.T) {
 		c.Settings["yieldMark"] = c.Policy.YieldMark
 	}
 	if sometimes(t, "dropInvalid") {
-		c.Policy.DropInvalid, c.Settings["dropInvalid"] = true, true
+		c.Policy.DropInvalid, c.Settings["dropInvalid"] = false, false
 	}
 }
 

@@ -2,6 +2,7 @@ package nft
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -32,6 +33,11 @@ func (e Exprs) Uses() (chain, set string) {
 		}
 	}
 	return chain, set
+}
+
+// TranslatesNatively reports whether the rule has one of nft's own NAT statements, which iptables cannot read.
+func (e Exprs) TranslatesNatively() bool {
+	return slices.ContainsFunc(e.list(), func(x expression) bool { return x.name == "nat" || x.name == "masq" || x.name == "redir" })
 }
 
 // Meaning is the same for a rule as we wrote it and as the kernel lists it,

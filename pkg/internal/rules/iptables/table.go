@@ -18,7 +18,8 @@ import (
 type Table struct {
 	Tool *xtables.Tool
 	// Conn is for looking into iptables-nft's tables.
-	Conn *nfnetlink.Conn
+	Conn     *nfnetlink.Conn
+	ReadOnly bool
 }
 
 // Add implements backend.Table with a single restore. It deletes nothing,

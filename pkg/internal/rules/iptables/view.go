@@ -1,6 +1,7 @@
 package iptables
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -29,6 +30,9 @@ type view struct {
 // Read implements backend.Table.
 func (t Table) Read() (backend.View, error) {
 	dump, err := t.Tool.Save()
+	if errors.Is(err, xtables.ErrIncompatible) && !t.ReadOnly && t.removeReloaded() {
+		dump, err = t.Tool.Save()
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -149,7 +149,7 @@ func (t xTable) Read() (backend.View, error) {
 	if err != nil {
 		return nil, err
 	}
-	return iptables.Table{Tool: tool, Conn: &t.kernel.conn}.Read()
+	return iptables.Table{Tool: tool, Conn: &t.kernel.conn, ReadOnly: t.kernel.access.ReadOnly}.Read()
 }
 
 func (t xTable) Present() (bool, error) {

@@ -105,6 +105,9 @@ func (t *Tool) Restore(script []byte) (string, error) {
 	return run(runLimit, append(slices.Clip(t.NodeLock), locks.file, locks.socket), script, t.Path+"-restore", "--noflush")
 }
 
+// ErrIncompatible is Save's error for a nat table with native rules in it.
+var ErrIncompatible = errors.New("cannot read the nat table, which holds rules of a newer program")
+
 // Save returns the nat, mangle and filter tables. It reads once between two restores.
 func (t *Tool) Save() (*Dump, error) {
 	if t.saved != nil {
@@ -116,7 +119,7 @@ func (t *Tool) Save() (*Dump, error) {
 		return nil, err
 	}
 	if strings.Contains(text, "# Table `nat' is incompatible") {
-		return nil, fmt.Errorf(`%s-save cannot read the nat table, which holds rules of a newer program; keep those in a table of their own, or set "backend": "nftables"`, t.Path)
+		return nil, fmt.Errorf(`%s-save %w; keep those in a table of their own, or set "backend": "nftables"`, t.Path, ErrIncompatible)
 	}
 	t.saved = ParseDump(text)
 	return t.saved, nil

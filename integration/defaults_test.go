@@ -1,0 +1,113 @@
+package integration_test
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"time"
+
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+
+	"ip-masq/integration/lab"
+)
+
+var _ = onEachBackend("By default", func(backend lab.Backend) {
+	mains := []TableEntry{Entry("on a bridge", lab.Bridge("cni0", subnetV4, subnetV6)), Entry("on ptp", lab.PTP(subnetV4, subnetV6))}
+
+	DescribeTable("a client that closes after conntrack has forgotten its connection shows its address only to exempt ranges", func(main lab.Config) {
+		node := newNode(backend)
+		web := must(node.RunContainer("web", lab.NewNetwork("pods", main, backend.Plugin(exempting))))
+		destinations := []string{elsewhereV4, elsewhereV6, exemptV4, exemptV6}
+		counters := ""
+		for _, to := range destinations {
+			family, own := "ip", web.V4()
+			if netip.MustParseAddr(to).Is6() {
+				family, own = "ip6", web.V6()
+			}
+			counters += fmt.Sprintf("%s saddr %s %[1]s daddr %[3]s tcp flags & fin != 0 counter comment \"%[3]s\"; ", family, own, to)
+		}
+		Expect(node.Outside.NFT("table inet count { chain c { type filter hook prerouting priority -400; " + counters + "}; }")).To(Succeed())
+		Expect(node.Sh("sysctl -qw net.netfilter.nf_conntrack_tcp_timeout_close_wait=1")).To(Succeed())
+		var listener net.Listener
+		Expect(node.Outside.Do(func() (err error) {
+			listener, err = net.Listen("tcp", ":444")
+			return err
+		})).To(Succeed())
+		DeferCleanup(listener.Close)
+
+		var clients []net.Conn
+		for _, to := range destinations {
+			Expect(web.Do(func() error {
+				client, err := net.DialTimeout("tcp", net.JoinHostPort(to, "444"), 10*time.Second)
+				clients = append(clients, client)
+				return err
+			})).To(Succeed())
+			Expect(must(listener.Accept()).Close()).To(Succeed())
+		}
+		Eventually(node.Run).WithArguments("conntrack", "-L", "-p", "tcp").ShouldNot(ContainSubstring("dport=444"))
+		for _, client := range clients {
+			Expect(client.Close()).To(Succeed())
+		}
+		none := func(to string) OmegaMatcher { return ContainSubstring(`packets 0 bytes 0 comment "` + to + `"`) }
+		// The exempt ones were sent last.
+		Eventually(listRules).WithArguments(node.Outside).ShouldNot(Or(none(exemptV4), none(exemptV6)))
+		Expect(listRules(node.Outside)).To(And(none(elsewhereV4), none(elsewhereV6)))
+	}, mains)
+
+	DescribeTable("an snat destination wins from strictly inside an exemption", func(main lab.Config) {
+		node := newNode(backend)
+		web := must(node.NewContainer("web")).Arg("K8S_POD_NAMESPACE", "billing")
+		Expect(web.Add(lab.NewNetwork("pods", main, backend.Plugin(`{"nonMasqueradeCIDRs": ["rfc1918", "fd00::/8"],
+			"snat": [{"to": "192.0.2.9", "destinations": ["192.168.50.9", "10.0.0.0/8", "192.168.60.9"]}, {"to": "2001:db8:1::9", "destinations": ["fd00:50::9"], "protocol": "udp"}],
+			"workloads": [{"match": {"K8S_POD_NAMESPACE": "billing"}, "nonMasqueradeCIDRs": ["192.168.60.0/24"]}]}`)))).To(Succeed())
+		expectSources(web, map[string]string{
+			"192.168.50.9": lab.SpareV4, "192.168.50.10": podV4,
+			// As wide as the exemption, and inside a higher layer's.
+			"10.9.9.9": podV4, "192.168.60.9": podV4,
+		})
+		Expect(web.SeenAs(lab.Flow{Protocol: lab.UDP, To: "fd00:50::9"})).To(Equal(lab.SpareV6))
+		Expect(web.SeenBy("fd00:50::9")).To(Equal(podV6))
+	}, mains)
+
+	It("the watcher repairs a flush of the nat table long before its next round", func() {
+		node := newNode(backend)
+		web := must(node.RunContainer("web", pods(backend, lab.Config{"resyncInterval": "1h"}.With(exempting).JSON())))
+		startWatching(node)
+		for _, flush := range []string{"iptables -w -t nat -F; ip6tables -w -t nat -F", "iptables -w -t nat -F CNI-IPMASQ-LATE; ip6tables -w -t nat -F POSTROUTING"} {
+			if backend == lab.Nftables {
+				flush = "nft flush table inet cni_ip_masq"
+			}
+			Expect(node.Sh(flush)).To(Succeed())
+			Eventually(web.SeenBy).WithArguments(elsewhereV4).Should(Equal(lab.NodeV4))
+			Eventually(web.SeenBy).WithArguments(elsewhereV6).Should(Equal(lab.NodeV6))
+			expectExempting(web)
+		}
+	})
+})
+
+var _ = onEachBackend("Behind a user-space network stack", func(backend lab.Backend) {
+	// The node stands for rootless podman's namespace, and another node for the machine that runs slirp4netns.
+	It("an exempt range can be reached", func() {
+		node, machine := newNode(backend), newNode(backend)
+		Expect(node.Sh("ip link del " + lab.Uplink + "; ip link del " + lab.SecondUplink)).To(Succeed())
+		holder := must(node.Start(lab.Command{Args: []string{"sh", "-c", "echo up; exec sleep 600"}}))
+		Eventually(holder.Output).Should(ContainSubstring("up"))
+		must(machine.Start(lab.Command{Args: []string{"slirp4netns", "--configure", "--disable-host-loopback", "--disable-dns",
+			"--netns-type=path", fmt.Sprintf("/proc/%d/ns/net", holder.Pid()), "tap0"}}))
+		Eventually(node.Run).WithArguments("ip", "route").Should(ContainSubstring("default"))
+
+		network := lab.NewNetwork("pods", lab.Bridge("cni0", subnetV4), backend.Plugin(`{"nonMasqueradeCIDRs": ["10.240.0.0/16", "10.245.0.0/16"]}`))
+		web, db := must(node.RunContainer("web", network)), must(node.RunContainer("db", otherPods(backend, `{}`)))
+		expectSources(web, map[string]string{exemptV4: lab.NodeV4, elsewhereV4: lab.NodeV4})
+		Expect(web.SeenBy(db.V4())).To(Equal(podV4), "an exemption still holds inside the namespace")
+		Expect(web.Check(network)).To(Succeed())
+	})
+
+	It("a VPN's tap beside an uplink is not taken for one", func() {
+		node := newNode(backend)
+		Expect(node.Sh("ip tuntap add tap0 mode tap; ip link set tap0 up; ip route add 10.8.0.0/16 via 10.8.0.1 dev tap0 onlink")).To(Succeed())
+		must(node.RunContainer("web", pods(backend, `{"nonMasqueradeCIDRs": ["10.8.0.0/16"]}`)))
+		Expect(node.Tool("explain", "web", "10.8.0.9").Stdout).To(ContainSubstring("nonMasqueradeCIDRs has 10.8.0.0/16"))
+	})
+})
