@@ -25,8 +25,7 @@ type setup struct {
 	// wrapped has the wrapper in place of our entry. Without comments, iptables
 	// then refuses them, so that portmap's rules have none either.
 	wrapped bool
-	// beforePortmap puts our entry ahead of portmap's. ip6tables-legacy 1.8.9 needs
-	// that: its -C mistakes a returning ID's old rule for the new, and portmap adds none.
+	// beforePortmap puts our entry ahead of portmap's.
 	beforePortmap bool
 	noCensus      bool
 }

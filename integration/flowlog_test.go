@@ -253,6 +253,6 @@ var _ = It("The flow log is kept by the agent, from a node's first container on"
 		site.Binary, "agent", "--policy-from", site.Dir + "/configmap", "--conflist", site.conflist, "--bin-dir", site.binDir,
 	}}))
 	Eventually(agent.Output).Should(ContainSubstring("keeping the flow log"))
-	source := openFlow(must(site.RunContainer("web", site.network())), lab.Flow{To: elsewhereV4})
+	source := openFlow(must(site.RunContainer("web", site.firstNetwork())), lab.Flow{To: elsewhereV4})
 	Eventually(site.ReadFile).WithArguments(flowLog).Should(ContainSubstring(source))
 })

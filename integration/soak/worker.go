@@ -90,9 +90,7 @@ func (wk *worker) add(s *slot, kill bool) error {
 		}
 	}
 	p := policies[wk.random.IntN(len(policies))]
-	// ip6tables-legacy 1.8.9 mistakes a returning ID's old rule for the new one, so
-	// portmap adds none unless the sweep has come first.
-	portmapFirst := wk.random.IntN(2) == 0 && wk.backend.Iptables != lab.IptablesLegacy
+	portmapFirst := wk.random.IntN(2) == 0
 	var done bool
 	var err error
 	undisturbed := wk.undisturbed(func() {

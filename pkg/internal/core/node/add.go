@@ -177,7 +177,7 @@ func (a *addition) run(s *session.Session) (err error) {
 		s.State.NetNS = r.NetNS
 	}
 	gap.NoteAdded(s.State, r, running || a.request.Adopt)
-	a.warnAboutPolicy(s.State)
+	a.warnAboutPolicy(s)
 	a.log.Info("added", "addresses", r.Addrs(), "backend", r.Backend, "backendReason", reason, "comments", !r.Untagged(), "revision", r.Revision)
 	a.lookAfterOthers(s)
 	return nil
@@ -290,15 +290,15 @@ func (a *addition) undo(s *session.Session, cause error) {
 }
 
 // warnAboutPolicy logs what is amiss with a revision that is in use all the same.
-func (a *addition) warnAboutPolicy(state *records.State) {
+func (a *addition) warnAboutPolicy(s *session.Session) {
 	if len(a.record.Addresses) == 0 {
 		a.log.Warn("prevResult gives this interface no address, so the container has no policy; list ip-masq after the plugin that gives it one")
 	}
-	if a.revision.Settings.NamesCluster && a.record.Container.IsPod() && a.record.Container.Ranges == nil {
+	if pods.NeedsRanges(s.Host.Revisions, a.revision.Settings, a.record.Container) && a.record.Container.IsPod() && a.record.Container.Ranges == nil {
 		a.log.Warn(pods.NoRanges)
 	}
 	if a.revision.Fault != nil {
-		state.PolicyErrors++
+		s.State.PolicyErrors++
 		a.log.Error("a policy file is bad, so the last good policy stays in force", "error", a.revision.Fault)
 	}
 	if a.revision.Fresh {
