@@ -98,6 +98,8 @@ var _ = onEachBackend("install on a node that has tracked no connection", func(b
 	It("keeps one that opens after the sockets were listed", func() {
 		stock := networkBeforeInstall(`{}`)
 		site := newInstallSite(backend, "10-pods.conflist", stock.JSON())
+		// With no test packet to send, the adoption is the first to wait for the lock.
+		Expect(site.WriteFile(lab.PolicyDir+"/always.yaml", "masquerade: true")).To(Succeed())
 		site.mustRun("install")
 		web := must(site.RunContainer("web", stock))
 		holder := holdLock(site.Node, lab.DataDir+"/lock")
@@ -137,6 +139,16 @@ var _ = Describe("install and open connections", Label(lab.Nftables.Name), func(
 		site.mustRun("install")
 		expectOpen()
 		Expect(web.SeenBy(elsewhereV6)).To(Equal(lab.SpareV6))
+	})
+
+	It("leaves a masquerader the connections whose entries it has lost", func() {
+		Expect(site.Sh("iptables -t nat -A POSTROUTING -s " + subnetV4 + " -j MASQUERADE")).To(Succeed())
+		datagrams := must(web.Dial(lab.Flow{Protocol: lab.UDP, To: elsewhereV4}))
+		DeferCleanup(datagrams.Close)
+		before := must(datagrams.Ask())
+		Expect(site.Sh("conntrack -F")).To(Succeed())
+		site.mustRun("install")
+		Expect(datagrams.Ask()).To(Equal(before))
 	})
 
 	It("keeps an idle one that is older than the node's tracking", func() {

@@ -138,7 +138,7 @@ var _ = Describe("the agent's copy of a conflist", Label(lab.Nftables.Name), fun
 		Expect(site.Tool("install", "--all", "--bin-dir", site.binDir).Stdout).To(HaveSuffix("Nothing to change.\n"))
 		Expect(site.Tool("validate", "--strict").Err()).To(Succeed())
 		Expect(site.Tool("validate", "--strict", site.conflist).Err()).To(Succeed())
-		Expect(site.Tool("doctor").Stdout).To(And(ContainSubstring("lacks the entry"), Not(MatchRegexp(`(warning|fault) +install`))))
+		Expect(site.Tool("doctor").Stdout).To(And(ContainSubstring("lacks the entry"), Not(ContainSubstring("10-pods"))))
 		Expect(web.Del(site.firstNetwork())).To(Succeed())
 
 		Expect(uninstall()).To(MatchRegexp(`(?s)Removing the copy .*Removing ` + site.plugin()))

@@ -96,7 +96,7 @@ var _ = Describe("install on a node with several networks", Label(lab.Nftables.N
 			expectExemptingV4(c)
 		}
 		Expect(strings.Count(site.conflists(), `"ip-masq"`)).To(Equal(3))
-		Expect(site.inUsualFolders("install", "--all").Stdout).To(Equal("Nothing to change.\n"))
+		Expect(site.inUsualFolders("install", "--all").Stdout).To(HaveSuffix("Nothing to change.\n"))
 
 		Expect(site.inUsualFolders("uninstall", "--all").Err()).To(Succeed())
 		Expect(site.conflists()).To(Equal(before))
@@ -223,7 +223,7 @@ var _ = Describe("install on a node with several networks", Label(lab.Nftables.N
 			Expect(site.Records()).To(HaveLen(1))
 			Expect(site.Tool("validate", confDir+multusFile).Err()).To(Succeed())
 			check()
-			Expect(site.inUsualFolders(append([]string{"install"}, args...)...).Stdout).To(Equal("Nothing to change.\n"))
+			Expect(site.inUsualFolders(append([]string{"install"}, args...)...).Stdout).To(HaveSuffix("Nothing to change.\n"))
 			Expect(site.inUsualFolders(append([]string{"uninstall"}, args...)...).Err()).To(Succeed())
 			Expect(site.conflists()).To(Equal(before))
 			Expect(site.Leftovers()).To(BeEmpty())

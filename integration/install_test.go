@@ -47,10 +47,10 @@ func (s installSite) network() lab.Network {
 
 func (s installSite) plugin() string { return filepath.Join(s.binDir, "ip-masq") }
 
-// state returns everything that install may change.
+// state returns everything that install may change, but for the note in the lock.
 func (s installSite) state() string {
 	GinkgoHelper()
-	const script = `find /etc/cni /var/lib/cni "$0/new" -type f -printf '%p %i %m %T@\n' 2>&1 | sort`
+	const script = `find /etc/cni /var/lib/cni "$0/new" -type f ! -name lock -printf '%p %i %m %T@\n' 2>&1 | sort`
 	return must(s.Run("sh", "-c", script, s.Dir)) + must(s.Rules())
 }
 
@@ -76,7 +76,7 @@ var _ = onEachBackend("install", func(backend lab.Backend) {
 		expectExempting(newer)
 
 		state := site.state()
-		Expect(site.mustRun("install")).To(Equal("Nothing to change.\n"))
+		Expect(site.mustRun("install")).To(HaveSuffix("Nothing to change.\n"))
 		Expect(site.state()).To(Equal(state))
 
 		Expect(site.mustRun("uninstall")).To(ContainSubstring("Keeping " + site.plugin()))
@@ -123,7 +123,7 @@ var _ = Describe("install", Label(lab.Legacy.Name), func() {
 		site.mustRun("install")
 		expectExempting(web)
 		expectExempting(db)
-		Expect(site.mustRun("install")).To(Equal("Nothing to change.\n"))
+		Expect(site.mustRun("install")).To(HaveSuffix("Nothing to change.\n"))
 	})
 })
 
@@ -286,7 +286,7 @@ var _ = Describe("install into a lone plugin's .conf", Label(lab.Nftables.Name),
 
 	It("makes a list of it, and uninstall brings the same file back", func() {
 		site.mustRun("install")
-		Expect(site.mustRun("install")).To(Equal("Nothing to change.\n"))
+		Expect(site.mustRun("install")).To(HaveSuffix("Nothing to change.\n"))
 		Expect(loadable()).To(ConsistOf(list))
 		expectExempting(must(site.RunContainer("web", must(lab.ParseNetwork([]byte(must(site.ReadFile(list))))))))
 

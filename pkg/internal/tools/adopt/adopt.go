@@ -22,6 +22,8 @@ type Network struct {
 	// Results is libcni's cache.
 	Results string
 	Warn    func(text string)
+	// Served is AskServed's answer, by which Affected judges.
+	Served bool
 }
 
 // Adopt gives each container the policy. One that fails does not stop the others.

@@ -29,6 +29,7 @@ func (n Network) Affected(containers []Container, untracked []conntrack.Flow, st
 		if r.Container, err = call.Container(c.cniArgs); err != nil {
 			r.Container = namesOnly(c.cniArgs)
 		}
+		r.Container.Served = n.Served
 		r.Container, err = pods.Describe(store, settings, r.Container)
 		if err = cmp.Or(err, pods.RequireRanges(store, settings, r.Container)); err != nil {
 			unknown, unjudged = err, append(unjudged, c)

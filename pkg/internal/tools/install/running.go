@@ -4,11 +4,13 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"slices"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/store/facts"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/tools/adopt"
 )
@@ -26,10 +28,42 @@ func (in Installer) adoptRunning(j join, settings *config.Settings, tracked func
 	}
 	unknown := in.reportNameless(unadopted.Nameless)
 	if len(unadopted.Containers) == 0 {
-		return unknown
+		// The agent installs after each container's start, and its watcher asks by itself.
+		if in.Watched && j.Entry().Exists() {
+			return unknown
+		}
+		return errors.Join(in.askServed(&running, nil, settings), unknown)
 	}
+	// Before the test packet, for which the kernel tracks a moment.
 	keeper := adopt.Keeper{Network: running, Tracked: tracked()}
+	if err := in.askServed(&keeper.Network, unadopted.Containers, settings); err != nil {
+		return errors.Join(err, unknown)
+	}
+	keeper.Masqueraded = j.network.node.Host().Facts.Network(j.Name()).Answer == facts.Masqueraded
 	return errors.Join(in.adopt(j.network, keeper, unadopted.Containers, settings), unknown)
+}
+
+// askServed says which case of masquerade: auto holds, and notes it in n.
+func (in Installer) askServed(n *adopt.Network, containers []adopt.Container, settings *config.Settings) error {
+	if !settings.Auto() {
+		return nil
+	}
+	unknown := fmt.Sprintf("whether another program masquerades the network %q", n.List.Name())
+	if in.DryRun && os.Geteuid() != 0 {
+		in.Report.Warn("Only root can tell " + unknown + ".")
+		return nil
+	}
+	status, err := n.AskServed(containers, settings, in.DryRun)
+	switch {
+	case err == nil:
+		in.Report.Note("The " + status.Describe(n.List.Name()) + ".")
+	case in.DryRun:
+		in.Report.Warn(fmt.Sprintf("Cannot tell %s: %v", unknown, err))
+	default:
+		return fmt.Errorf("asking %s: %w", unknown, err)
+	}
+	n.Served = status.Served
+	return nil
 }
 
 // adopt keeps the containers' open connections, and tells of those whose like get another source.

@@ -175,6 +175,7 @@ func (in Installer) checkWayOut(n network) error {
 		return err
 	}
 	var stranded []string
+	var example *records.Record
 	for _, r := range known.Live {
 		if r.Network != n.list.Name() || r.Wrapped {
 			continue
@@ -191,9 +192,10 @@ func (in Installer) checkWayOut(n network) error {
 		}
 		if !startedWith.Main().Masquerades() && startedWith.Main().NoEffect() == "" {
 			stranded = append(stranded, names.ShortID(r.ContainerID))
+			example = r
 		}
 	}
-	if len(stranded) == 0 {
+	if len(stranded) == 0 || n.isServed(example) {
 		return nil
 	}
 	loss := fmt.Sprintf("%s (%s) would lose their way out: no other plugin masquerades them",
@@ -203,6 +205,16 @@ func (in Installer) checkWayOut(n network) error {
 		return nil
 	}
 	return fmt.Errorf("%s. Stop them first, or add --force if something else on this node does", loss)
+}
+
+// isServed asks under the policy of one of the network's containers, and stores nothing.
+func (n network) isServed(r *records.Record) bool {
+	rev, err := n.policies.Of(r)
+	if err != nil {
+		return false
+	}
+	status, err := adopt.Network{List: n.list, Node: n.node}.AskServed(nil, rev.Settings, true)
+	return err == nil && status.Served
 }
 
 func firstFew(names []string) string {
