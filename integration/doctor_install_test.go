@@ -101,7 +101,7 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 			}
 		}
 
-		It("D1, D9: finds that cni_path is not set, and then gives advice that needs no conflist", func() {
+		It("D1, D9: finds that cni_path is not set, and is content once it is", func() {
 			installWrapper()
 			c.find("warning", "install", "no running allocation has come through it")
 			c.admit()
@@ -110,10 +110,7 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 			restartAgent(found)
 			expectExempting(c.web)
 
-			older := complaints(c.Node)
-			Expect(older).To(HaveEach(And(beFinding("warning", "masqueraders", "older than the wrapper"),
-				HaveField("Remedy", HavePrefix("# nomad alloc stop ")), Not(HaveField("Message", ContainSubstring(`"ipMasq"`))))))
-			c.paste(older[0], "")
+			Expect(complaints(c.Node)).To(BeEmpty(), "the older allocations' ipMasq does no harm")
 			for _, running := range []*lab.Container{c.web, c.db} {
 				Expect(running.Del(nomad)).To(Succeed())
 				Expect(running.Kill()).To(Succeed())
