@@ -131,13 +131,13 @@ var _ = inEachMode("The rules", func(backend lab.Backend) {
 		rules := must(node.Rules())
 		Expect(rules).To(ContainSubstring("10.240.0.0/16"))
 		if backend.NoComments {
-			Expect(rules).NotTo(ContainSubstring("comment"))
+			Expect(node.Run("sh", "-c", "iptables-save; ip6tables-save")).To(And(ContainSubstring("10.240.0.0/16"), Not(ContainSubstring("comment"))))
 			Expect(node.ReadFile(lab.DataDir + "/mapping.json")).To(ContainSubstring(id))
 			return
 		}
 		Expect(rules).To(MatchRegexp(`10\.244\.1\.2\b.*comment.*` + id))
 		if backend == lab.Nftables {
-			Expect(rules).NotTo(MatchRegexp(`invalid|unknown|@[nt]h,|\bxt `), "nft cannot put a rule into words")
+			Expect(rules).NotTo(MatchRegexp(`\[invalid|unknown|@[nt]h,|\bxt `), "nft cannot put a rule into words")
 		}
 	})
 })

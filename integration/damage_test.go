@@ -68,16 +68,13 @@ var _ = Describe("N14: damage that leaves our rules in the kernel", func() {
 		Entry("policy drop on a NAT chain of ours", lab.Nftables, inOurTable("add chain T early { policy drop; }"), "policy"),
 	)
 
-	It("is only reported if it is a dormant ip filter, which may hold a whole firewall", Label("iptables-nft"), needsRealIptables, func() {
+	It("does not wake a dormant ip filter, which may hold a whole firewall", Label("iptables-nft"), needsRealIptables, func() {
 		node, network := newNode(lab.NFT), pods(lab.NFT, settings)
 		web := must(node.RunContainer("web", network))
 		Expect(node.Sh(`nft 'add table ip filter { flags dormant; }'; iptables -P FORWARD DROP`)).To(Succeed())
 		byADD(node, network)
-		Expect(node.Tool("sync").Err()).To(MatchError(And(ContainSubstring("nft add table ip filter"), Not(ContainSubstring("Repaired")))))
+		Expect(node.Tool("sync").Err()).To(Succeed())
 		expectExempting(web)
-		Expect(web.Check(network)).To(MatchError(ContainSubstring("nft add table ip filter")))
-
-		Expect(node.Sh("iptables -P FORWARD ACCEPT; nft add table ip filter")).To(Succeed())
 		Expect(web.Check(network)).To(Succeed())
 		Expect(firstRawPacket(web, node.Outside, "ip4:tcp", elsewhereV4, exemptV4).to).To(Equal(exemptV4))
 	})

@@ -39,13 +39,12 @@ var _ = onEachBackend("doctor", func(backend lab.Backend) {
 		Expect(c.Tool("sync").Err()).To(Succeed())
 	}
 
-	DescribeTable("names a masquerader that our exemptions beat", func(author, rules string) {
+	DescribeTable("names a masquerader that our exemptions beat, and advises nothing", func(author, rules string) {
 		addRules(rules)
 		Expect(c.web.SeenBy(exemptV4)).To(Equal(podV4))
-		found := c.find("warning", "masqueraders", author+" (")
+		found := c.find("ok", "masqueraders", author+" (")
 		Expect(found.Message).To(ContainSubstring("our exemptions win"))
-		Expect(found.Remedy).To(Or(HaveSuffix("-j MASQUERADE"), HavePrefix("nft 'delete rule")), "it deletes no jump")
-		c.paste(found, "")
+		Expect(found.Remedy).To(BeEmpty())
 		c.expectContent()
 		expectExempting(c.web)
 	},
@@ -114,23 +113,32 @@ var _ = onEachBackend("doctor", func(backend lab.Backend) {
 })
 
 var _ = onBackends([]lab.Backend{lab.NFT, lab.Legacy}, "doctor", func(backend lab.Backend) {
-	network := clinicNetwork(backend, exempting)
+	// On iptables-nft the nftables table binds the exemptions, so only a fixed address can lose.
+	const partner = "198.18.0.9"
+	network := clinicNetwork(backend, lab.Config{"snat": lab.Config{"to": lab.SpareV4, "destinations": partner}}.With(exempting).JSON())
+	expectLoss := func(c *clinic) {
+		GinkgoHelper()
+		Expect(c.web.SeenBy(partner)).To(Equal(lab.NodeV4))
+		Expect(c.web.SeenBy(exemptV4)).To(Equal(map[lab.Backend]string{lab.NFT: podV4, lab.Legacy: lab.NodeV4}[backend]))
+	}
 	inOtherVariant := map[lab.Backend]string{lab.NFT: "iptables-legacy", lab.Legacy: "iptables-nft"}[backend] + " -t nat -A POSTROUTING -o eth0 -j MASQUERADE"
 
 	It("finds a rule that was put ahead of our jump", func() {
 		c := newClinic(backend, network)
 		c.sh("iptables -t nat -I POSTROUTING -o eth0 -j MASQUERADE")
-		Expect(c.web.SeenBy(exemptV4)).To(Equal(lab.NodeV4))
+		expectLoss(c)
 		c.paste(c.find("fault", "masqueraders", "ahead of our jump"), "")
-		Expect(complaints(c.Node)).To(ConsistOf(HaveField("Message", ContainSubstring("our exemptions win"))))
+		c.expectContent()
+		Expect(c.web.SeenBy(partner)).To(Equal(lab.SpareV4))
 		expectExempting(c.web)
 	})
 
 	It("finds a masquerader in the other variant's table", needsRealIptables, func() {
 		c := newClinic(backend, network)
 		c.sh(inOtherVariant)
-		Expect(c.web.SeenBy(exemptV4)).To(Equal(lab.NodeV4))
+		expectLoss(c)
 		c.cure("fault", "masqueraders", "is in another NAT table")
+		Expect(c.web.SeenBy(partner)).To(Equal(lab.SpareV4))
 		expectExempting(c.web)
 	})
 
@@ -209,7 +217,7 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 
 	DescribeTable("keeps a masquerader that others rely on", func(use func(*clinic)) {
 		c := newClinic(lab.Nftables, network, "iptables -t nat -A POSTROUTING -o eth0 -j MASQUERADE")
-		c.find("warning", "masqueraders", "If nothing else relies on it")
+		c.find("ok", "masqueraders", "takes the flows that no setting names")
 		use(c)
 		c.expectContent()
 		c.find("ok", "masqueraders", "other connections rely on it")
@@ -221,23 +229,22 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		Entry("the node itself", func(c *clinic) { Expect(c.SeenAs(lab.Flow{From: gatewayV4, To: elsewhereV4})).To(Equal(lab.NodeV4)) }),
 	)
 
-	DescribeTable("names bridge's ipMasq, and leaves running containers their rules", func(rulesIn string) {
+	DescribeTable("names bridge's ipMasq, which does no harm", func(rulesIn string) {
 		c := newClinic(lab.Nftables, publishing(lab.Nftables, rulesIn, exempting))
-		found := complaints(c.Node)
-		Expect(found).To(HaveEach(beFinding("warning", "masqueraders", "bridge's ipMasq (")))
-		c.paste(found[0], network.JSON())
+		c.find("ok", "masqueraders", "bridge's ipMasq (")
 		c.expectContent()
 		expectExempting(c.web)
 		Expect(c.web.Del(c.network)).To(Succeed())
 	}, Entry(nil, "iptables"), Entry(nil, "nftables"))
 
 	DescribeTable("names the source of a conflist that a program rewrites", func(path, source string) {
-		c := newClinic(lab.Nftables, publishing(lab.Nftables, "nftables", exempting))
+		settings := lab.Config{"masqueradeAll": true}.With(exempting).JSON()
+		c := newClinic(lab.Nftables, publishing(lab.Nftables, "nftables", settings))
 		Expect(c.EmptyFolders("/var/lib/rancher")).To(Succeed())
 		c.sh("rm '" + clinicConflist + "'")
-		text := lab.NewNetwork("pods", lab.Config{"type": "flannel"}, lab.Nftables.Plugin(exempting)).JSON()
+		text := lab.NewNetwork("pods", lab.Config{"type": "flannel"}, lab.Nftables.Plugin(settings)).JSON()
 		c.write(path, text)
-		found := c.find("warning", "masqueraders", "in flannel's delegate")
+		found := c.find("warning", "policy", "masqueradeAll")
 		Expect(found.Remedy).To(ContainSubstring(source))
 		c.paste(found, "")
 		Expect(c.ReadFile(path)).To(Equal(text))
@@ -246,11 +253,12 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		Entry("k3s's", "/var/lib/rancher/k3s/agent/etc/cni/net.d/10-flannel.conflist", "--flannel-cni-conf"),
 	)
 
-	It("finds the destinations of an ACCEPT for IPsec policies", func() {
+	It("has no finding for an ACCEPT of what IPsec covers, which keeps its source", func() {
 		c := newClinic(lab.Nftables, network, `
 			ip xfrm policy add src 10.244.0.0/16 dst 10.77.0.0/16 dir out tmpl src 192.0.2.1 dst 192.0.2.254 proto esp mode tunnel
 			iptables -t nat -A POSTROUTING -m policy --dir out --pol ipsec -j ACCEPT`)
-		c.cure("warning", "accept", "spares 10.77.0.0/16 from NAT")
+		c.expectContent()
+		Expect(c.Tool("explain", "web", "10.77.0.9").Stdout).To(And(ContainSubstring("keep"), ContainSubstring("an IPsec policy of the node covers")))
 	})
 
 	It("edits the file of a network that reads no folder", func() {

@@ -21,6 +21,12 @@ func (n *Node) SaveRules(backend Backend) (restore func() error, err error) {
 	file := filepath.Join(n.Dir, "saved-rules")
 	save := fmt.Sprintf("for family in ip ip6; do ${family}tables-%s-save >%s.$family; done", backend.Iptables, file)
 	load := fmt.Sprintf("for family in ip ip6; do ${family}tables-%s-restore --wait <%s.$family; done", backend.Iptables, file)
+	if backend.Iptables == IptablesNFT {
+		// Our native tables are not in what iptables saves.
+		const ours = `nft list tables | grep ' cni_ip_masq' | while read -r table; do `
+		save += "; " + ours + `nft list $table; done >` + file + ".nft"
+		load += "; { " + ours + `echo delete $table; done; cat ` + file + ".nft; } | nft -f -"
+	}
 	if backend == Nftables {
 		save, load = "{ echo flush ruleset; nft list ruleset; } >"+file, "nft -f "+file
 	}
