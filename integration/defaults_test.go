@@ -29,6 +29,7 @@ var _ = onEachBackend("By default", func(backend lab.Backend) {
 		}
 		Expect(node.Outside.NFT("table inet count { chain c { type filter hook prerouting priority -400; " + counters + "}; }")).To(Succeed())
 		Expect(node.Sh("sysctl -qw net.netfilter.nf_conntrack_tcp_timeout_close_wait=1")).To(Succeed())
+		Expect(node.Outside.IP("addr add "+elsewhereV4+" dev lo", "addr add "+exemptV4+" dev lo", "addr add "+elsewhereV6+" dev lo nodad", "addr add "+exemptV6+" dev lo nodad")).To(Succeed())
 		var listener net.Listener
 		Expect(node.Outside.Do(func() (err error) {
 			listener, err = net.Listen("tcp", ":444")
@@ -100,6 +101,7 @@ var _ = onEachBackend("Behind a user-space network stack", func(backend lab.Back
 		network := lab.NewNetwork("pods", lab.Bridge("cni0", subnetV4), backend.Plugin(`{"nonMasqueradeCIDRs": ["10.240.0.0/16", "10.245.0.0/16"]}`))
 		web, db := must(node.RunContainer("web", network)), must(node.RunContainer("db", otherPods(backend, `{}`)))
 		expectSources(web, map[string]string{exemptV4: lab.NodeV4, elsewhereV4: lab.NodeV4})
+		Expect(db.Listen(lab.Port)).To(Succeed())
 		Expect(web.SeenBy(db.V4())).To(Equal(podV4), "an exemption still holds inside the namespace")
 		Expect(web.Check(network)).To(Succeed())
 	})

@@ -84,13 +84,13 @@ var _ = onBackends([]lab.Backend{lab.Nftables, lab.NFT}, "A rule set that nft sa
 			"snat": [{"to": "192.0.2.9", "protocol": "tcp", "ports": [22, "8000-8100"], "destinations": ["10.240.7.0/24"]}, {"to": "2001:db8:1::9", "protocol": "sctp", "ports": [9]}]}`),
 	)
 
-	It("loads while containers run, which keep their sources before a sync and after", needsRealIptables, func() {
+	It("loads while containers run, and after the next ADD they have their sources", needsRealIptables, func() {
 		node := newNode(backend)
 		network := pods(backend, exempting)
 		web := must(node.RunContainer("web", network))
 		Expect(node.Sh(save + "/run/saved; nft -f /run/saved")).To(Succeed())
-		expectExempting(web)
-		Expect(node.Tool("sync").Err()).To(Succeed())
+		Expect(web.SeenBy(elsewhereV4)).To(Equal(lab.NodeV4))
+		expectExempting(must(node.RunContainer("db", network)))
 		expectExempting(web)
 		Expect(web.Check(network)).To(Succeed())
 	})
@@ -98,10 +98,10 @@ var _ = onBackends([]lab.Backend{lab.Nftables, lab.NFT}, "A rule set that nft sa
 
 var _ = It("A file that nft saved under an earlier release is warned of, and after doctor's remedy it loads", Label("iptables-nft"), needsRealIptables, func() {
 	node := newNode(lab.NFT)
-	current := node.Binary
-	node.Binary = must(lab.ReleaseDir("0.2.0")) + "/ip-masq"
+	current := node.CNIPath[0]
+	node.CNIPath[0] = must(lab.ReleaseDir("0.2.0"))
 	web := must(node.RunContainer("web", pods(lab.NFT, richSettings)))
-	node.Binary = current
+	node.CNIPath[0] = current
 	Expect(node.Sh(`mkdir /run/etc; cp -a /etc/protocols /etc/alternatives /run/etc; mount --bind /run/etc /etc
 		nft add table inet admin; { echo flush ruleset; nft list ruleset; } >/etc/nftables.conf`)).To(Succeed())
 	Expect(node.Tool("sync").Err()).To(Succeed())

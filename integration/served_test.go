@@ -17,9 +17,11 @@ import (
 // masquerader is another program's NAT. It takes what comes from a range, but spares some destinations.
 type masquerader struct {
 	// table is "legacy", "nft" or "native".
-	table  string
-	from   [2]string
-	spared []netip.Prefix
+	table string
+	// priority is a native table's.
+	priority int
+	from     [2]string
+	spared   []netip.Prefix
 }
 
 const (
@@ -31,7 +33,7 @@ const (
 // sparingPods is of the shape that Calico's, kindnet's and flannel's have.
 func sparingPods(table string) masquerader {
 	pool := [2]string{"10.244.0.0/16", "fd00:244::/32"}
-	return masquerader{table, pool, []netip.Prefix{netip.MustParsePrefix(pool[0]), netip.MustParsePrefix(pool[1])}}
+	return masquerader{table, 110, pool, []netip.Prefix{netip.MustParsePrefix(pool[0]), netip.MustParsePrefix(pool[1])}}
 }
 
 func (m masquerader) start(node *lab.Node) error {
@@ -45,7 +47,7 @@ func (m masquerader) start(node *lab.Node) error {
 			}
 		}
 		if m.table == "native" {
-			script.WriteString("nft 'table inet other { chain nat { type nat hook postrouting priority 90; }; }'\n")
+			fmt.Fprintf(&script, "nft 'table inet other { chain nat { type nat hook postrouting priority %d; }; }'\n", m.priority)
 		} else {
 			fmt.Fprintf(&script, "%stables-%s -w -t nat -N OTHER; %[1]stables-%[2]s -w -t nat -A POSTROUTING -j OTHER\n", family, m.table)
 		}
@@ -78,6 +80,7 @@ func drawAround(t *rapid.T) netip.Addr {
 
 func drawMasquerader(t *rapid.T, table string) masquerader {
 	m := masquerader{table: table, from: rapid.SampledFrom([][2]string{{subnetV4, subnetV6}, sparingPods("").from, {"0.0.0.0/0", "::/0"}}).Draw(t, "from")}
+	m.priority = rapid.SampledFrom([]int{90, 100, 110}).Draw(t, "priority")
 	for range rapid.IntRange(0, 6).Draw(t, "spared ranges") {
 		addr := drawAround(t)
 		m.spared = append(m.spared, netip.PrefixFrom(addr, rapid.SampledFrom([]int{12, 16, addr.BitLen() - 3, addr.BitLen() - 1}).Draw(t, "bits")).Masked())
@@ -199,6 +202,7 @@ var _ = onEachBackend("Beside another masquerader", func(backend lab.Backend) {
 				Expect(source).To(Equal(podV4))
 			}
 			Eventually(web.SeenBy).WithArguments(otherPodV4).WithTimeout(20 * time.Second).Should(Equal(lab.NodeV4))
+			Eventually(web.SeenBy).WithArguments(otherPodV6).Should(Equal(lab.NodeV6))
 			asAlone(web)
 		})
 

@@ -35,9 +35,9 @@ func (e Exprs) Uses() (chain, set string) {
 	return chain, set
 }
 
-// TranslatesNatively reports whether the rule has one of nft's own NAT statements, which iptables cannot read.
-func (e Exprs) TranslatesNatively() bool {
-	return slices.ContainsFunc(e.list(), func(x expression) bool { return x.name == "nat" || x.name == "masq" || x.name == "redir" })
+// IsNative reports whether the rule has nft's own NAT or conntrack expressions, which iptables cannot read.
+func (e Exprs) IsNative() bool {
+	return slices.ContainsFunc(e.list(), func(x expression) bool { return slices.Contains([]string{"nat", "masq", "redir", "ct"}, x.name) })
 }
 
 // Meaning is the same for a rule as we wrote it and as the kernel lists it,

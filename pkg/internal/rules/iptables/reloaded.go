@@ -4,13 +4,25 @@ import (
 	"slices"
 	"strings"
 
+	"ip-masq/pkg/internal/linux/nfnetlink"
 	"ip-masq/pkg/internal/linux/nft"
+	"ip-masq/pkg/internal/rules/backend"
 )
+
+// wasReloaded reports whether nft has loaded a stamp's rules from a saved listing.
+// They may then be wrong: nft 1.0.6 lists IPv6's masquerade as nothing at all.
+func wasReloaded(conn *nfnetlink.Conn, s backend.Stamp) bool {
+	if len(s.Chains) < 2 {
+		return false
+	}
+	late, _ := InNFTables(s.RuleSet.Family, nat.String()).Rules(conn, s.Chains[1])
+	return slices.ContainsFunc(late, func(rule nft.Rule) bool { return rule.Exprs.IsNative() })
+}
 
 // removeReloaded takes our chains out of a nat table that nft has loaded from a
 // saved listing. That makes native rules of ours, and iptables then refuses the
-// whole table. It leaves them if the table would stay unreadable, since they work
-// as they are, and nothing could replace them. It reports whether it removed any.
+// whole table. It leaves them if the table would stay unreadable, since
+// nothing could replace them. It reports whether it removed any.
 func (t Table) removeReloaded() bool {
 	b := nft.Batch{Table: InNFTables(t.Tool.Family, nat.String())}
 	chains, err := b.Table.Chains(t.Conn)
@@ -27,7 +39,7 @@ func (t Table) removeReloaded() bool {
 		case isOurs(rule.Chain):
 		case isOurs(next):
 			b.DeleteRule(rule)
-		case rule.Exprs.TranslatesNatively():
+		case rule.Exprs.IsNative():
 			return false
 		}
 	}

@@ -38,7 +38,7 @@ func HoldsInNFTables(conn *nfnetlink.Conn, s backend.Stamp, chains []string) boo
 			return false
 		}
 	}
-	return !slices.ContainsFunc(chains, func(chain string) bool { return !natTable.InUse(conn, chain) })
+	return !wasReloaded(conn, s) && !slices.ContainsFunc(chains, func(chain string) bool { return !natTable.InUse(conn, chain) })
 }
 
 // byBuiltIn groups a stamp's hooks by built-in chain, so that each is listed once.
