@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os/exec"
+	"slices"
 	"strings"
 	"time"
 
@@ -90,21 +91,16 @@ func drawMasquerader(t *rapid.T, table string) masquerader {
 
 var _ = onEachBackend("Beside another masquerader", func(backend lab.Backend) {
 	DescribeTable("install with an empty policy changes no source", needsRealIptables, slow, func(table string) {
-		mains := []lab.Config{lab.Bridge("cni0", subnetV4, subnetV6), lab.PTP(subnetV4, subnetV6)}
-		cases := 0
-		rapid.Check(GinkgoTB(), func(t *rapid.T) {
-			// Each case boots a node, so only the first few run.
-			other, main := drawMasquerader(t, table), rapid.SampledFrom(mains).Draw(t, "main plugin")
-			destinations := rapid.SliceOfN(rapid.Custom(drawAround), 20, 20).Draw(t, "destinations")
-			if cases++; cases > 4 && !t.Failed() {
-				return
-			}
-			g, stock := NewWithT(t), lab.NewNetwork("pods", main)
+		for i, main := range slices.Repeat([]lab.Config{lab.Bridge("cni0", subnetV4, subnetV6), lab.PTP(subnetV4, subnetV6)}, 2) {
+			seed := 100*slices.Index(lab.Backends, backend) + 10*len(table) + i
+			other := rapid.Custom(func(t *rapid.T) masquerader { return drawMasquerader(t, table) }).Example(seed)
+			destinations := rapid.SliceOfN(rapid.Custom(drawAround), 20, 20).Example(seed)
+			stock := lab.NewNetwork("pods", main)
 			site := newInstallSite(backend, "10-pods.conflist", stock.JSON())
-			g.Expect(site.Sh("rm " + lab.PolicyDir + "/exempt.json")).To(Succeed())
-			g.Expect(other.start(site.Node)).To(Succeed())
+			Expect(site.Sh("rm " + lab.PolicyDir + "/exempt.json")).To(Succeed())
+			Expect(other.start(site.Node)).To(Succeed())
 			older, neighbour := must(site.RunContainer("older", stock)), must(site.RunContainer("neighbour", stock))
-			g.Expect(neighbour.Listen(lab.Port + 1)).To(Succeed())
+			Expect(neighbour.Listen(lab.Port + 1)).To(Succeed())
 			to := []string{neighbour.V4() + ":9001", "[" + neighbour.V6() + "]:9001"}
 			for _, addr := range destinations {
 				to = append(to, addr.String())
@@ -117,10 +113,10 @@ var _ = onEachBackend("Beside another masquerader", func(backend lab.Backend) {
 				return sources
 			}
 			before := seen(older)
-			g.Expect(site.mustRun("install")).To(ContainSubstring("is served"))
-			g.Expect(seen(older)).To(Equal(before), "%+v", other)
-			g.Expect(seen(must(site.RunContainer("newer", site.network())))).To(Equal(before), "%+v", other)
-		})
+			Expect(site.mustRun("install")).To(ContainSubstring("is served"))
+			Expect(seen(older)).To(Equal(before), "%+v", other)
+			Expect(seen(must(site.RunContainer("newer", site.network())))).To(Equal(before), "%+v", other)
+		}
 	},
 		Entry("in iptables-legacy", "legacy"), Entry("in iptables-nft", "nft"), Entry("in a native table", "native"),
 	)
