@@ -15,12 +15,15 @@ import (
 	"ip-masq/pkg/policy"
 )
 
-var otherNATTables = []string{"iptables-legacy", "iptables-nft", "nftables"}
+var (
+	otherNATTables  = []string{"iptables-legacy", "iptables-nft", "nftables"}
+	otherNATSources = []string{"192.0.2.200", "2001:db8:1::200"}
+)
 
 // otherNATScripts returns the commands that add and remove another program's
 // masquerader. It has addresses of its own, so that a listener can tell its work from ours.
 func otherNATScripts(table string, spared []netip.Prefix) (add, remove string) {
-	for _, f := range []struct{ name, to string }{{"ip", "192.0.2.200"}, {"ip6", "2001:db8:1::200"}} {
+	for _, f := range []struct{ name, to string }{{"ip", otherNATSources[0]}, {"ip6", otherNATSources[1]}} {
 		ranges := slices.DeleteFunc(slices.Clone(spared), func(p netip.Prefix) bool { return p.Addr().Is6() != (f.name == "ip6") })
 		if table == "nftables" {
 			rules := ""
@@ -71,6 +74,11 @@ var _ = onEachBackend("An upgrade with a random policy", func(backend lab.Backen
 			upgrade := useReleased(node)
 			g.Expect(node.Sh("rm -rf " + lab.DataDir)).To(Succeed())
 			c, table := generate.Draw(t), rapid.SampledFrom(otherNATTables).Draw(t, "the masquerader's table")
+			// The earlier release knows neither of these.
+			delete(c.Settings, "guardAddresses")
+			if c.Policy.Auto {
+				c.Settings["masquerade"], c.Policy.Auto, c.Policy.Masquerade = true, false, true
+			}
 			add, remove := otherNATScripts(table, c.DrawRanges(t))
 			g.Expect(node.Sh(add)).To(Succeed())
 			web, network, err := c.Run(node, backend, "web")
@@ -94,6 +102,11 @@ var _ = onEachBackend("An upgrade with a random policy", func(backend lab.Backen
 					if snatInsideExemption(c.Policy, netip.MustParseAddrPort(trip.Flow.To).Addr()) {
 						allowed = append(allowed, trip.Source)
 					}
+					// On iptables-nft, 0.2.0's exemptions could lose to a rule in another table.
+					lostToOther := backend == lab.NFT && table != backend.Name && slices.Contains(otherNATSources, before[i])
+					if lostToOther && trip.Decision.Verdict == policy.Keep {
+						allowed = append(allowed, trip.Source)
+					}
 					g.Expect(web.SeenAs(trip.Flow)).To(BeElementOf(allowed), "after %s, %+v with %s beside\n%s", when, trip, c, add)
 				}
 			}
@@ -111,7 +124,7 @@ var _ = onEachBackend("An upgrade with a random policy", func(backend lab.Backen
 			}
 		})
 		Expect(tables).To(HaveLen(len(otherNATTables)))
-		Expect(sources).To(And(HaveKey("192.0.2.200"), HaveKey(lab.NodeV4), HaveKey(HavePrefix("10.244.1."))))
+		Expect(sources).To(And(HaveKey(otherNATSources[0]), HaveKey(lab.NodeV4), HaveKey(HavePrefix("10.244.1."))))
 		Expect(node.Leftovers()).To(BeEmpty())
 	})
 })

@@ -73,9 +73,13 @@ var _ = Describe("Debian's kernel", Label("guest"), Ordered, ContinueOnFailure, 
 	)
 	BeforeAll(func() {
 		modules := slices.Concat(nftModules, strings.Fields(`iptable_mangle ip6table_mangle xt_policy nft_objref ip_vs ip_vs_rr
+			nft_meta_bridge nft_numgen xt_statistic
 			xfrm_user esp4 esp6 gcm ghash-generic ctr seqiv drbg sha512_generic hmac`))
 		outside = harness.NewOutside()
-		guest = outside.NewGuest("guest", harness.GuestSpec{Modules: modules, Iptables: "nft", Programs: []string{"ipvsadm"}})
+		guest = outside.NewGuest("guest", harness.GuestSpec{
+			Modules: modules, Iptables: "nft", Programs: []string{"ipvsadm"}, Files: []string{"go.mod", "bin/integration.test"},
+		})
+		guest.Sh(`cd /checkout/bin; ln -s /opt/cni/bin/ip-masq .; ln -s /opt/cni/bin plugins`)
 		guest.Sh(`modprobe -a esp4 esp6 gcm ghash-generic ctr seqiv drbg sha512_generic hmac ip_vs ip_vs_rr`)
 		guest.Sh(makePeer)
 		for i, f := range peerFamilies {
@@ -148,6 +152,11 @@ var _ = Describe("Debian's kernel", Label("guest"), Ordered, ContinueOnFailure, 
 			for _, f := range peerFamilies {
 				Expect(onTheWire(web, f.inTunnel)).To(Equal(f.node + " in clear"))
 			}
+		})
+
+		It("sends packets as policy.Decide says, for random policies under an IPsec policy", func() {
+			Expect(guest.Sh(`cd /checkout/bin; CI=true ./integration.test -ginkgo.no-color -ginkgo.silence-skips -ginkgo.fail-on-empty \
+				-ginkgo.label-filter="esp && $1" -rapid.checks=3`, backend)).To(ContainSubstring("SUCCESS"))
 		})
 
 		It("drops invalid packets by default, but none of IPVS without conntrack", func() {

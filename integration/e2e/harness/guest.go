@@ -30,6 +30,8 @@ type GuestSpec struct {
 	Iptables string
 	// Programs are copied from the machine, beside the usual ones.
 	Programs []string
+	// Files are copied from the checkout, to the same path under /checkout.
+	Files []string
 }
 
 // Guest is Debian's kernel under qemu's software emulation, with busybox,
@@ -50,6 +52,9 @@ func (o *Outside) NewGuest(name string, spec GuestSpec) *Guest {
 	host.Run("install", ProjectPath("bin/old-kernel"), "/opt/cni/bin/")
 	kernel := ProjectPath(".cache/kernel")
 	host.WriteFile("/run/guest/init", guestInitScript)
+	for _, file := range spec.Files {
+		host.Run("install", "-D", ProjectPath(file), "/run/guest/checkout/"+file)
+	}
 	host.Sh(initramfsScript, append([]string{"/run/guest", kernel, spec.Iptables, strings.Join(spec.Programs, " "), "virtio_pci", "virtio_net"}, spec.Modules...)...)
 	host.Sh(`ip address flush dev $1
 		ip tuntap add guest mode tap

@@ -7,7 +7,7 @@ shift 4
 
 cd "$root"
 chmod +x init
-mkdir -p dev etc opt/cni proc run sys tmp usr/bin usr/lib usr/lib64 usr/sbin var/lib
+mkdir -p dev etc opt/cni proc run sys tmp usr/bin usr/lib usr/lib64 usr/sbin var/lib var/tmp
 ln -s usr/bin usr/lib usr/lib64 usr/sbin .
 ln -s /run var/run
 cp -r /opt/cni/bin opt/cni/

@@ -13,8 +13,8 @@ const ipsecPort = 8101
 func IPsecCommands() (node, outside []string) {
 	const key = " aead rfc4106(gcm(aes)) 0x0102030405060708091011121314151617181920 128"
 	for i, family := range [][4]string{{lab.NodeV4, lab.OutsideV4, subnetV4, "0.0.0.0/0"}, {lab.NodeV6, lab.OutsideV6, subnetV6, "::/0"}} {
-		tunnel := fmt.Sprintf("src %s dst %s proto esp reqid %d mode tunnel", family[0], family[1], i+1)
-		state := fmt.Sprintf("xfrm state add %s spi %d", tunnel, 256+i) + key
+		ends, mode := fmt.Sprintf("src %s dst %s proto esp", family[0], family[1]), fmt.Sprintf(" reqid %d mode tunnel", i+1)
+		tunnel, state := ends+mode, fmt.Sprintf("xfrm state add %s spi %d", ends, 256+i)+mode+key
 		node, outside = append(node, state), append(outside, state)
 		for _, protocol := range []string{lab.TCP, lab.UDP} {
 			selector := fmt.Sprintf("xfrm policy add src %s dst %s proto %s dport %d", family[2], family[3], protocol, ipsecPort)
