@@ -202,6 +202,19 @@ var _ = onEachBackend("Beside another masquerader", func(backend lab.Backend) {
 			asAlone(web)
 		})
 
+		It("the watcher asks as soon as there is a container, if its ADD could not", func() {
+			network := pods(backend, `{"masquerade": "auto", "resyncInterval": "1h"}`)
+			Expect(node.Sh("nft 'table inet wall { chain c { type filter hook forward priority 0; tcp dport 443 drop; }; }'")).To(Succeed())
+			Expect(node.WriteFile("/etc/cni/net.d/10-pods.conflist", network.JSON())).To(Succeed())
+			Expect(must(node.RunContainer("gone", network)).Del(network)).To(Succeed())
+			Expect(node.Sh("nft delete table inet wall")).To(Succeed())
+			startWatching(node)
+			// The watcher's first round changes files that it watches.
+			time.Sleep(time.Second)
+			web := must(node.RunContainer("web", network))
+			Eventually(web.SeenBy).WithArguments(otherPodV4).Should(Equal(web.V4()))
+		})
+
 		It("the answer outlasts a reboot, and holds while test packets are dropped", func() {
 			network := pods(backend, auto)
 			must(node.RunContainer("old", network))

@@ -42,6 +42,20 @@ var _ = onEachBackend("The wrapper", func(backend lab.Backend) {
 	})
 	writePolicy := func(content string) { Expect(node.WriteFile(policyFile, content)).To(Succeed()) }
 
+	It("has the safe defaults, and under auto leaves a served network alone", needsRealIptables, func() {
+		wrapPlugins(node)
+		writePolicy(exemptingFile + "snat: [{to: 192.0.2.9, destinations: [10.240.7.7]}]\nmasquerade: auto")
+		web := must(node.RunContainer("web", network))
+		expectSources(web, map[string]string{exemptV4: podV4, "10.240.7.7": lab.SpareV4, otherPodV4: lab.NodeV4})
+		Expect(firstRawPacket(web, node.Outside, "ip4:tcp", elsewhereV4, exemptV4).to).To(Equal(exemptV4))
+
+		Expect(sparingPods("native").start(node)).To(Succeed())
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		for _, c := range []*lab.Container{web, must(node.RunContainer("next", network))} {
+			expectSources(c, map[string]string{exemptV4: c.V4(), "10.240.7.7": lab.SpareV4, otherPodV4: c.V4(), elsewhereV4: lab.NodeV4})
+		}
+	})
+
 	It("applies the policy files in place of bridge's ipMasq, and mapped ports work", func() {
 		wrapPlugins(node)
 		writePolicy(exemptingFile + `workloads: [{match: {NOMAD_JOB_ID: backup}, snat: [{to: 192.0.2.9}]}]`)

@@ -23,7 +23,7 @@ const (
 // backendMarks holds, for each back end, a command whose output names our
 // rules only if they are in that back end.
 var backendMarks = map[string]string{
-	"nftables":        "nft list tables | grep -c cni_ip_masq",
+	"nftables":        "nft list tables | grep -cx 'table inet cni_ip_masq' && ! iptables-nft-save | grep -c CNI-IPM",
 	"iptables-nft":    "iptables-nft-save | grep -c CNI-IPM",
 	"iptables-legacy": "iptables-legacy-save | grep -c CNI-IPM",
 }

@@ -153,7 +153,7 @@ allowRequests: {nonMasqueradeCIDRs: [10.0.0.0/8]}`)
 		Expect(host.Run("ls", "/opt/cni/bin")).NotTo(ContainSubstring("ip-masq"))
 	})
 
-	It("runs rootless, where an exemption cuts its range off", func() {
+	It("runs rootless, where an exempt range can be reached", func() {
 		host.Sh(`useradd --create-home --base-dir /var/home tenant
 			echo tenant:200000:65536 | tee /etc/subuid >/etc/subgid
 			install -d -o tenant /run/tenant
@@ -178,18 +178,12 @@ allowRequests: {nonMasqueradeCIDRs: [10.0.0.0/8]}`)
 
 		web := workload{&host.Machine, podman("exec", "web")}
 		Expect(web.seenBy(harness.Internet)).To(Equal(host.Addr))
-		_, err := web.seenBy(harness.Intranet)
-		Expect(err).To(MatchError(ContainSubstring("timed out")), "slirp4netns answers only its own subnet")
+		Expect(web.seenBy(harness.Intranet)).To(Equal(host.Addr), "slirp4netns opens each connection anew")
 		rootlessTables := podman("unshare", "--rootless-netns", "nft", "list", "tables")
 		Expect(host.Run(rootlessTables...)).To(ContainSubstring("cni_ip_masq"))
 		Expect(backendsInUse(&host.Machine)).To(BeEmpty())
 
 		host.Run(podman("rm", "--force", "--time=0", "web")...)
 		Expect(host.Run(rootlessTables...)).NotTo(ContainSubstring("cni_ip_masq"))
-
-		By("giving it no exemptions")
-		host.WriteFile(conflistFile, example.with("ip-masq", `{"nonMasqueradeCIDRs": [], "configPaths": []}`).text())
-		host.Run(podman("run", "--detach", "--pull=never", "--name=web", "--network=masq", harness.Image)...)
-		Expect(web.seenBy(harness.Intranet)).To(Equal(host.Addr))
 	})
 })

@@ -32,7 +32,8 @@ func TestWhichKeysOfAConfigMapArePolicy(t *testing.T) {
 		text, keeps string
 		leftOut     []string
 	}{
-		{string(shipped), private + " " + podsStandIn.String() + " " + nodesStandIn.String(), nil},
+		{string(shipped), "", nil},
+		{strings.Replace(string(shipped), "# nonMasq", "nonMasq", 1), "10.240.0.0/16", nil},
 		{manifest("ip-masq", "b: "+second+"a: "+first), "10.1.0.0/16 10.2.0.0/16", nil},
 		{manifest("ip-masq", "a.bak: "+second+"a: "+first), "10.1.0.0/16", []string{"a.bak"}},
 		{manifest("nat", "ranges.yaml: "+first), "10.1.0.0/16", nil},
