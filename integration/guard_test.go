@@ -269,6 +269,19 @@ var _ = onBackends([]lab.Backend{lab.Nftables}, "The address guard", func(backen
 		Expect(node.Rules()).NotTo(ContainSubstring("renamed"))
 	})
 
+	It("changes only a container's own elements at the usual ADD and DEL", func() {
+		owner := startNamed(node, "owner", network)
+		// Whatever compares all the tables takes this away.
+		inGuardTables(node, "add element %s snat4 { "+strangerV4+" }")
+		other := startNamed(node, "other", network)
+		expectGuarded(owner, other)
+		Expect(other.Del(network)).To(Succeed())
+		Expect(node.Rules()).NotTo(Or(ContainSubstring(vethOf(other)), ContainSubstring(other.V6())))
+		expectCannotSend(owner, strangerV4)
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		expectCanSend(owner, strangerV4)
+	})
+
 	It("goes with the last container that gc finds dead", func() {
 		Expect(startNamed(node, "owner", network).Kill()).To(Succeed())
 		Expect(node.Tool("gc").Err()).To(Succeed())

@@ -12,10 +12,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const (
-	forgedPort            = 7000
-	forgedText, finalText = "forged", "the end"
-)
+// ForgedPort is where datagrams with a chosen source go.
+const ForgedPort = 7000
+
+const forgedText, finalText = "forged", "the end"
 
 // SeenWhenSending sends one datagram from any source, and returns the source that
 // the outside saw, or "" if it did not arrive. The sender has NET_RAW for IPv4, and
@@ -54,11 +54,7 @@ func (c *Container) SeenWhenTagging(source, destination, nodeLink string, tags .
 		if err != nil {
 			return err
 		}
-		frame := slices.Concat(nextHop.Attrs().HardwareAddr, own.Attrs().HardwareAddr)
-		for _, tag := range tags {
-			frame = appendWords(frame, tag.Protocol, tag.ID)
-		}
-		frame = append(appendWords(frame, unix.ETH_P_IP), udpPacket(from, to, forgedText)...)
+		frame := slices.Concat(nextHop.Attrs().HardwareAddr, own.Attrs().HardwareAddr, TaggedDatagram(from, to, forgedText, tags...))
 		socket, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0)
 		if err != nil {
 			return err
@@ -77,7 +73,7 @@ func (c *Container) observe(to netip.Addr, send func() error) (seen string, err 
 	}
 	var listener *net.UDPConn
 	err = c.outside.Do(func() (err error) {
-		listener, err = net.ListenUDP("udp", &net.UDPAddr{Port: forgedPort})
+		listener, err = net.ListenUDP("udp", &net.UDPAddr{Port: ForgedPort})
 		return err
 	})
 	if err != nil {
@@ -137,7 +133,7 @@ func sendDatagram(from netip.AddrPort, to netip.Addr, option int, text string) e
 	if err != nil {
 		return err
 	}
-	return unix.Sendto(socket, []byte(text), 0, sockaddr(netip.AddrPortFrom(to, forgedPort)))
+	return unix.Sendto(socket, []byte(text), 0, sockaddr(netip.AddrPortFrom(to, ForgedPort)))
 }
 
 func sockaddr(a netip.AddrPort) unix.Sockaddr {
@@ -145,6 +141,14 @@ func sockaddr(a netip.AddrPort) unix.Sockaddr {
 		return &unix.SockaddrInet4{Addr: a.Addr().As4(), Port: int(a.Port())}
 	}
 	return &unix.SockaddrInet6{Addr: a.Addr().As16(), Port: int(a.Port())}
+}
+
+// TaggedDatagram returns what follows the MAC addresses in a frame with an IPv4 datagram to ForgedPort.
+func TaggedDatagram(from, to netip.Addr, text string, tags ...Tag) (frame []byte) {
+	for _, tag := range tags {
+		frame = appendWords(frame, tag.Protocol, tag.ID)
+	}
+	return append(appendWords(frame, unix.ETH_P_IP), udpPacket(from, to, text)...)
 }
 
 func udpPacket(from, to netip.Addr, text string) []byte {
@@ -157,7 +161,7 @@ func udpPacket(from, to netip.Addr, text string) []byte {
 		sum += int(binary.BigEndian.Uint16(word))
 	}
 	binary.BigEndian.PutUint16(packet[checksumAt:], ^uint16(sum%0xffff))
-	return append(appendWords(packet, nextUDPPort(), forgedPort, length, 0), text...)
+	return append(appendWords(packet, nextUDPPort(), ForgedPort, length, 0), text...)
 }
 
 func appendWords(b []byte, words ...uint16) []byte {
