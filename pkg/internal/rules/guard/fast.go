@@ -14,7 +14,7 @@ func (t Tables) Holds(s Stamp) bool {
 			return false
 		}
 		// nft flush table leaves all but the rules.
-		if !slices.Equal(table.Targets(t.conn, baseChain), []string{checkChain}) {
+		if !slices.Contains(table.Targets(t.conn, baseChain), checkChain) {
 			return false
 		}
 	}

@@ -70,20 +70,23 @@ func chains(family uint8) []chain {
 	hook := nft.Hook{Type: "filter", Number: unix.NF_INET_PRE_ROUTING, Priority: -450}
 	// Some plugins name a link that many share as the node's end.
 	isVeth := nft.Exprs{}.Meta(nft.MetaIIFKind).Equals(nft.Name("veth")...)
-	base := chain{baseChain, hook, []nft.Exprs{isVeth.Meta(unix.NFT_META_IIFNAME).InSet(vethSet).Verdict(unix.NFT_GOTO, checkChain)}}
+	enter := []nft.Exprs{isVeth.Meta(unix.NFT_META_IIFNAME).InSet(vethSet).Verdict(unix.NFT_GOTO, checkChain)}
 
-	check := chain{name: checkChain}
+	var accepts, drops []nft.Exprs
 	for _, v := range versions() {
 		pair := v.match(family).Meta(unix.NFT_META_IIFNAME).Payload(unix.NFT_PAYLOAD_NETWORK_HEADER, v.source, v.length, unix.NFT_REG_2)
-		check.rules = append(check.rules, pair.InSet(v.ownSet).Verdict(nft.Accept, ""))
+		accepts = append(accepts, pair.InSet(v.ownSet).Verdict(nft.Accept, ""))
 		for _, set := range []string{v.guardedSet, v.snatSet} {
 			source := v.match(family).Payload(unix.NFT_PAYLOAD_NETWORK_HEADER, v.source, v.length, unix.NFT_REG_1)
-			check.rules = append(check.rules, source.InSet(set).Verdict(nft.Drop, ""))
+			drops = append(drops, source.InSet(set).Verdict(nft.Drop, ""))
 		}
 	}
+	// Each table decides its usual packet first: here one from another link, and on
+	// a bridge a container's own.
 	if family == unix.NFPROTO_INET {
-		return []chain{base, check}
+		return []chain{{baseChain, hook, enter}, {name: checkChain, rules: append(accepts, drops...)}}
 	}
+	base, check := chain{baseChain, hook, append(accepts, enter...)}, chain{name: checkChain, rules: drops}
 	for _, tag := range []uint16{unix.ETH_P_8021Q, unix.ETH_P_8021AD} {
 		check.rules = append(check.rules, hasEtherType(tag).Verdict(unix.NFT_GOTO, taggedChain))
 	}
