@@ -37,7 +37,7 @@ type Keeper struct {
 // the attachment or its addresses. It fails only a container that is to be guarded.
 func (k *Keeper) Add(r *records.Record, settings *config.Settings, isNew bool) error {
 	if !settings.Guards() {
-		k.inDoubt = k.inDoubt || k.hasTables() && !(isNew && k.addQuickly(r, settings))
+		k.addUnguarded(r, settings, isNew)
 		return nil
 	}
 	if k.Stamp.Lack != "" && !k.hasTables() && settings.Guard == config.GuardAuto {
@@ -55,6 +55,16 @@ func (k *Keeper) Add(r *records.Record, settings *config.Settings, isNew bool) e
 			`use a kernel that has it, or set "guardAddresses": "auto" to run containers unguarded`)
 	}
 	return nil
+}
+
+// addUnguarded has the container's veth checked, if others are guarded.
+func (k *Keeper) addUnguarded(r *records.Record, settings *config.Settings, isNew bool) {
+	if !k.hasTables() {
+		return
+	}
+	if !isNew || !k.addQuickly(r, settings) {
+		k.Doubt()
+	}
 }
 
 func (k *Keeper) addQuickly(r *records.Record, settings *config.Settings) bool {
