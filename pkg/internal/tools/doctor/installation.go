@@ -25,6 +25,8 @@ type ConflistSurvey struct {
 	// IPMasq is set if its main plugin masquerades.
 	IPMasq  bool
 	Flannel bool
+	// Copy is set if the file is the agent's copy, whose entry no other program rewrites.
+	Copy bool
 }
 
 // addInstallation reads what is on disk outside the dataDir.
@@ -36,6 +38,7 @@ func (survey *Survey) addInstallation() (err error) {
 	for _, file := range files {
 		main := file.Main()
 		c := ConflistSurvey{Network: file.Network(), DataDir: dataDirOf(file), IPMasq: main.Masquerades(), Flannel: main.Type() == "flannel"}
+		c.Copy = file.IsCopy()
 		for _, wrapper := range wrappers {
 			if !c.HasEntry && slices.ContainsFunc(wrapper.DefaultNetwork(), file.Is) {
 				c.HasEntry, c.DataDir = true, dataDirOf(wrapper)
