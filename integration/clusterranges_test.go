@@ -43,7 +43,7 @@ var _ = onEachBackend("The cluster's ranges", func(backend lab.Backend) {
 		expectSources(c, map[string]string{farPodV4: lab.NodeV4, joinedPod: podV4})
 		view.setRanges(podRanges, nil)
 		Eventually(c.SeenBy).WithArguments(farPodV6).Should(Equal(podV6))
-		Expect(c.SeenBy(farNodeV4)).To(Equal(lab.NodeV4))
+		Eventually(c.SeenBy).WithArguments(farNodeV4).Should(Equal(lab.NodeV4))
 		Eventually(node.Glob).WithArguments(copies).Should(HaveLen(1))
 	})
 
