@@ -72,6 +72,20 @@ func describeHelmUpgrade(running func() *kubeCluster) {
 			cluster.rewriteConflists()()
 			Expect(cluster.survey(cluster.startPods(name, ""), destinations)).To(Equal(before))
 
+			if hasConfigMap {
+				By("a rollback, as the changelog has it")
+				cluster.helm("rollback", "ip-masq")
+				for _, node := range cluster.nodes {
+					Expect(node.Run("ip-masq", "version")).To(ContainSubstring("0.2.0"))
+					node.Sh("rm /etc/cni/net.d/*-ip-masq.conflist")
+					Eventually(node.Try).WithArguments("cat", kubeConflist).Should(ContainSubstring("ip-masq"))
+					node.Run("ip-masq", "sync")
+				}
+				Expect(cluster.survey(pods, destinations)).To(Equal(before))
+				Expect(cluster.survey(cluster.startPods("rolled-back", ""), destinations)).To(Equal(before))
+				expectStreamGoesOn(stream, pods[0].node.Addr)
+			}
+
 			By("a config, which keeps masquerade: true until it has a key of its own")
 			cluster.helm(helmUpgrade("config=sweep: true,skipValidation=true,overwriteEdits=" + fmt.Sprint(hasConfigMap))...)
 			Expect(configMap()).To(And(ContainSubstring(`masquerade: true\n`), ContainSubstring("sweep")))
