@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	. "github.com/onsi/gomega"
@@ -46,6 +47,7 @@ func TestWhichFilesOfTwoConfigMapsCount(t *testing.T) {
 		"0.1.0's default alone":   {ours: data{"policy.yaml": firstDefault}, files: []string{"policy.yaml"}},
 		"0.1.0's beside theirs":   {theirs: data{"config": list}, ours: data{"policy.yaml": firstDefault}, copies: []string{"policy.yaml"}, files: []string{theirCopy}, ignored: 1},
 		"0.1.0's after Helm":      {theirs: data{"config": list}, ours: data{"policy.yaml": firstDefault, upgradeKey: "masquerade: true"}, files: []string{theirCopy, upgradeKey}, ignored: 1},
+		"0.1.0's from Windows":    {theirs: data{"config": list}, ours: data{"policy.yaml": "\uFEFF" + strings.ReplaceAll(firstDefault, "\n", "\r\n")}, files: []string{theirCopy}, ignored: 1},
 		"0.1.0's and more":        {theirs: data{"config": list}, ours: data{"policy.yaml": firstDefault + "sweep: false"}, files: []string{theirCopy, "policy.yaml"}},
 		"ours is pruned":          {theirs: data{"config": list}, copies: []string{theirCopy, "a"}, files: []string{theirCopy, "a"}, ignored: 1},
 		"theirs is deleted":       {ours: data{"a": list}, copies: []string{assumedName, theirCopy, "a"}, files: []string{"a"}},

@@ -106,7 +106,7 @@ func (p *podPolicy) withoutFirstDefault(files []config.File) []config.File {
 // isFirstDefault passes over comments and spacing, which an editor may have changed.
 func isFirstDefault(text []byte) bool {
 	var words []string
-	for line := range strings.Lines(string(text)) {
+	for line := range strings.Lines(strings.TrimPrefix(string(text), "\uFEFF")) {
 		line, _, _ = strings.Cut(line, "#")
 		words = append(words, strings.Fields(line)...)
 	}
