@@ -1,6 +1,7 @@
 package integration_test
 
 import (
+	"slices"
 	"strings"
 
 	. "github.com/onsi/ginkgo/v2"
@@ -18,6 +19,10 @@ var _ = Describe("The choice of back end:", needsRealIptables, func() {
 			if rules := must(node.Run(strings.Fields(command)...)); strings.Contains(rules, "CNI-IPM") || strings.Contains(rules, "cni_ip_masq") {
 				names = append(names, name)
 			}
+		}
+		// iptables-nft has a part of its rules in the nftables table, and nothing there masquerades.
+		if !strings.Contains(must(node.Run("nft", "list", "ruleset", "inet")), "masquerade") && slices.Contains(names, "iptables-nft") {
+			return slices.DeleteFunc(names, func(name string) bool { return name == "nftables" })
 		}
 		return names
 	}

@@ -231,7 +231,7 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 
 	DescribeTable("names bridge's ipMasq, which does no harm", func(rulesIn string) {
 		c := newClinic(lab.Nftables, publishing(lab.Nftables, rulesIn, exempting))
-		c.find("ok", "masqueraders", "bridge's ipMasq (")
+		Expect(diagnose(c.Node)).To(ContainElement(beFinding("ok", "masqueraders", "bridge's ipMasq (")))
 		c.expectContent()
 		expectExempting(c.web)
 		Expect(c.web.Del(c.network)).To(Succeed())

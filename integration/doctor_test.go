@@ -18,7 +18,7 @@ var _ = onEachBackend("doctor", func(backend lab.Backend) {
 		c.expectContent()
 		Expect(must(c.RunContainer("gone", c.network)).Kill()).To(Succeed())
 		c.write(policyFile, "sweep: [")
-		c.sh("iptables -t nat -I POSTROUTING -j MASQUERADE")
+		c.sh("iptables -t nat -I POSTROUTING -j MASQUERADE; " + nativeNAT(50, "masquerade"))
 		before := rulesAndRecords(c.Node)
 		Expect(len(complaints(c.Node))).To(BeNumerically(">=", 3))
 		Expect(rulesAndRecords(c.Node)).To(Equal(before))

@@ -87,6 +87,8 @@ func (e *exam) editConflistOf(network string) string {
 	switch {
 	case !found:
 		return "# edit the conflist of network " + oneLine(network) + ", which is in none of the usual folders"
+	case list.Copy:
+		// Our entry lasts there, whoever rewrites the original.
 	case strings.HasPrefix(list.Path, k3sFolder):
 		return "# k3s rewrites " + oneLine(list.Path) + ": edit a copy, and name that by --flannel-cni-conf"
 	case list.Flannel:
