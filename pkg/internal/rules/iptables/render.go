@@ -210,7 +210,7 @@ func renderChance(r plan.Rule, missing backend.Missing) (matches []string) {
 		return []string{fmt.Sprintf("-m statistic --mode random --probability %.6f ", chance)}
 	}
 	for wanted, passed := 1-chance, 1.0; passed-wanted > 0.02*min(chance, wanted); {
-		every := math.Ceil(passed / (passed - wanted))
+		every := math.Ceil(passed/(passed-wanted) - 1e-9) // less what rounding adds
 		matches = append(matches, fmt.Sprintf("-m statistic --mode nth --every %d --packet 0 ", int(every)))
 		passed -= passed / every
 	}
