@@ -113,3 +113,18 @@ var _ = onEachBackend("Behind a user-space network stack", func(backend lab.Back
 		Expect(node.Tool("explain", "web", "10.8.0.9").Stdout).To(ContainSubstring("nonMasqueradeCIDRs has 10.8.0.0/16"))
 	})
 })
+
+var _ = DescribeTable("On iptables-legacy, what a kill leaves in the mangle table alone is swept", Label(lab.Legacy.Name), needsRealIptables, func(others int) {
+	node, network := newNode(lab.Legacy), pods(lab.Legacy, exempting)
+	for i := range others {
+		must(node.RunContainer(fmt.Sprint("other", i), network))
+	}
+	Expect(node.Sh("for t in iptables ip6tables; do $t-save -t nat >/run/$t; done")).To(Succeed())
+	web := must(node.RunContainer("web", network))
+	// The tables commit one by one, and this is the moment between the two.
+	Expect(node.Sh("for t in iptables ip6tables; do $t-restore </run/$t; done")).To(Succeed())
+	Expect(web.Kill()).To(Succeed())
+	Expect(node.Rules()).To(ContainSubstring(web.V4() + "/32"))
+	Expect(node.Tool("gc").Err()).To(Succeed())
+	Expect(node.Rules()).NotTo(Or(ContainSubstring(web.V4()+"/32"), ContainSubstring(web.V6()+"/128")))
+}, Entry("on an empty node", 0), Entry("beside another container", 1))

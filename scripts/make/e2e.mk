@@ -23,7 +23,7 @@ e2e-run:
 	CGO_ENABLED=0 go test -trimpath -c -o bin/integration.test ./integration
 	CGO_ENABLED=0 go test -trimpath -tags e2e -c -o bin/e2e.test ./integration/e2e
 	CGO_ENABLED=0 go build -trimpath -o .cache/bin/ginkgo github.com/onsi/ginkgo/v2/ginkgo
-	$(E2E_SUDO) env PATH="$$PATH:/usr/sbin:/sbin" .cache/bin/ginkgo --procs=$(E2E_PROCS) --timeout=30m -v --silence-skips \
+	$(E2E_SUDO) env PATH="$$PATH:/usr/sbin:/sbin" .cache/bin/ginkgo --procs=$(E2E_PROCS) --timeout=45m -v --silence-skips \
 		--fail-on-empty --label-filter='$(E2E_LABELS)' $(E2E_FLAGS) bin/e2e.test
 
 e2e-packages:

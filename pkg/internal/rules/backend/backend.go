@@ -165,8 +165,8 @@ func NewEpoch() string { return fmt.Sprintf("%012x", rand.Uint64()>>16) }
 // View is a Table at one moment.
 type View interface {
 	Installed() []Installed
-	// HasOrphans reports whether there are objects of ours but no attachment, as a
-	// killed probe or a flush leaves. Any Apply clears them away.
+	// HasOrphans reports whether there are objects of ours that no attachment has, as a
+	// kill or a flush leaves. Any Apply clears them away.
 	HasOrphans() bool
 	// Intact reports whether the shared rules and the latest change are there.
 	Intact(s Stamp) bool

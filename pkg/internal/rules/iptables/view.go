@@ -66,7 +66,13 @@ func (v *view) Installed() []backend.Installed {
 	})
 }
 
+// HasOrphans also finds what a kill between two tables' commits leaves in the first.
 func (v *view) HasOrphans() bool {
+	for addr := range v.dispatch[plan.Invalid] {
+		if len(v.dispatch[plan.Early][addr]) == 0 {
+			return true
+		}
+	}
 	isOurs := func(chain string) bool { return strings.HasPrefix(chain, Prefix) }
 	return len(v.dispatch[plan.Early]) == 0 && slices.ContainsFunc(slices.Collect(maps.Keys(v.dump.NAT)), isOurs)
 }

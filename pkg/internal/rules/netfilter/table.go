@@ -160,6 +160,9 @@ func (t xTable) Present() (bool, error) {
 	if has, err := nat.HasChain(&t.kernel.conn, iptables.NodeChain); has || err != nil {
 		return has, err
 	}
+	if has, err := iptables.InNFTables(t.set.Family, "mangle").HasChain(&t.kernel.conn, iptables.DropChain); has || err != nil {
+		return has, err
+	}
 	return nat.HasChain(&t.kernel.conn, iptables.ProbeChain)
 }
 
