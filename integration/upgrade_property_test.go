@@ -74,8 +74,7 @@ var _ = onEachBackend("An upgrade with a random policy", func(backend lab.Backen
 			upgrade := useReleased(node)
 			g.Expect(node.Sh("rm -rf " + lab.DataDir)).To(Succeed())
 			c, table := generate.Draw(t), rapid.SampledFrom(otherNATTables).Draw(t, "the masquerader's table")
-			// The earlier release knows neither of these.
-			delete(c.Settings, "guardAddresses")
+			// The earlier release has no auto.
 			if c.Policy.Auto {
 				c.Settings["masquerade"], c.Policy.Auto, c.Policy.Masquerade = true, false, true
 			}
