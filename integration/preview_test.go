@@ -123,7 +123,7 @@ var _ = onEachBackend("install --dry-run", func(backend lab.Backend) {
 			add rule ip theirs in ip daddr ` + service + ` dnat to ` + spared + `
 			add chain ip theirs out { type nat hook postrouting priority 100; }
 			add rule ip theirs out ip saddr @pools ip daddr != @pools masquerade'`)).To(Succeed())
-		Expect(site.WriteFile(lab.PolicyDir+"/team.yaml", "workloads: [{match: {K8S_POD_NAME: db}, nonMasqueradeCIDRs: [100.96.0.0/11]}]")).To(Succeed())
+		Expect(site.WriteFile(lab.PolicyDir+"/team.yaml", "masquerade: true\nworkloads: [{match: {K8S_POD_NAME: db}, nonMasqueradeCIDRs: [100.96.0.0/11]}]")).To(Succeed())
 		web, db := runNamedPod(site.Node, stock, "c1", "shop", "web"), runNamedPod(site.Node, stock, "c2", "shop", "db")
 		for _, to := range []string{spared, service, exemptV4, elsewhereV4} {
 			openFlow(web, lab.Flow{To: to})

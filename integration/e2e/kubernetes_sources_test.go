@@ -25,6 +25,8 @@ func (c *kubeCluster) renew(rules func(*kubeNode) []string) {
 	c.kubectl("--namespace=kube-system", "delete", "configmaps", "ip-masq", "ip-masq-agent", "--ignore-not-found")
 	for _, node := range c.nodes {
 		node.ipMasq = false
+		// An agent that was deleted leaves its copy of the policy, and the next would keep that.
+		node.Sh("rm -f /etc/cni/ip-masq.d/configmap-*")
 		node.WriteFile(kubeConflist, node.stockConflist())
 		node.Sh(`iptables -t nat -F "$1" 2>/dev/null || { iptables -t nat -N "$1"; iptables -t nat -A POSTROUTING -j "$1"; }`, masqueraderChain)
 		for _, rule := range rules(node) {
