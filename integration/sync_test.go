@@ -168,9 +168,8 @@ var _ = onEachBackend("sync", func(backend lab.Backend) {
 			Eventually(web.SeenBy).WithArguments(exemptV4).Should(Equal(lab.NodeV4))
 			Expect(dead.Kill()).To(Succeed())
 			Eventually(node.Records).Should(HaveLen(1))
-			Eventually(watcher.Output).Should(ContainSubstring("dead"))
-
-			Expect(node.Sh("flock " + nodeLock + " true")).To(Succeed()) // lets that round end
+			// It is that round's last line. The repair's line may name the container too.
+			Eventually(watcher.Output).Should(MatchRegexp(`msg=swept .*containerID=dead .*\n`))
 			Consistently(watcher.Output, "2500ms").Should(Equal(watcher.Output()))
 		})
 
