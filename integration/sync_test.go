@@ -126,6 +126,8 @@ var _ = onEachBackend("sync", func(backend lab.Backend) {
 			writePolicy(swappedFile + moreSettings)
 			watcher = must(node.Start(lab.Command{Args: []string{node.Binary, "sync", "--watch"}}))
 			eventuallySeen(podV4)
+			// On iptables-nft packets show the move before the round's last commit.
+			Eventually(watcher.Output).Should(ContainSubstring("moved"))
 		}
 
 		It("follows files that are replaced, written in place, removed with their folder, or swapped by kubelet", func() {
