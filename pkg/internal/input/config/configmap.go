@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 
+	"go.yaml.in/yaml/v3"
+
 	"ip-masq/pkg/policy"
 )
 
@@ -55,6 +57,17 @@ type configMap struct {
 	name  string
 	at    policy.Origin
 	files []field
+	depth int
+}
+
+// withoutHash takes off the ten characters that kustomize adds to a generated ConfigMap's name.
+func withoutHash(name string) string {
+	const length, alphabet = 10, "2456789bcdfghkmt"
+	i := strings.LastIndexByte(name, '-')
+	if suffix := strings.ToLower(name[i+1:]); i > 0 && len(suffix) == length && strings.Trim(suffix, alphabet) == "" {
+		return name[:i]
+	}
+	return name
 }
 
 func (m configMap) policyKeys() (chosen []string, byDefault bool) {
@@ -62,16 +75,28 @@ func (m configMap) policyKeys() (chosen []string, byDefault bool) {
 	for i, file := range m.files {
 		keys[i] = file.key
 	}
-	return PolicyKeys(m.name, keys)
+	chosen, byDefault = PolicyKeys(m.name, keys)
+	if len(chosen) > 0 && !byDefault {
+		return chosen, false
+	}
+	// Helm values are policy under any key.
+	values := slices.DeleteFunc(keys, func(key string) bool {
+		file, _ := find(m.files, key)
+		return IsSkipped(key) || !mentionsAgentSection(file.node.Value)
+	})
+	if len(values) > 0 {
+		return values, false
+	}
+	return chosen, byDefault
 }
 
-func (r *reader) openConfigMap(name string, data field) (content, error) {
+func (r *reader) openConfigMap(name string, data field, depth int) (content, error) {
 	files, err := r.members(data, 0)
 	if err != nil {
 		return blank, err
 	}
 	slices.SortStableFunc(files, func(a, b field) int { return strings.Compare(a.key, b.key) })
-	m := configMap{name, r.At(data.keyNode), files}
+	m := configMap{name, r.At(data.keyNode), files, depth}
 	if _, byDefault := m.policyKeys(); byDefault && !hasPrefixFold(name, "ip-masq") {
 		r.doubtful = append(r.doubtful, m)
 		return foreign, nil
@@ -115,7 +140,8 @@ func (r *reader) readConfigMap(m configMap) (content, error) {
 		if i > 0 && file.key == m.files[i-1].key {
 			return blank, r.repeatedKey(file.key, m.files[i-1].keyNode, file.keyNode)
 		}
-		inFile, err := r.readWrapped(file)
+		// Each key is read as it would be from the mounted ConfigMap.
+		inFile, err := r.readWrapped(file, func(tree *yaml.Node) (content, error) { return r.readDocument(tree, m.depth+1) })
 		if err != nil {
 			return blank, err
 		}

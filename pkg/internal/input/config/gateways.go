@@ -82,10 +82,14 @@ func (r *reader) readGatewayNode(item field, g *egress.Gateway) error {
 		if key == "address" {
 			return readValue(r, f, &address, parseNodeAddress)
 		}
-		return r.eachWord(f, func(_ field, word string) (err error) {
+		err := r.eachWord(f, func(_ field, word string) (err error) {
 			node.To, err = appendSource(node.To, word)
 			return err
 		})
+		if len(node.To) == 0 {
+			r.warn(r.At(f.keyNode), f.key+" is empty, so that node masquerades; give its fixed address, or leave the key out")
+		}
+		return err
 	})
 	node.Address = address.Value
 	switch at := r.At(item.node); {

@@ -56,16 +56,40 @@ func (r *reader) readGlobs(f field) (globs []string, err error) {
 		if strings.Contains(glob, "${") || strings.Contains(glob, "{{") {
 			return badValue(r.At(item.node), item.key, glob, "nothing is expanded here: fill in the template")
 		}
-		if _, err := matchGlob(glob, ""); err != nil {
-			return badValue(r.At(item.node), item.key, glob, `use a glob with *, ? and [a-z]; write \[ for a bracket`)
+		r.warnIfHelmRewrites(item)
+		for _, glob := range splitGlobs(glob) {
+			if _, err := matchGlob(glob, ""); err != nil {
+				return badValue(r.At(item.node), item.key, glob, `use a glob with *, ? and [a-z]; write \[ for a bracket`)
+			}
+			globs = append(globs, glob)
 		}
-		globs = append(globs, glob)
 		return nil
 	})
 	if err == nil && len(globs) == 0 {
 		err = invalid(r.At(f.node), f.key+" is empty", "use "+want)
 	}
 	return globs, err
+}
+
+// splitGlobs splits a list at its commas, but not at those in brackets or after a backslash.
+func splitGlobs(list string) (globs []string) {
+	start, inBrackets := 0, false
+	for i := 0; i < len(list); i++ {
+		switch list[i] {
+		case '\\':
+			i++
+		case '[', ']':
+			inBrackets = list[i] == '['
+		case ',':
+			if !inBrackets {
+				globs, start = append(globs, strings.TrimSpace(list[start:i])), i+1
+			}
+		}
+	}
+	if globs == nil {
+		return []string{list}
+	}
+	return slices.DeleteFunc(append(globs, strings.TrimSpace(list[start:])), func(glob string) bool { return glob == "" })
 }
 
 // doubtAboutKey says why a key of match will probably never be in CNI_ARGS, or returns "".

@@ -190,10 +190,18 @@ func formsOfOnePolicy() map[string]string {
 		"HelmRelease":                "kind: HelmRelease\nspec:\n  values:\n    ipMasqAgent:\n      config:\n" + indent(plain, "        "),
 		"among other charts": "kind: HelmChart\nspec: {valuesContent: 'config: {a: ['}\n---\nkind: HelmChart\nspec: {valuesContent: 'ipMasqAgent: {enabled: true}'}\n---\n" +
 			configMap + "  config: |\n" + indent(plain, "    "),
-		"List":              "apiVersion: v1\nkind: List\nitems:\n-\n" + indent(configMap+"  config: |\n"+indent(plain, "    "), "  "),
-		"Helm":              "ipam: {mode: kubernetes}\nipMasqAgent:\n  enabled: true\n  config:\n" + indent(plain, "    "),
-		"Helm subchart":     "cilium:\n  ipMasqAgent:\n    config:\n" + indent(plain, "      "),
-		"Helm, agent alone": "image: {tag: v2}\nconfig: |\n" + indent(plain, "  "),
+		"List":                         "apiVersion: v1\nkind: List\nitems:\n-\n" + indent(configMap+"  config: |\n"+indent(plain, "    "), "  "),
+		"Helm":                         "ipam: {mode: kubernetes}\nipMasqAgent:\n  enabled: true\n  config:\n" + indent(plain, "    "),
+		"Helm, deep subchart":          "a:\n b:\n  c:\n   ip-masq-agent:\n    config:\n" + indent(plain, "      "),
+		"values in a ConfigMap":        configMap + "  values.yaml: |\n    bpf: {masquerade: true}\n    ipMasqAgent:\n      config:\n" + indent(plain, "        "),
+		"own values in a ConfigMap":    "metadata: {name: ip-masq-values}\n" + configMap + "  values.yaml: |\n    config:\n" + indent(plain, "      "),
+		"Argo CD":                      "kind: Application\nspec:\n  source:\n    helm:\n      values: |\n        ipMasqAgent:\n          config:\n" + indent(plain, "            "),
+		"Argo CD, sources":             "kind: Application\nspec:\n  sources:\n  - {chart: a}\n  - helm:\n      valuesObject:\n        ipMasqAgent:\n          config:\n" + indent(plain, "            "),
+		"Argo CD, our chart":           "kind: Application\nmetadata: {name: ip-masq}\nspec:\n  source:\n    helm:\n      valuesObject:\n        config:\n" + indent(plain, "          "),
+		"helmfile":                     "releases:\n- name: cilium\n  values:\n  - ipMasqAgent:\n      config:\n" + indent(plain, "        "),
+		"beside the agent's DaemonSet": "kind: DaemonSet\nmetadata: {name: ip-masq-agent}\nspec: {image: 'ip-masq-agent:v2', volumes: [{config: {}}]}\n---\n" + configMap + "  config: |\n" + indent(plain, "    "),
+		"Helm subchart":                "cilium:\n  ipMasqAgent:\n    config:\n" + indent(plain, "      "),
+		"Helm, agent alone":            "image: {tag: v2}\nconfig: |\n" + indent(plain, "  "),
 	}
 }
 
@@ -238,6 +246,9 @@ func TestRangesAndWarnings(t *testing.T) {
 		{"# nothing yet\n---\n", "", []string{"a: the file is empty"}},
 		{"kind: ConfigMap\ndata: {config: ''}", "", []string{"a: the file is empty"}},
 		{"resyncInterval: 1s\nmasqEverything: true", "", []string{`a:2: unknown key "masqEverything" is ignored`, "ip-masq-agent would have assumed rfc1918"}},
+		{"gateways: {name: g, from: 10.1.0.0/16, nodes: {address: 10.2.1.2, to: }}", "", []string{"a:1: gateways.nodes.to is empty, so that node masquerades"}},
+		{"workloads: {podSelector: {matchLabels: {v: 1.10, w: yes, x: '1.10', y1: 12, z: true}}}", "", []string{`"1.10" has no quotes`, `"yes" has no quotes`}},
+		{"workloads: {podSelector: {matchExpressions: {key: v, operator: In, values: [010, 1.5]}}, match: {A: 1e3}}", "", []string{`"010" has no quotes`, `"1e3" has no quotes`}},
 		{"masquerade:", "", []string{"a:1: masquerade has no value"}},
 		{"snat: [{to: 192.0.2.9, destinations: []}]", "", []string{"matches all destinations"}},
 		{"snat: [{to: 192.0.2.9, destinations: [10.0.0.0/8, 'fd00::/8']}]", "", []string{"outside the address family"}},
@@ -351,4 +362,13 @@ func TestSourcesAreMerged(t *testing.T) {
 
 	_, _, err := load(`{"masqueradeCIDRs": ["10.1.0.0/16"]}`, "nonMasqueradeCIDRs: [10.1.0.0/16]")
 	g.Expect(err).To(MatchError(ContainSubstring("a:1: 10.1.0.0/16 is in both nonMasqueradeCIDRs and masqueradeCIDRs (conflist)")))
+}
+
+func TestAMatchWithCommasIsAList(t *testing.T) {
+	for text, want := range map[string][]string{
+		"web, billing": {"web", "billing"}, "web,": {"web"}, "a[,x], b": {"a[,x]", "b"}, `a\,b`: {`a\,b`}, "": {""},
+	} {
+		got := mustLoad(t, "{}", "workloads: {match: {K8S_POD_NAMESPACE: '"+text+"'}}")
+		NewWithT(t).Expect(got.Workloads[0].Match[0].Globs).To(Equal(want), text)
+	}
 }

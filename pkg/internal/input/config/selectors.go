@@ -132,5 +132,6 @@ func (r *reader) readLabelText(f field, check func(string) error) (string, error
 	if err := check(f.node.Value); err != nil {
 		return "", badValue(r.At(f.node), f.key, f.node.Value, err.Error())
 	}
+	r.warnIfHelmRewrites(f)
 	return f.node.Value, nil
 }

@@ -29,20 +29,22 @@ func (r *reader) readDocument(tree *yaml.Node, depth int) (content, error) {
 	if isManifest(members) {
 		return r.readManifest(members, depth)
 	}
-	wrapped, ok, err := r.findHelmConfig(members)
+	held, err := r.readValues(members, depth)
 	if err != nil {
 		return blank, err
 	}
-	if !ok {
-		return settings, r.readSettings(tree)
+	if held == foreign {
+		return r.readBare(tree)
 	}
 	for _, m := range members {
 		if slices.ContainsFunc(topKeys, m.named) {
 			r.warn(r.At(m.keyNode), quote(m.key)+" is ignored: in Helm values the settings stand under config")
 		}
 	}
-	return r.readWrapped(wrapped)
+	return held, nil
 }
+
+func (r *reader) readBare(tree *yaml.Node) (content, error) { return settings, r.readSettings(tree) }
 
 // isManifest wants two of a Kubernetes object's keys: excerpts often lack one.
 func isManifest(members []field) bool {
@@ -91,9 +93,10 @@ func (r *reader) readManifest(members []field, depth int) (content, error) {
 	switch {
 	case !ok:
 	case body.named("spec"):
-		return r.readChartResource(name, body)
+		search := valuesSearch{reader: r, ownChart: strings.Contains(strings.ToLower(name), OurConfigMap)}
+		return search.inValue(body, depth)
 	case strings.EqualFold(kind, "ConfigMap"):
-		return r.openConfigMap(name, body)
+		return r.openConfigMap(withoutHash(name), body, depth)
 	case strings.EqualFold(kind, "List"), strings.EqualFold(kind, "ConfigMapList"):
 		err = r.eachItem(body, func(item field) error {
 			inItem, err := r.readDocument(item.node, depth+1)
@@ -118,12 +121,12 @@ func (r *reader) manifestName(members []field) (string, error) {
 
 // readWrapped reads settings that are the value of a key: an object, or a
 // string that holds a whole file.
-func (r *reader) readWrapped(f field) (content, error) {
+func (r *reader) readWrapped(f field, readTree func(*yaml.Node) (content, error)) (content, error) {
 	read := func(tree *yaml.Node) (content, error) {
 		if (field{node: tree}).null() {
 			return blankPolicy, nil
 		}
-		return settings, r.readSettings(tree)
+		return readTree(tree)
 	}
 	if f.null() || f.node.Kind != yaml.ScalarNode {
 		return read(f.node)
