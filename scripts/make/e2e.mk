@@ -18,7 +18,7 @@ e2e: build plugins released $(RELEASED_KUBERNETES) e2e-packages .cache/conda/bin
 e2e-run:
 	$(GO_BUILD) -o bin/old-iptables ./integration/e2e/oldiptables/shim
 	$(GO_BUILD) -o bin/old-kernel ./integration/lab/oldkernel/launcher
-	$(GO_BUILD) -o bin/feed ./pkg/internal/store/cluster/feed
+	$(GO_BUILD) -o bin/feed ./pkg/internal/testtools/feed
 	$(GO_BUILD) -o bin/metaplugin ./integration/e2e/metaplugin
 	CGO_ENABLED=0 go test -trimpath -c -o bin/integration.test ./integration
 	CGO_ENABLED=0 go test -trimpath -tags e2e -c -o bin/e2e.test ./integration/e2e

@@ -28,7 +28,7 @@ test-unit: test-packages
 
 test-integration: build plugins released test-packages
 	$(TEST_GO) build -trimpath -o .cache/bin/ginkgo github.com/onsi/ginkgo/v2/ginkgo
-	$(TEST_GO) build -trimpath -o bin/ ./pkg/internal/store/cluster/feed
+	$(TEST_GO) build -trimpath -o bin/ ./pkg/internal/testtools/feed
 	$(TEST_GO) test -trimpath -c -o integration/integration.test ./integration
 	$(TEST_SUDO) .cache/bin/ginkgo --procs=$(TEST_PROCS) --randomize-all --fail-on-empty --silence-skips --timeout=30m \
 		$(TEST_FLAGS) integration/integration.test

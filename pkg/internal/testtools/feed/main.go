@@ -1,5 +1,6 @@
 // Feed makes a node's cluster store what the JSON on its standard input says.
 // It stands in for ip-masq-kube in the integration specs, which cannot import the store.
+// It is in no binary that ships.
 package main
 
 import (
