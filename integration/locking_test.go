@@ -48,19 +48,27 @@ var _ = inEachMode("Simultaneous calls", func(backend lab.Backend) {
 		node, network := newNode(backend), pods(backend, exempting)
 		web := startWithout(node, "web", network)
 		add, del := web.Call("ADD", network), web.Call("DEL", network)
+		// inside counts the kills that came after the call had taken the lock, and before its end.
+		inside := map[string]int{}
 		killAfter := func(delay time.Duration, call lab.Call) {
 			process := must(node.Start(node.Command(call)))
 			time.Sleep(delay)
 			_ = process.Signal(syscall.SIGKILL) // it may have ended
-			process.Wait()
+			killed := process.Wait().Code < 0
+			if killed && strings.HasPrefix(must(node.ReadFile(nodeLock)), strconv.Itoa(process.Pid())+" ") {
+				inside[call.Verb]++
+			}
 		}
 		Expect(node.Plugin(add).Err()).To(Succeed()) // pays for the probes
 		deleting, adding := node.Plugin(del).Elapsed, node.Plugin(add).Elapsed
 		Expect(node.Plugin(del).Err()).To(Succeed())
 
-		const steps = 12
-		for step := range time.Duration(steps) {
-			cleanUp := []lab.Call{del, lab.GC(network)}[step%2]
+		const steps, rounds = 12, 20
+		for attempt := time.Duration(0); attempt < steps || len(inside) < 2; attempt++ {
+			Expect(attempt).To(BeNumerically("<", rounds*steps), "kills inside a call: %v", inside)
+			// Later rounds reach further, in case the machine has become busier.
+			step := attempt % steps * (1 + attempt/steps%4)
+			cleanUp := []lab.Call{del, lab.GC(network)}[attempt%2]
 			killAfter(adding*step/steps, add)
 			Expect(node.Plugin(cleanUp).Err()).To(Succeed())
 			Expect(node.Leftovers()).To(BeEmpty(), "%s after a killed ADD", cleanUp.Verb)
@@ -86,7 +94,7 @@ var _ = onEachBackend("The node lock", func(backend lab.Backend) {
 		GinkgoHelper()
 		holder := holdLock(node, lock)
 		add := must(node.Start(node.Command(db.Call("ADD", network))))
-		Consistently(add.Exited, "300ms").Should(BeFalse())
+		awaitLockWaiter(node, lock)
 		expectUntranslated(db)
 		holder.Kill()
 		Expect(add.Wait().Err()).To(Succeed())

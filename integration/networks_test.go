@@ -103,7 +103,7 @@ var _ = onEachBackend("N15: two dataDirs", func(backend lab.Backend) {
 		// The race is narrow, so also show that each waits for the other.
 		holder := holdLock(node, "/run/ip-masq.lock")
 		add := must(node.Start(node.Command(coming.Call("ADD", second))))
-		Consistently(add.Exited, "300ms").Should(BeFalse())
+		awaitLockWaiter(node, "/run/ip-masq.lock")
 		holder.Kill()
 		Expect(add.Wait().Err()).To(Succeed())
 		expectExempting(coming)
