@@ -23,8 +23,10 @@ type view struct {
 	// dispatch holds the rules of each node-wide chain by container address.
 	dispatch [plan.Hooks]map[netip.Addr][]xtables.Rule
 	branched bool
-	// faults remembers what was wrong with each shared program that was compared.
-	faults map[string][]string
+	// faults remembers what was wrong with each shared chain that was compared, and with those that it leads to.
+	faults [tables]map[string][]string
+	// hooked says whether each built-in chain has our jump.
+	hooked [plan.Hooks]bool
 }
 
 // Read implements backend.Table.
@@ -36,13 +38,22 @@ func (t Table) Read() (backend.View, error) {
 	if err != nil {
 		return nil, err
 	}
-	v := &view{tool: t.Tool, conn: t.Conn, dump: dump, faults: map[string][]string{}}
-	for h := range plan.Hooks {
-		var branched bool
-		v.dispatch[h], branched = hooks[h].readDispatch(v.chains(h))
-		v.branched = v.branched || branched
-	}
+	v := viewOf(dump)
+	v.tool, v.conn = t.Tool, t.Conn
 	return v, v.readDormant()
+}
+
+func viewOf(dump *xtables.Dump) *view {
+	v := &view{dump: dump}
+	for h := range plan.Hooks {
+		hook := hooks[h]
+		var branched bool
+		v.dispatch[h], branched = hook.readDispatch(v.chains(h))
+		v.branched = v.branched || branched
+		v.hooked[h] = slices.ContainsFunc(hook.jumps(v.chains(h)), func(r xtables.Rule) bool { return same(r, hook.jump()) })
+		v.faults[hook.table] = map[string][]string{}
+	}
+	return v
 }
 
 // chains returns the table that a hook is in.
@@ -117,7 +128,7 @@ func (v *view) Diff(e backend.Entry) ([]string, error) {
 			if v.dormant[hook.table] {
 				faults = append(faults, v.dormantFault(hook.table))
 			}
-			if !slices.ContainsFunc(hook.jumps(v.chains(h)), func(r xtables.Rule) bool { return same(r, hook.jump()) }) {
+			if !v.hooked[h] {
 				faults = append(faults, fmt.Sprintf("the jump from %s to %s is missing", hook.builtIn, hook.chain))
 			}
 			if got, want := v.dispatch[h][a.Addr], dispatchRule(&e, a, h); len(got) != 1 || !same(got[0], want) {
@@ -133,17 +144,26 @@ func (v *view) Diff(e backend.Entry) ([]string, error) {
 	return slices.Compact(faults), nil
 }
 
-func (v *view) programFaults(h plan.Hook, top *plan.Chain, missing backend.Missing) []string {
-	faults, compared := v.faults[top.Hash]
-	if !compared {
-		want := xtables.Chains{}
-		renderShared(want, top, missing, nil)
-		for name, rules := range want {
-			faults = append(faults, chainFaults(v.chains(h), name, rules)...)
-		}
-		v.faults[top.Hash] = faults
+// programFaults compares each chain once, however many programs share it.
+func (v *view) programFaults(h plan.Hook, c *plan.Chain, missing backend.Missing) []string {
+	known := v.faults[hooks[h].table]
+	faults, compared := known[c.Hash]
+	if compared {
+		return faults
 	}
-	return faults
+	want, own := xtables.Chains{}, sharedChain(c)
+	renderShared(want, c, missing, func(chain string) bool { return chain != own })
+	for name, rules := range want {
+		faults = append(faults, chainFaults(v.chains(h), name, rules)...)
+	}
+	for _, r := range c.Rules {
+		if r.Chain != nil {
+			faults = append(faults, v.programFaults(h, r.Chain, missing)...)
+		}
+	}
+	slices.Sort(faults)
+	known[c.Hash] = slices.Compact(faults)
+	return known[c.Hash]
 }
 
 func chainFaults(chains xtables.Chains, name string, want []xtables.Rule) []string {
