@@ -66,6 +66,27 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		Entry("by a setting", "/etc/containers/containers.conf", "[network]\nnetwork_backend = \"netavark\"\n"),
 	)
 
+	DescribeTable("warns of another network without the entry only once it is in use", func(file, name string) {
+		c := newClinic(lab.Nftables, network)
+		Expect(c.EmptyFolders("/etc/containers", "/var/lib/containers")).To(Succeed())
+		c.write("/var/lib/containers/storage/defaultNetworkBackend", "netavark")
+		other := lab.NewNetwork(name, lab.Bridge("cni-"+name, "10.88.0.0/16"))
+		c.write(file, other.JSON())
+		c.expectContent()
+		must(c.RunContainer("pod", other))
+		c.find("warning", "install", "network "+name+" ("+file+") has no ip-masq entry")
+	},
+		Entry("the one that Debian's podman brings", confDir+"87-podman-bridge.conflist", "podman"),
+		Entry("the same, alone in its folder", "/opt/cni/config/87-podman-bridge.conflist", "podman"),
+		Entry("any other that is not the first", confDir+"100-crio-bridge.conflist", "crio"),
+	)
+
+	It("warns of a network without the entry that the next pod would get", func() {
+		c := newClinic(lab.Nftables, network)
+		c.write(confDir+"05-new.conflist", lab.NewNetwork("new", lab.Bridge("new0", "10.88.0.0/16")).JSON())
+		c.find("warning", "install", "network new (")
+	})
+
 	It("replaces a copy of another version", func() {
 		c := newClinic(lab.Nftables, network)
 		c.write("/opt/cni/bin/ip-masq", "#!/bin/sh\n")

@@ -74,6 +74,17 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		Entry("one with a warning", "masqueradeCIDRs: [10.240.1.1/24]", "warning", "has host bits set"),
 	)
 
+	DescribeTable("warns of a setting that has no effect", func(content, words string) {
+		c := newClinic(lab.Nftables, network)
+		c.write(policyFile, content)
+		Expect(c.Tool("sync").Err()).To(Succeed())
+		c.paste(c.find("warning", "policy", words), "{}")
+		c.expectContent()
+	},
+		Entry("a shadowed workload", "workloads:\n- {match: {A: x}, randomFully: true}\n- {match: {A: x}, randomFully: false}", "policy.yaml:3: this workload has no effect"),
+		Entry("an snat entry behind one for all destinations", "snat:\n- {to: 192.0.2.9}\n- {to: 192.0.2.9, destinations: [198.18.0.0/24]}", "policy.yaml:3: this snat entry can never apply"),
+	)
+
 	It("names the ConfigMap, and not the DaemonSet's copy of it", func() {
 		const copied = lab.PolicyDir + "/configmap-policy.yaml"
 		c := newEmptyClinic(lab.Nftables, network)

@@ -136,6 +136,24 @@ var _ = Describe("The flow log", Label(lab.Nftables.Name), func() {
 		Expect(web.SeenBy(elsewhereV4)).To(Equal(lab.NodeV4))
 	}
 
+	It("and conntrack give a connection one verdict, also when its snat entry has gone", func() {
+		Expect(node.WriteFile(policyFile, fmt.Sprintf("flowLog: %s\nsnat: [{to: %s, protocol: tcp}, {to: '%s', protocol: tcp}]", flowLog, lab.SpareV4, lab.SpareV6))).To(Succeed())
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		keepFlowLog(node)
+		verdicts := map[string]string{}
+		for _, to := range []string{elsewhereV4, elsewhereV6} {
+			verdicts[openFlow(web, lab.Flow{To: to})] = "snat"
+			verdicts[openFlow(web, lab.Flow{To: to, Protocol: lab.UDP})] = "masquerade"
+		}
+		Eventually(readLog).Should(WithTransform(accountedFor, Equal(len(verdicts))))
+		Expect(node.WriteFile(policyFile, "flowLog: "+flowLog)).To(Succeed())
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		for source, verdict := range verdicts {
+			Expect(flowsOn(node, "--since", "1h", source)).To(ConsistOf(HaveField("Verdict", verdict)), source)
+			Expect(flowsOn(node, source)).To(ConsistOf(HaveField("Verdict", verdict)), source)
+		}
+	})
+
 	It("counts the lines that a full disk costs, and repairs meanwhile", func() {
 		Expect(node.Sh("mkdir " + flowLogDir + "; mount -t tmpfs -o size=1m small " + flowLogDir + "; fallocate -l 1016k " + flowLogDir + "/filler")).To(Succeed())
 		watcher := keepFlowLog(node)

@@ -3,6 +3,8 @@ package integration_test
 import (
 	"encoding/json"
 	"fmt"
+	"io"
+	"net"
 	"regexp"
 	"slices"
 
@@ -112,6 +114,26 @@ var _ = onEachBackend("sync --dry-run", func(backend lab.Backend) {
 	})
 })
 
+var _ = Describe("sync --dry-run", Label(lab.Nftables.Name), func() {
+	It("counts no closed connection as open, but still names its destination", func() {
+		node := newNode(lab.Nftables)
+		Expect(node.WriteFile(policyFile, exemptingFile)).To(Succeed())
+		web := must(node.RunContainer("web", pods(lab.Nftables, "{}")))
+		Expect(node.Sysctl("netfilter/nf_conntrack_tcp_timeout_close", "600")).To(Succeed())
+		openFlow(web, lab.Flow{To: elsewhereV4})
+		Expect(web.SeenBy(elsewhereV4)).To(Equal(lab.NodeV4), "a connection that ends with a reset")
+		ended := must(web.Dial(lab.Flow{To: exemptV4}))
+		Expect(ended.Conn.(*net.TCPConn).CloseWrite()).To(Succeed())
+		Expect(io.ReadAll(ended)).Error().NotTo(HaveOccurred(), "one that both ends finish")
+		DeferCleanup(ended.Close)
+		Expect(node.WriteFile(policyFile, swappedFile)).To(Succeed())
+		Expect(node.Tool("sync", "--dry-run").Stdout).To(And(
+			ContainSubstring("Open ones (1) keep theirs"),
+			ContainSubstring("web to %s: 2 seen as %s; new ones are seen as %s (1 open, 1 closed)\n", elsewhereV4, lab.NodeV4, podV4),
+			ContainSubstring("web to %s: 1 seen as %s; new ones are masqueraded (0 open, 1 closed)\n", exemptV4, podV4)))
+	})
+})
+
 var _ = onEachBackend("install --dry-run", func(backend lab.Backend) {
 	It("D4: names the destinations that the network's own masquerader spares and the policy does not", func() {
 		const spared, service = "100.96.0.9", "10.96.0.1"
@@ -146,7 +168,7 @@ var _ = onEachBackend("install --dry-run", func(backend lab.Backend) {
 		Expect(site.run("install", "--dry-run").Stdout).To(ContainSubstring(line))
 		Expect(site.state()).To(Equal(before))
 
-		Expect(site.run("install")).To(And(HaveField("Code", 0), HaveField("Stderr", And(ContainSubstring("warning: Open"), ContainSubstring(line)))))
+		Expect(site.run("install")).To(And(HaveField("Code", 0), HaveField("Stderr", And(ContainSubstring("warning: New connections"), ContainSubstring(line)))))
 		expectSources(web, map[string]string{spared: lab.NodeV4, service: lab.NodeV4, exemptV4: podV4, elsewhereV4: lab.NodeV4})
 		Expect(db.SeenBy(spared)).To(Equal(db.V4()))
 

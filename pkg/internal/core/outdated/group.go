@@ -38,6 +38,8 @@ type Connection struct {
 	Source           netip.AddrPort `json:"source"`
 	Destination      netip.AddrPort `json:"destination"`
 	TranslatedSource netip.AddrPort `json:"translatedSource"`
+	// Closed is set if it has ended. It still shows that the container uses that destination.
+	Closed bool `json:"closed,omitempty"`
 }
 
 func (g Group) String() string {
@@ -47,6 +49,8 @@ func (g Group) String() string {
 	}
 	var fate string
 	switch {
+	case g.Verdict == policy.Gateway:
+		fate = "sent by a gateway"
 	case g.NewSeenAs == g.SeenAs || g.Verdict == policy.Masquerade && g.SeenAs != g.Connections[0].Source.Addr():
 		fate = "masqueraded with another address or port"
 	case g.NewSeenAs.IsValid():
@@ -56,16 +60,29 @@ func (g Group) String() string {
 	default:
 		fate = "left to the node's other rules"
 	}
-	return fmt.Sprintf("%s to %s: %d seen as %s; new ones are %s", who, g.Destination, len(g.Connections), g.SeenAs, fate)
+	text := fmt.Sprintf("%s to %s: %d seen as %s; new ones are %s", who, g.Destination, len(g.Connections), g.SeenAs, fate)
+	if open := g.open(); open < len(g.Connections) {
+		text += fmt.Sprintf(" (%d open, %d closed)", open, len(g.Connections)-open)
+	}
+	return text
+}
+
+func (g Group) open() (count int) {
+	for _, c := range g.Connections {
+		if !c.Closed {
+			count++
+		}
+	}
+	return count
 }
 
 // Heading introduces a list of groups.
 func Heading(groups []Group) string {
-	count := 0
+	open := 0
 	for _, g := range groups {
-		count += len(g.Connections)
+		open += g.open()
 	}
-	return fmt.Sprintf("Open connections whose like get another source under the new policy: %d", count)
+	return fmt.Sprintf("New connections to these destinations will have another source address. Open ones (%d) keep theirs unless they are flushed.", open)
 }
 
 // Summary tells of the groups in one line, for a log.
@@ -74,7 +91,7 @@ func Summary(groups []Group) string {
 	for i, g := range groups {
 		lines[i] = "[" + g.String() + "]"
 	}
-	return Heading(groups) + ". " + words.Summary(lines)
+	return Heading(groups) + " " + words.Summary(lines)
 }
 
 type grouping struct {
@@ -102,7 +119,7 @@ func (g *grouping) take(f conntrack.Flow) bool {
 		group = &Group{Change: change, Identity: inventory.IdentityOf(o.record)}
 		g.groups[change] = group
 	}
-	group.Connections = append(group.Connections, Connection{f.ProtocolName(), f.Original.Source, f.Original.Destination, f.Reply.Destination})
+	group.Connections = append(group.Connections, Connection{f.ProtocolName(), f.Original.Source, f.Original.Destination, f.Reply.Destination, f.Closed})
 	return true
 }
 

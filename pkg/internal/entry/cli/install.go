@@ -18,8 +18,8 @@ func newInstallCommand() *cobra.Command {
 		Short: "Add the plugin to a network on this node",
 		Long: `Copies this program to the runtime's plugin folder, appends an ip-masq entry
 to the conflist, and gives running containers the policy without a restart.
-The rest of the conflist stays as it is. It is safe to repeat. It warns of open
-connections whose like get another source; --dry-run shows them beforehand.
+The rest of the conflist stays as it is. It is safe to repeat. It warns of the
+destinations that will see another source; --dry-run shows them beforehand.
 
 With --all it joins every network that it can, and says why it skips the others.
 With --upgrade it replaces every installed copy, and edits no conflist.

@@ -31,8 +31,8 @@ func newSyncCommand() *cobra.Command {
 		Short: "Apply the current policy files to running containers, and repair drift",
 		Long: `Move running containers to the current policy files, put back rules that are
 missing or changed, and sweep. Each rule set changes atomically, and open
-connections keep the source that they have. Those whose like now get another
-source are listed; --flush-conntrack restarts exactly those.`,
+connections keep the source that they have. They are listed if new ones would
+have another; --flush-conntrack restarts exactly those.`,
 		Example: `  ip-masq sync --dry-run
   ip-masq sync
   ip-masq sync --flush-conntrack

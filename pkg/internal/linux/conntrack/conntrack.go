@@ -43,7 +43,9 @@ type Flow struct {
 	DNATed          bool
 	// Answered is set once a packet has come back.
 	Answered bool
-	Mark     uint32
+	// Closed is set for a connection that has ended, and whose entry only awaits its timeout.
+	Closed bool
+	Mark   uint32
 }
 
 // Involves reports whether addr is the real client or the real server.
@@ -77,6 +79,7 @@ func decode(attrs nfnetlink.Attrs) Flow {
 		Reply:    decodeTuple(attrs.Get(attrReply)),
 		DNATed:   status&statusDestinationNAT != 0,
 		Answered: status&statusSeenReply != 0,
+		Closed:   isClosed(attrs),
 		Mark:     uint32(attrs.Get(attrMark).Uint()),
 	}
 }

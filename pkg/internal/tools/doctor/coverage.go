@@ -73,8 +73,7 @@ func (e *exam) findBare() map[string][]netip.Addr {
 func (e *exam) networkOf(s sender) string {
 	holds := func(subnet netip.Prefix) bool { return subnet.Contains(s.addr) }
 	for _, c := range e.Conflists {
-		onBridge := c.Bridge != "" && c.Bridge == s.in && len(c.Subnets) == 0
-		if (onBridge || slices.ContainsFunc(c.Subnets, holds)) && e.usesUs(c.Name) {
+		if c.holds(s) && e.usesUs(c.Name) {
 			return c.Name
 		}
 	}

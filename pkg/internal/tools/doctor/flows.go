@@ -23,6 +23,7 @@ const (
 type contradiction struct {
 	policy.Flow
 	seen, due netip.Addr
+	closed    bool
 }
 
 // checkFlows holds conntrack against the policy. An entry does not show whether
@@ -37,6 +38,8 @@ func (e *exam) checkFlows() {
 	for _, c := range found {
 		story, err := trace.Run(e.Snapshot, c.Source.String(), c.Flow)
 		switch {
+		case c.closed && (err != nil || story.Outcome == trace.Dropped || story.Agrees):
+			// It has ended, and nothing shows that a new one would be wrong.
 		case err != nil:
 			e.add(Warning, flowsCheck, fmt.Sprintf("%s. It may be older than the policy; no trace can tell here: %v", c, err), "# "+e.command("sync --flush-conntrack"))
 		case story.Expected.Verdict == policy.Yield:
@@ -57,6 +60,10 @@ func (e *exam) checkFlows() {
 	e.otherwise(flowsCheck, "no tracked connection contradicts an exemption or an snat entry")
 }
 
+func (c contradiction) isLike(other contradiction) bool {
+	return other.Destination == c.Destination && other.due == c.due
+}
+
 func (c contradiction) String() string {
 	if !c.due.IsValid() {
 		return fmt.Sprintf("a connection from %s to %s takes no gateway", c.Source, c.Destination)
@@ -69,7 +76,8 @@ func (e *exam) traceOf(c contradiction) string {
 	return e.command(fmt.Sprintf("trace --protocol %s %s %s", protocol, c.Source, words.Quote(netip.AddrPortFrom(c.Destination, c.Port).String())))
 }
 
-// findContradictions returns one for each destination and due source. On its way it notes who else is translated.
+// findContradictions returns one for each destination and due source, open connections first.
+// On its way it notes who else is translated.
 func (e *exam) findContradictions() (found []contradiction, more bool, err error) {
 	members := map[netip.Addr]member{}
 	for _, m := range e.members {
@@ -78,6 +86,7 @@ func (e *exam) findContradictions() (found []contradiction, more bool, err error
 	if len(members) == 0 {
 		return nil, false, nil
 	}
+	var closed []contradiction
 	err = conntrack.Each(func(f conntrack.Flow) {
 		m, isOurs := members[f.Original.Source.Addr()]
 		if !isOurs {
@@ -88,14 +97,23 @@ func (e *exam) findContradictions() (found []contradiction, more bool, err error
 			return
 		}
 		c, contradicts := m.judge(f, e.State.Paths)
-		isAlike := func(other contradiction) bool { return other.Destination == c.Destination && other.due == c.due }
-		if !contradicts || slices.ContainsFunc(found, isAlike) || links.IsLocal(c.Destination) {
-			return
-		}
-		if more = len(found) == mostContradictions; !more {
+		switch {
+		case !contradicts || slices.ContainsFunc(found, c.isLike):
+		case c.closed && (len(closed) == mostContradictions || slices.ContainsFunc(closed, c.isLike)):
+		case links.IsLocal(c.Destination):
+		case c.closed:
+			closed = append(closed, c)
+		case len(found) == mostContradictions:
+			more = true
+		default:
 			found = append(found, c)
 		}
 	})
+	for _, c := range closed {
+		if len(found) < mostContradictions && !slices.ContainsFunc(found, c.isLike) {
+			found = append(found, c)
+		}
+	}
 	return found, more, err
 }
 
@@ -112,6 +130,7 @@ func (e *exam) noteTranslated(f conntrack.Flow) {
 
 func (m member) judge(f conntrack.Flow, paths *egress.Layout) (c contradiction, contradicts bool) {
 	c.Flow, c.seen = policy.Flow{Source: m.addr, Destination: f.Original.Destination.Addr()}, f.Reply.Destination.Addr()
+	c.closed = f.Closed
 	if slices.Contains([]policy.Protocol{policy.TCP, policy.UDP, policy.SCTP}, f.Protocol) {
 		c.Protocol, c.Port = f.Protocol, f.Original.Destination.Port()
 	}

@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"fmt"
+	"net/netip"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -73,7 +74,7 @@ func (e *exam) checkInstallation() {
 	if !inUse && !e.hasSaid(installCheck) {
 		e.add(Warning, installCheck, "ip-masq is not in use: no conflist in the usual folders has it, and no running container has its rules", e.command("install --dry-run"))
 	}
-	e.otherwise(installCheck, "no network in the usual folders lacks the entry, and no installed copy differs from this program")
+	e.otherwise(installCheck, "no network in use in the usual folders lacks the entry, and no installed copy differs from this program")
 }
 
 func (e *exam) checkEntries() {
@@ -81,7 +82,7 @@ func (e *exam) checkEntries() {
 		known := e.network(c.Name)
 		// A meta-plugin keeps a copy of its delegate's file.
 		hasEntry := slices.ContainsFunc(e.Conflists, func(other ConflistSurvey) bool { return other.Name == c.Name && other.HasEntry })
-		if hasEntry || !c.Joinable || known != nil && known.isWrapped() {
+		if hasEntry || !c.Joinable || known != nil && known.isWrapped() || known == nil && e.isIdle(c) {
 			continue
 		}
 		lacks := "has no ip-masq entry, so its containers get no policy"
@@ -90,6 +91,25 @@ func (e *exam) checkEntries() {
 		}
 		e.add(Warning, installCheck, fmt.Sprintf("network %s (%s) %s", c.Name, c.Path, lacks), e.command("install --conflist "+words.Quote(c.Path)))
 	}
+}
+
+// isIdle reports whether a network is known to have no container, and is not the
+// one that Kubernetes would give the next: the first in its folder.
+func (e *exam) isIdle(c ConflistSurvey) bool {
+	if e.Census.Fault != nil || !c.Veths || c.Subnets == nil && c.Bridge == "" {
+		return false
+	}
+	isNeighbour := func(other ConflistSurvey) bool { return filepath.Dir(other.Path) == filepath.Dir(c.Path) }
+	isFirst := e.Conflists[slices.IndexFunc(e.Conflists, isNeighbour)].Path == c.Path
+	// Debian's podman brings its conflist, whether or not it is ever used.
+	return (!isFirst || c.Name == "podman") && !slices.ContainsFunc(e.outsiders, c.holds)
+}
+
+func (c ConflistSurvey) holds(s sender) bool {
+	if len(c.Subnets) == 0 {
+		return c.Bridge != "" && c.Bridge == s.in
+	}
+	return slices.ContainsFunc(c.Subnets, func(subnet netip.Prefix) bool { return subnet.Contains(s.addr) })
 }
 
 func (e *exam) checkDataDirs() {
@@ -150,7 +170,7 @@ func (e *exam) restartNomad() string {
 
 // checkNetavark is silent on a node that only happens to have podman.
 func (e *exam) checkNetavark() {
-	meantForPodman := slices.ContainsFunc(e.Conflists, func(c ConflistSurvey) bool { return strings.Contains(c.Name+c.Bridge, "podman") })
+	meantForPodman := slices.ContainsFunc(e.Conflists, func(c ConflistSurvey) bool { return c.HasEntry && strings.Contains(c.Name+c.Bridge, "podman") })
 	if e.Netavark && (len(e.Live) == 0 || meantForPodman || len(e.findOn("podman")) > 0) {
 		e.add(Warning, installCheck, conflist.NetavarkNote+". podman 4 can go back to CNI, which takes making its containers anew; podman 5 cannot",
 			"# in /etc/containers/containers.conf, under [network]:\n# network_backend = \"cni\"")

@@ -40,8 +40,9 @@ func Each(n *inventory.Snapshot, visit func(Flow)) error {
 	for addr, r := range n.Owners() {
 		owners[addr] = newOwner(n, r)
 	}
+	sources := sources{}
 	return conntrack.Each(func(entry conntrack.Flow) {
-		if flow := flowOf(owners[entry.Original.Source.Addr()], n.State.Paths, entry); flow != nil {
+		if flow := flowOf(owners[entry.Original.Source.Addr()], n.State.Paths, sources, entry); flow != nil {
 			visit(*flow)
 		}
 	})
@@ -58,7 +59,7 @@ type owner struct {
 }
 
 func newOwner(n *inventory.Snapshot, r *records.Record) *owner {
-	p, _ := n.PolicyOf(r) // if it is lost, snat merely shows as masquerade
+	p, _ := n.PolicyOf(r) // if it is lost, the address alone tells snat from masquerade
 	return &owner{names: r.Attachment, key: r.Key(), identity: inventory.IdentityOf(r), snat: p.SNAT, added: r.Added}
 }
 
@@ -67,11 +68,10 @@ func (o *owner) flow(entry conntrack.Flow) Flow {
 		Attachment: o.names, Identity: o.identity, Protocol: entry.ProtocolName(),
 		Source: entry.Original.Source, Destination: entry.Original.Destination,
 		TranslatedSource: entry.Reply.Destination, TranslatedDestination: entry.Reply.Source,
-		Verdict: o.verdict(entry),
 	}
 }
 
-func (o *owner) verdict(entry conntrack.Flow) policy.Verdict {
+func (o *owner) verdict(entry conntrack.Flow, known sources) policy.Verdict {
 	own, seen, far := entry.Original.Source.Addr(), entry.Reply.Destination.Addr(), entry.Reply.Source
 	if seen == own {
 		return policy.Keep
@@ -81,7 +81,8 @@ func (o *owner) verdict(entry conntrack.Flow) policy.Verdict {
 	d := translateAll.Decide(
 		policy.Container{Addresses: []netip.Prefix{netip.PrefixFrom(own, own.BitLen())}},
 		policy.Flow{Source: own, Destination: far.Addr(), Protocol: entry.Protocol, Port: far.Port()})
-	if d.To == seen {
+	// The entry that gave the address may have left the policy since.
+	if d.To == seen || !known.canMasquerade(seen, far.Addr()) {
 		return policy.FixedSource
 	}
 	return policy.Masquerade

@@ -70,6 +70,9 @@ type follower struct {
 	// paths is the node's layout as it was at pathsRead.
 	paths     *egress.Layout
 	pathsRead time.Time
+	// sources is what was learnt of the node's addresses since sourcesRead.
+	sources     sources
+	sourcesRead time.Time
 }
 
 func newFollower(n *inventory.Snapshot) (*follower, error) {
@@ -95,13 +98,20 @@ func (f *follower) attribute(entry conntrack.Flow, visit func(Event)) {
 	earliest, now := f.events.Drained, time.Now()
 	late := now.Sub(earliest) > promptly
 	o := f.owners.find(entry.Original.Source.Addr(), earliest, now)
-	if flow := flowOf(o, f.pathsFor(entry, now), entry); flow != nil {
+	if flow := flowOf(o, f.pathsFor(entry, now), f.sourcesAt(now), entry); flow != nil {
 		flow.Uncertain = late && o != nil && o.added.After(earliest)
 		visit(Event{Time: now.UTC(), Kind: KindFlow, Flow: flow})
 	} else if late && f.onlyTranslated && !f.toldLate.Equal(earliest) {
 		f.toldLate = earliest
 		visit(gapSince(earliest, "connections were read late, and some had no owner by then"))
 	}
+}
+
+func (f *follower) sourcesAt(now time.Time) sources {
+	if now.Sub(f.sourcesRead) > promptly {
+		f.sources, f.sourcesRead = sources{}, now
+	}
+	return f.sources
 }
 
 // pathsFor reads the layout again when that may be newer than it, and the flow has a mark.

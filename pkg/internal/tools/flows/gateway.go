@@ -50,7 +50,7 @@ func passageOf(l *egress.Layout, entry conntrack.Flow) *Passage {
 
 // flowOf returns an entry as the flow of its owner, who may be nil, or of another
 // node that sent it to this gateway. It is nil if it is neither.
-func flowOf(o *owner, l *egress.Layout, entry conntrack.Flow) *Flow {
+func flowOf(o *owner, l *egress.Layout, known sources, entry conntrack.Flow) *Flow {
 	passage := passageOf(l, entry)
 	if passage != nil && passage.Sender.IsValid() {
 		o = &owner{names: names.Attachment{Network: l.Network}}
@@ -61,6 +61,8 @@ func flowOf(o *owner, l *egress.Layout, entry conntrack.Flow) *Flow {
 	flow := o.flow(entry)
 	if passage != nil {
 		flow.Verdict, flow.Passage = policy.Gateway, passage
+	} else {
+		flow.Verdict = o.verdict(entry, known)
 	}
 	return &flow
 }
