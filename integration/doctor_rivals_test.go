@@ -175,6 +175,29 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		Expect(complaints(c.Node)).NotTo(ContainElement(HaveField("Check", "masqueraders")))
 	})
 
+	DescribeTable("finds a rule that takes only a part of what is exempt, with a trace or without", func(rules, to string) {
+		c := newClinic(lab.Nftables, network, nativeNAT(50, rules))
+		Expect(c.diagnoseWithoutTrace()).To(ContainElement(beFinding("fault", "masqueraders", "beats our exemptions")))
+		found := c.find("fault", "masqueraders", "beats our exemptions")
+		Expect(c.web.SeenBy(to)).To(Equal(lab.NodeV4))
+		c.paste(found, "")
+		Expect(c.web.SeenBy(to)).To(Equal(podV4))
+	},
+		Entry("a range inside it", "ip daddr 10.240.77.0/24 masquerade", "10.240.77.9"),
+		Entry("all but its upper half", "ip daddr != 10.240.128.0/17 oif eth0 masquerade", "10.240.0.9"),
+		Entry("what an earlier rule leaves", "ip daddr 10.240.0.0/17 accept; ip saddr 10.244.0.0/16 oifname eth0 masquerade", "10.240.200.9"),
+	)
+
+	It("traces each policy of a network", func() {
+		c := newEmptyClinic(lab.Nftables, network)
+		c.write(policyFile, "workloads: [{match: {K8S_POD_NAME: billing}, nonMasqueradeCIDRs: [100.96.0.0/11]}]")
+		c.admit()
+		c.sh(nativeNAT(50, "ip daddr { 100.96.0.0/11, 198.18.0.0/24 } masquerade"))
+		c.expectContent()
+		billing := runNamedPod(c.Node, network, "c1", "shop", "billing")
+		Expect(c.find("fault", "masqueraders", "is seen as "+lab.NodeV4).Remedy).To(HavePrefix("ip-masq trace " + billing.V4() + " 100."))
+	})
+
 	It("traces a rule that it cannot read, and deletes nothing", func() {
 		c := newClinic(lab.Nftables, network, nativeNAT(50, "ip daddr { 10.240.0.0/16, 100.96.0.0/11 } masquerade"))
 		Expect(c.diagnoseWithoutTrace()).To(ContainElement(beFinding("warning", "masqueraders", "trace an exempt destination")))

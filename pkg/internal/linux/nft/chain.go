@@ -144,3 +144,18 @@ func OtherNATChains(conn *nfnetlink.Conn, except TableID) ([]Chain, error) {
 	}
 	return chains, err
 }
+
+// BaseChains lists the chains that have a hook, in every table.
+func BaseChains(conn *nfnetlink.Conn) ([]Chain, error) {
+	replies, err := conn.Dump(nfnetlink.Message{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_GETCHAIN})
+	if nfnetlink.Unsupported(err) {
+		return nil, nil
+	}
+	var chains []Chain
+	for _, m := range replies {
+		if chain := decodeChain(m.Family, m.Attrs); chain.Type != "" {
+			chains = append(chains, chain)
+		}
+	}
+	return chains, err
+}

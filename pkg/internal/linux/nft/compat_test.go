@@ -26,6 +26,8 @@ func TestAnOlderIptablesPortRule(t *testing.T) {
 	} {
 		target := attrs{}.PutText(unix.NFTA_TARGET_NAME, "DNAT").PutUint32(unix.NFTA_TARGET_REV, uint32(revision)).Put(unix.NFTA_TARGET_INFO, info)
 		rule := Rule{Table: TableID{unix.NFPROTO_IPV4, "nat"}, Exprs: Exprs{}.add("match", match).add("target", target)}
-		NewWithT(t).Expect(rule.Gist()).To(Equal(Gist{Protocol: policy.UDP, Port: 443, To: netip.MustParseAddrPort("10.244.1.2:8443")}))
+		NewWithT(t).Expect(rule.Summary()).To(Equal(Summary{
+			Version: 4, Protocol: policy.UDP, Port: 443, Partial: true, Effect: DNATs, To: netip.MustParseAddrPort("10.244.1.2:8443"),
+		}))
 	}
 }

@@ -39,7 +39,7 @@ func FuzzDecode(f *testing.F) {
 		if meaning := rule.Exprs.Meaning(); !strings.Contains(meaning, next) || !strings.Contains(meaning, set) {
 			t.Errorf("%q lacks %q or %q", meaning, next, set)
 		}
-		if !rule.Same(rule) || len(rule.Operands())*4 > len(listed) || !strings.Contains(string(listed), rule.Gist().Next) {
+		if !rule.Same(rule) || len(rule.Operands())*4 > len(listed) || !strings.Contains(string(listed), rule.Summary().Next) {
 			t.Errorf("%+v is not what %x holds", rule, listed)
 		}
 

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"encoding/binary"
 	"fmt"
-	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -50,10 +49,19 @@ func (r Rule) Handle() uint64 { return r.handle.Uint() }
 // Same reports whether two listed rules differ only in their handles and in
 // what they have counted.
 func (r Rule) Same(other Rule) bool {
-	return r.Table == other.Table && r.Chain == other.Chain && r.Comment == other.Comment &&
-		slices.EqualFunc(r.Exprs.list(), other.Exprs.list(), func(a, b expression) bool {
-			return a.name == b.name && (a.name == "counter" || bytes.Equal(a.data, b.data))
-		})
+	return r.Table == other.Table && r.Chain == other.Chain && r.Comment == other.Comment && bytes.Equal(r.uncounted(), other.uncounted())
+}
+
+// uncounted returns the expressions, with each counter left empty.
+func (r Rule) uncounted() (all Exprs) {
+	for _, item := range attrs(r.Exprs).All() {
+		name, data := item.Get(unix.NFTA_EXPR_NAME).Text(), item.Get(unix.NFTA_EXPR_DATA)
+		if name == "counter" {
+			data = nil
+		}
+		all = all.add(name, data)
+	}
+	return all
 }
 
 // Rules lists a chain, or with "" the whole table.

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/linux/nfnetlink"
+	"ip-masq/pkg/policy"
 )
 
 // inScratchNetwork runs the test again in new user and network namespaces, which
@@ -110,7 +111,7 @@ func TestDeletedRulesCanBePutBack(t *testing.T) {
 	})
 }
 
-func TestTheGistNamesADNATsTarget(t *testing.T) {
+func TestTheSummaryNamesADNATsTarget(t *testing.T) {
 	inScratchNetwork(t, func(g *WithT, conn *nfnetlink.Conn) {
 		runNFT(g, hostPorts)
 		v4, v6 := TableID{unix.NFPROTO_IPV4, "cni_hostport"}, TableID{unix.NFPROTO_IPV6, "cni_hostport"}
@@ -121,10 +122,40 @@ func TestTheGistNamesADNATsTarget(t *testing.T) {
 			rules, err := table.Rules(conn, "")
 			g.Expect(err).NotTo(HaveOccurred())
 			for _, rule := range rules {
-				targets = append(targets, rule.Gist().To)
+				targets = append(targets, rule.Summary().To)
 			}
 		}
 		to := netip.MustParseAddrPort
 		g.Expect(targets).To(Equal([]netip.AddrPort{to("10.88.0.2:80"), to("10.88.0.3:5353"), {}, {}, to("[fd00::2]:80")}))
+	})
+}
+
+func TestASummaryDescribesEachMatchOrSaysThatItIsPartial(t *testing.T) {
+	prefix := netip.MustParsePrefix
+	inScratchNetwork(t, func(g *WithT, conn *nfnetlink.Conn) {
+		for text, want := range map[string]Summary{
+			"ip saddr 10.244.0.0/16 ip daddr != 224.0.0.0/4 counter masquerade": {
+				Version: 4, Source: prefix("10.244.0.0/16"), NotDestination: prefix("224.0.0.0/4"), Effect: Masquerades,
+			},
+			"ip6 saddr != fd00::/7 ip6 daddr fd00::1 drop": {Version: 6, NotSource: prefix("fc00::/7"), Destination: prefix("fd00::1/128"), Effect: Drops},
+			`iifname "cni*" oifname != "eth0" accept`:      {In: "cni*", NotOut: "eth0", Effect: Accepts},
+			"oif lo jump next":                             {Out: "lo", Effect: Jumps, Next: "next"},
+			"meta mark & 0x4000 == 0 return":               {Mark: Bits{Mask: 0x4000}, Effect: Returns},
+			"ct state established,related accept":          {Never: true, Effect: Accepts},
+			"ct state new fib daddr type != local accept":  {Effect: Accepts},
+			"udp dport 53 notrack accept":                  {Protocol: policy.UDP, Port: 53, Effect: Untracks},
+
+			"tcp dport != 22 drop":                            {Protocol: policy.TCP, Partial: true, Effect: Drops},
+			"ip saddr 10.0.0.1-10.0.0.9 drop":                 {Version: 4, Partial: true, Effect: Drops},
+			"ip saddr { 10.0.0.1, 10.0.0.9 } drop":            {Version: 4, Partial: true, Effect: Drops},
+			"ip saddr & 255.0.255.0 == 10.0.1.0 drop":         {Version: 4, Partial: true, Effect: Drops},
+			"ip daddr != 10.0.0.1 ip daddr != 10.0.0.2 drop":  {Version: 4, NotDestination: prefix("10.0.0.1/32"), Partial: true, Effect: Drops},
+			`iifname vmap { "cni0" : accept, "cni1" : drop }`: {Partial: true, Effect: Delegates},
+		} {
+			runNFT(g, "flush ruleset\ntable inet t {\nchain next {\n}\nchain c {\n"+text+"\n}\n}")
+			rules, err := TableID{unix.NFPROTO_INET, "t"}.Rules(conn, "c")
+			g.Expect(err).NotTo(HaveOccurred())
+			g.Expect(rules[0].Summary()).To(Equal(want), text)
+		}
 	})
 }

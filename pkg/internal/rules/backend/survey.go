@@ -60,23 +60,9 @@ type BaseChain struct {
 	Rules map[string][]OtherRule
 }
 
-// OtherRule is another program's rule, as a test of a container's new connection.
+// OtherRule is another program's rule.
 type OtherRule struct {
-	Sources, Destinations []PrefixTest
-	In, Out               []NameTest
-	Marks                 []MarkTest
-	// Family is 0 for both.
-	Family plan.Family
-	// IPsec is set if it is for packets that will be encrypted.
-	IPsec bool
-	// Never is set if it is for other packets: later ones, or the node's own.
-	Never bool
-	// Opaque is set if it has a match that is not described here.
-	Opaque bool
-
-	Effect Effect
-	// Next is the chain that it jumps or goes to.
-	Next    string
+	nft.Summary
 	Comment string
 	// AheadOfUs is set if it comes before our first jump in the same chain.
 	AheadOfUs bool
@@ -86,8 +72,11 @@ type OtherRule struct {
 	Remove string
 }
 
-// Effect is what a rule does.
-type Effect = nft.Effect
+// These describe a rule, whichever back end it is in.
+type (
+	Effect = nft.Effect
+	Bits   = nft.Bits
+)
 
 // The effects that matter to a container's way out.
 const (
@@ -103,21 +92,3 @@ const (
 	Untracks    = nft.Untracks
 	Delegates   = nft.Delegates
 )
-
-// PrefixTest is a match on an address.
-type PrefixTest struct {
-	Prefix  netip.Prefix
-	Negated bool
-}
-
-// NameTest is a match on an interface's name, or with Wild on its start.
-type NameTest struct {
-	Name          string
-	Wild, Negated bool
-}
-
-// MarkTest is a match on some bits of the mark.
-type MarkTest struct {
-	Value, Mask uint32
-	Negated     bool
-}

@@ -72,20 +72,20 @@ func (r *removal) unhook(h plan.Hook, key names.Key, addr netip.Addr) bool {
 	hook := hooks[h]
 	chain := hook.chainFor(addr, r.stamp.Branched)
 	all := r.rules(hook, chain)
-	own := slices.DeleteFunc(slices.Clone(all), func(rule nft.Rule) bool { return rule.Gist().Source != single(addr) })
+	own := slices.DeleteFunc(slices.Clone(all), func(rule nft.Rule) bool { return rule.Summary().Source != single(addr) })
 	if len(own) != 1 {
 		return len(own) == 0 && h.Optional()
 	}
 	r.batch.DeleteRule(own[0])
 	if len(all) == 1 && r.stamp.Branched {
 		for _, rule := range r.rules(hook, hook.chain) {
-			if rule.Gist().Next == chain {
+			if rule.Summary().Next == chain {
 				r.batch.DeleteRule(rule)
 			}
 		}
 		r.batch.DeleteChainIn(r.in(hook.table), chain)
 	}
-	target := own[0].Gist().Next
+	target := own[0].Summary().Next
 	if h == plan.Early {
 		return target == key.Chain()
 	}
@@ -96,10 +96,10 @@ func (r *removal) unhook(h plan.Hook, key names.Key, addr netip.Addr) bool {
 // findWitness points the stamp at any other container.
 func (r *removal) findWitness(leaving netip.Addr) bool {
 	early, late := hooks[plan.Early], hooks[plan.Late]
-	var search func(chain string) (nft.Gist, bool)
-	search = func(chain string) (nft.Gist, bool) {
+	var search func(chain string) (nft.Summary, bool)
+	search = func(chain string) (nft.Summary, bool) {
 		for _, rule := range r.rules(early, chain) {
-			g := rule.Gist()
+			g := rule.Summary()
 			found := g.Source.IsSingleIP() && g.Source.Addr() != leaving && strings.HasPrefix(g.Next, names.ChainPrefix)
 			if strings.HasPrefix(g.Next, branchPrefix) {
 				g, found = search(g.Next)
@@ -108,7 +108,7 @@ func (r *removal) findWitness(leaving netip.Addr) bool {
 				return g, true
 			}
 		}
-		return nft.Gist{}, false
+		return nft.Summary{}, false
 	}
 	other, found := search(early.chain)
 	if !found {
@@ -116,7 +116,7 @@ func (r *removal) findWitness(leaving netip.Addr) bool {
 	}
 	addr := other.Source.Addr()
 	for _, rule := range r.rules(late, late.chainFor(addr, r.stamp.Branched)) {
-		if g := rule.Gist(); g.Source == other.Source {
+		if g := rule.Summary(); g.Source == other.Source {
 			r.stamp.Last, r.stamp.Chains = addr, witnesses(addr, other.Next, g.Next, r.stamp.Branched)
 			return true
 		}

@@ -1,11 +1,11 @@
 package netfilter
 
 import (
+	"fmt"
 	"math"
 	"net/netip"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 
 	"ip-masq/pkg/internal/base/words"
@@ -79,7 +79,7 @@ func readRule(text xtables.Rule, chains xtables.Chains) (rule backend.OtherRule)
 	options := text.Options()
 	for i, o := range options {
 		if o.Name != "-j" && o.Name != "-g" {
-			rule.Opaque = !readMatch(&rule, o) || rule.Opaque
+			rule.Partial = !readMatch(&rule, o) || rule.Partial
 			continue
 		}
 		_, isChain := chains[o.Value]
@@ -101,61 +101,36 @@ func readRule(text xtables.Rule, chains xtables.Chains) (rule backend.OtherRule)
 // readMatch reports whether it understood the option.
 func readMatch(rule *backend.OtherRule, o xtables.Option) bool {
 	name, negated := strings.CutPrefix(o.Name, "!")
+	prefix, _ := netip.ParsePrefix(o.Value)
+	link := o.Value
+	if start, wild := strings.CutSuffix(link, "+"); wild {
+		link = start + "*"
+	}
 	switch name {
 	case "-m":
-		return slices.Contains([]string{"comment", "mark", "conntrack", "state", "addrtype", "policy"}, o.Value)
-	case "--comment":
-		rule.Comment = o.Value
+		return slices.Contains([]string{"comment", "mark", "conntrack", "state", "addrtype"}, o.Value)
 	case "-s":
-		prefix, _ := netip.ParsePrefix(o.Value)
-		return addPrefixTest(&rule.Sources, prefix, negated)
+		return nft.SetMatch(&rule.Source, &rule.NotSource, prefix, negated)
 	case "-d":
-		prefix, _ := netip.ParsePrefix(o.Value)
-		return addPrefixTest(&rule.Destinations, prefix, negated)
+		return nft.SetMatch(&rule.Destination, &rule.NotDestination, prefix, negated)
 	case "-i":
-		start, wild := strings.CutSuffix(o.Value, "+")
-		rule.In = append(rule.In, backend.NameTest{Name: start, Wild: wild, Negated: negated})
+		return nft.SetMatch(&rule.In, &rule.NotIn, link, negated)
 	case "-o":
-		start, wild := strings.CutSuffix(o.Value, "+")
-		rule.Out = append(rule.Out, backend.NameTest{Name: start, Wild: wild, Negated: negated})
+		return nft.SetMatch(&rule.Out, &rule.NotOut, link, negated)
 	case "--mark":
-		return addMarkTest(rule, o.Value, negated)
+		bits := nft.Bits{Mask: math.MaxUint32}
+		read, _ := fmt.Sscanf(o.Value, "%v/%v", &bits.Value, &bits.Mask) // the mask may be left out
+		return read > 0 && nft.SetMatch(&rule.Mark, &rule.NotMark, bits, negated)
 	case "--ctstate", "--state":
 		rule.Never = rule.Never || slices.Contains(strings.Split(o.Value, ","), "NEW") == negated
 	case "--src-type", "--dst-type":
 		rule.Never = rule.Never || o.Value == "LOCAL" && !negated
 		return o.Value == "LOCAL"
-	case "--dir":
-		return o.Value == "out"
-	case "--pol":
-		rule.IPsec = o.Value == "ipsec"
-		return rule.IPsec
-	case "--reqid", "--proto", "--mode":
-		return rule.IPsec
+	case "--comment":
+		rule.Comment = o.Value
 	default:
 		return false
 	}
-	return true
-}
-
-func addPrefixTest(tests *[]backend.PrefixTest, prefix netip.Prefix, negated bool) bool {
-	if prefix.IsValid() {
-		*tests = append(*tests, backend.PrefixTest{Prefix: prefix, Negated: negated})
-	}
-	return prefix.IsValid()
-}
-
-func addMarkTest(rule *backend.OtherRule, text string, negated bool) bool {
-	valueText, maskText, masked := strings.Cut(text, "/")
-	value, err := strconv.ParseUint(valueText, 0, 32)
-	mask, maskErr := strconv.ParseUint(maskText, 0, 32)
-	if !masked {
-		mask, maskErr = math.MaxUint32, nil
-	}
-	if err != nil || maskErr != nil {
-		return false
-	}
-	rule.Marks = append(rule.Marks, backend.MarkTest{Value: uint32(value), Mask: uint32(mask), Negated: negated})
 	return true
 }
 

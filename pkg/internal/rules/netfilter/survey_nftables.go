@@ -1,11 +1,7 @@
 package netfilter
 
 import (
-	"bytes"
-	"encoding/binary"
 	"fmt"
-	"math"
-	"net"
 	"slices"
 	"strings"
 
@@ -28,8 +24,8 @@ func surveyNFTables(s *backend.Survey, conn *nfnetlink.Conn) error {
 		return err
 	}
 	for _, chain := range chains {
-		family, isIP := familyOf(chain.Table.Family)
-		if !isIP || strings.HasPrefix(chain.Table.Name, nftables.Ours().Name) {
+		family := plan.Family(nft.IPVersion(chain.Table.Family))
+		if family == 0 && chain.Table.Family != unix.NFPROTO_INET || strings.HasPrefix(chain.Table.Name, nftables.Ours().Name) {
 			continue
 		}
 		isListed := func(b backend.BaseChain) bool {
@@ -48,16 +44,6 @@ func surveyNFTables(s *backend.Survey, conn *nfnetlink.Conn) error {
 		}
 	}
 	return nil
-}
-
-func familyOf(protocol uint8) (f plan.Family, isIP bool) {
-	switch protocol {
-	case unix.NFPROTO_IPV4:
-		return plan.IPv4, true
-	case unix.NFPROTO_IPV6:
-		return plan.IPv6, true
-	}
-	return 0, protocol == unix.NFPROTO_INET
 }
 
 func surveyChain(s *backend.Survey, conn *nfnetlink.Conn, chain nft.Chain, family plan.Family) error {
@@ -81,7 +67,11 @@ func surveyChain(s *backend.Survey, conn *nfnetlink.Conn, chain nft.Chain, famil
 	}
 	rules, err := chain.Table.Rules(conn, "")
 	for _, listed := range rules {
-		if rule := readNative(listed, family); !strings.HasPrefix(rule.Next, iptables.Prefix) {
+		rule := backend.OtherRule{
+			Summary: listed.Summary(), Comment: listed.Comment, Number: listed.Handle(),
+			Remove: "nft " + words.Quote(fmt.Sprintf("delete rule %s %s handle %d", listed.Table, listed.Chain, listed.Handle())),
+		}
+		if !strings.HasPrefix(rule.Next, iptables.Prefix) {
 			base.Rules[listed.Chain] = append(base.Rules[listed.Chain], rule)
 		}
 	}
@@ -95,91 +85,9 @@ func surveyDNAT(s *backend.Survey, conn *nfnetlink.Conn, table nft.TableID) erro
 	}
 	rules, err := table.Rules(conn, "")
 	for _, rule := range rules {
-		if to := rule.Gist().To; to.IsValid() {
+		if to := rule.Summary().To; to.IsValid() {
 			s.DNATTargets = append(s.DNATTargets, to.Addr())
 		}
 	}
 	return err
-}
-
-func readNative(listed nft.Rule, family plan.Family) backend.OtherRule {
-	reading := listed.Read()
-	rule := backend.OtherRule{
-		Family: family, Effect: reading.Effect, Next: reading.Next, Comment: listed.Comment, Number: listed.Handle(),
-		Remove: "nft " + words.Quote(fmt.Sprintf("delete rule %s %s handle %d", listed.Table, listed.Chain, listed.Handle())),
-	}
-	for _, test := range reading.Tests {
-		rule.Opaque = !readTest(&rule, test) || rule.Opaque
-	}
-	return rule
-}
-
-// readTest reports whether it understood the test.
-func readTest(rule *backend.OtherRule, t nft.Test) bool {
-	const stateNew = 1 << 3
-	value, mask := nativeNumber(t.Value, 0), nativeNumber(t.Mask, math.MaxUint32)
-	switch t.Subject {
-	case nft.NetworkHeader:
-		return readAddressTest(rule, t)
-	case nft.Family:
-		if t.Negated || len(t.Value) != 1 {
-			return false
-		}
-		rule.Family, _ = familyOf(t.Value[0])
-	case nft.InName, nft.InIndex:
-		return addNameTest(&rule.In, t)
-	case nft.OutName, nft.OutIndex:
-		return addNameTest(&rule.Out, t)
-	case nft.Mark:
-		rule.Marks = append(rule.Marks, backend.MarkTest{Value: value, Mask: mask, Negated: t.Negated})
-	case nft.CtState:
-		rule.Never = rule.Never || (stateNew&mask == value) == t.Negated
-	case nft.AddressType:
-		rule.Never = rule.Never || value == unix.RTN_LOCAL && !t.Negated
-		return value == unix.RTN_LOCAL
-	case nft.IPsec:
-		rule.IPsec = !t.Negated && slices.ContainsFunc(t.Value, func(b byte) bool { return b != 0 })
-		return rule.IPsec
-	default:
-		return false
-	}
-	return true
-}
-
-func nativeNumber(data []byte, otherwise uint32) uint32 {
-	if len(data) != 4 {
-		return otherwise
-	}
-	return binary.NativeEndian.Uint32(data)
-}
-
-// readAddressTest goes by the addresses' offsets in each family's header.
-func readAddressTest(rule *backend.OtherRule, t nft.Test) bool {
-	switch v4, v6 := rule.Family == plan.IPv4, rule.Family == plan.IPv6; {
-	case v4 && t.Offset == 12:
-		return addPrefixTest(&rule.Sources, t.Prefix(net.IPv4len), t.Negated)
-	case v4 && t.Offset == 16:
-		return addPrefixTest(&rule.Destinations, t.Prefix(net.IPv4len), t.Negated)
-	case v6 && t.Offset == 8:
-		return addPrefixTest(&rule.Sources, t.Prefix(net.IPv6len), t.Negated)
-	case v6 && t.Offset == 24:
-		return addPrefixTest(&rule.Destinations, t.Prefix(net.IPv6len), t.Negated)
-	}
-	return false
-}
-
-func addNameTest(tests *[]backend.NameTest, t nft.Test) bool {
-	name, _, ends := bytes.Cut(t.Value, []byte{0})
-	test := backend.NameTest{Name: string(name), Wild: !ends, Negated: t.Negated}
-	if t.Subject == nft.InIndex || t.Subject == nft.OutIndex {
-		link, err := net.InterfaceByIndex(int(nativeNumber(t.Value, 0)))
-		if err != nil {
-			return false
-		}
-		test.Name, test.Wild = link.Name, false
-	}
-	if t.Mask == nil {
-		*tests = append(*tests, test)
-	}
-	return t.Mask == nil
 }

@@ -28,12 +28,17 @@ type Origin struct {
 type Container struct {
 	HostLink links.Link
 	Path     string
+	// Census spares taking one, if the caller has it.
+	Census *links.Census
 }
 
 // Open refuses a packet that would not come to the node's netfilter, because
 // nothing could then stop it.
 func Open(c Container, from, to netip.Addr) (o Origin, err error) {
-	census := links.Kernel{}.Census()
+	if c.Census == nil {
+		c.Census = new(links.Kernel{}.Census())
+	}
+	census := *c.Census
 	if census.Fault != nil {
 		return o, census.Fault
 	}

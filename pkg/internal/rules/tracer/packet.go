@@ -129,7 +129,7 @@ func (p packet) send() error {
 		return fmt.Errorf("opening a raw socket, which takes CAP_NET_RAW: %w", err)
 	}
 	defer func() { _ = unix.Close(fd) }()
-	if p.decoy.IsValid() {
+	if p.patience < patience {
 		if err := limitHops(fd, domain); err != nil {
 			return err
 		}

@@ -48,7 +48,7 @@ func (f *ruleFinder) find(event nft.TraceEvent) *Rule {
 	}
 	position := slices.IndexFunc(listed, func(r nft.Rule) bool { return r.Handle() == event.Handle })
 	if position >= 0 {
-		rule.Action, rule.Comment = listed[position].Read().Effect, listed[position].Comment
+		rule.Action, rule.Comment = listed[position].Summary().Effect, listed[position].Comment
 	}
 	telling := []nft.Effect{nft.Masquerades, nft.SNATs, nft.DNATs, nft.NetMaps, nft.Untracks}
 	switch {

@@ -40,6 +40,13 @@ func Send(from Origin, flow policy.Flow) (Journey, error) {
 	return newPacket(flow).trace(from)
 }
 
+// SendBriefly is Send for a caller that takes a late packet for no answer.
+func SendBriefly(from Origin, flow policy.Flow, patience time.Duration) (Journey, error) {
+	p := newPacket(flow)
+	p.patience = patience
+	return p.trace(from)
+}
+
 func (p packet) trace(from Origin) (Journey, error) {
 	events, err := p.travel(from)
 	if err != nil {

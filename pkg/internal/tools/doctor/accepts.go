@@ -41,17 +41,12 @@ func acceptedFrom(s sender, base backend.BaseChain) (destinations []netip.Prefix
 			continue
 		}
 		var narrowest netip.Prefix
-		ipsec := false
 		for _, rule := range h.path {
-			ipsec = ipsec || rule.IPsec
-			for _, t := range rule.Destinations {
-				if !t.Negated && t.Prefix.Bits() > narrowest.Bits() {
-					narrowest = t.Prefix
-				}
+			if rule.Destination.Bits() > narrowest.Bits() {
+				narrowest = rule.Destination
 			}
 		}
-		// What IPsec covers keeps its source with us too.
-		if narrowest.IsValid() && !ipsec {
+		if narrowest.IsValid() {
 			destinations = append(destinations, narrowest)
 		}
 	}

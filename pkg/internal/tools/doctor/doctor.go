@@ -11,8 +11,8 @@ import (
 	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/internal/rules/tracer"
 	"ip-masq/pkg/internal/store/logging"
-	"ip-masq/pkg/internal/tools/trace"
 	"ip-masq/pkg/policy"
 )
 
@@ -42,7 +42,7 @@ type exam struct {
 	outsiders []sender
 	// translated holds those, not ours, whose tracked connections some rule has given another source.
 	translated []sender
-	probes     map[policy.Flow]*trace.Story
+	probes     map[policy.Flow]*tracer.Journey
 	findings   []Finding
 }
 
@@ -52,7 +52,7 @@ func Examine(dataDir string, log *slog.Logger) ([]Finding, error) {
 	if err != nil {
 		return nil, err
 	}
-	e := exam{Survey: survey, uplinks: findUplinks(), probes: map[policy.Flow]*trace.Story{}}
+	e := exam{Survey: survey, uplinks: findUplinks(), probes: map[policy.Flow]*tracer.Journey{}}
 	e.members, e.outsiders = e.findMembers(), e.findOutsiders()
 	e.checkInstallation()
 	e.checkCoverage()

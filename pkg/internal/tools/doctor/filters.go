@@ -8,7 +8,7 @@ import (
 
 	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/tools/trace"
+	"ip-masq/pkg/internal/rules/tracer"
 )
 
 const filterCheck = "filter"
@@ -51,7 +51,7 @@ func (e *exam) checkFilters() {
 			e.reportBlocked(base, certain, fmt.Sprintf("no rule lets %s out", certain[0].addr))
 			continue
 		}
-		dropped := slices.DeleteFunc(onePerSubnet(doubtful), func(m member) bool { return !e.dropsProbe(base, m.addr) })
+		dropped := slices.DeleteFunc(onePerSubnet(doubtful), func(m member) bool { return !e.dropsProbe(base, m) })
 		if len(dropped) > 0 {
 			e.reportBlocked(base, dropped, fmt.Sprintf("a trace from %s to %s is dropped", dropped[0].addr, anywhere(dropped[0].addr)))
 		} else if doubtful != nil {
@@ -63,16 +63,9 @@ func (e *exam) checkFilters() {
 }
 
 // dropsProbe reports whether a trace ends in a chain's table.
-func (e *exam) dropsProbe(base backend.BaseChain, from netip.Addr) bool {
-	story := e.probe(from, anywhere(from))
-	switch {
-	case story == nil || story.Outcome != trace.Dropped:
-		return false
-	case story.Rule == nil:
-		// The kernel names no rule in iptables-legacy. A packet with a way out has come to the forward hook.
-		return base.RuleSet.Backend == backend.IPTablesLegacy && story.OutInterface != ""
-	}
-	return story.Rule.Table == base.Table || base.RuleSet.Backend == backend.IPTablesNFT && strings.HasSuffix(story.Rule.Table, " "+base.Table)
+func (e *exam) dropsProbe(base backend.BaseChain, m member) bool {
+	j := e.probe(m, anywhere(m.addr))
+	return j != nil && (j.Dropped != nil || j.Reached == tracer.Forward) && isOf(j.Dropped, base)
 }
 
 func (e *exam) reportBlocked(base backend.BaseChain, all []member, proof string) {
@@ -91,7 +84,9 @@ func (e *exam) reportBlocked(base backend.BaseChain, all []member, proof string)
 
 // isAimed reports whether a rule picks its senders, and so is no catch-all.
 func (h hit) isAimed() bool {
-	return slices.ContainsFunc(h.path, func(r backend.OtherRule) bool { return r.Sources != nil || r.In != nil })
+	return slices.ContainsFunc(h.path, func(r backend.OtherRule) bool {
+		return r.Source.IsValid() || r.NotSource.IsValid() || r.In+r.NotIn != ""
+	})
 }
 
 // admit returns the commands that accept containers' connections, their replies

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
 
@@ -8,17 +9,15 @@ import (
 
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
-	"ip-masq/pkg/internal/tools/explain"
+	"ip-masq/pkg/internal/rules/tracer"
 	"ip-masq/pkg/policy"
 )
 
-// outcome is how another masquerader fares against our exemptions, worst last.
+// outcome is how another masquerader fares against our exemptions.
 type outcome int
 
 const (
 	loses outcome = iota
-	// spares means that it comes first, but takes nothing that is exempt.
-	spares
 	dependsOnLoadOrder
 	winsUntilSync
 	wins
@@ -51,102 +50,133 @@ func (m member) orderOf(base backend.BaseChain, h hit) outcome {
 	return loses
 }
 
-// lossTo reports whether a hit takes any destination that the policy exempts, or has an snat for.
-// The witness is one of them that can be traced, if there is one.
-func (m member) lossTo(base backend.BaseChain, h hit) (witness netip.Addr, takes bool) {
-	if m.addr.Is6() && !m.policy.EnableIPv6 {
-		return witness, false
-	}
-	taken := m.named(!m.bindsAhead(base))
-	out := h.narrow(taken, m.addr)
-	all, _ := taken.IPSet() // every prefix is valid
-	// A trace to a neighbour needs one that is there.
-	taken.RemovePrefix(m.subnet)
-	beyond, _ := taken.IPSet()
-	if witness, takes = m.sample(beyond, out); !takes {
-		_, takes = m.sample(all, out)
-	}
-	return witness, takes
+// stake is a connection whose source our early rules choose, and that a rival may take first.
+type stake struct {
+	member
+	order outcome
+	// seen is the source that a trace left with, if there was one.
+	seen, due netip.Addr
+	// certain is set if every match on the way to the rival's rule was understood.
+	certain bool
 }
 
-// named returns the destinations for which our early rules choose the source, of those that can be forwarded.
-func (m member) named(withExemptions bool) *netipx.IPSetBuilder {
-	var named netipx.IPSetBuilder
-	var prefixes []netip.Prefix
-	if withExemptions {
-		exempt := slices.Concat(m.policy.Request.Keep, m.policy.Workload.Keep, m.policy.Network.Keep)
-		if !m.policy.Served {
-			prefixes, exempt = m.policy.BuiltIn(m.record.Subject()), append(exempt, m.policy.Pods...)
-		}
-		for _, r := range exempt {
-			named.AddPrefix(r.Prefix)
-		}
-	}
-	for _, entry := range m.policy.SNAT {
-		prefixes = append(slices.Clip(prefixes), m.destinationsOf(entry)...)
-	}
-	for _, prefix := range prefixes {
-		if !prefix.Addr().IsLinkLocalUnicast() && !prefix.Addr().IsMulticast() {
-			named.AddPrefix(prefix)
-		}
-	}
-	return &named
-}
-
-// sample looks for a destination whose way out passes the tests. In a set too
-// big to search, it takes for granted that there is one.
-func (m member) sample(set *netipx.IPSet, out []backend.NameTest) (found netip.Addr, exists bool) {
-	const mostLookups = 32
-	var candidates []netip.Addr
-	if set.Contains(anywhere(m.addr)) {
-		candidates = append(candidates, anywhere(m.addr))
-	}
-	ranges := set.Ranges()
-	for _, r := range ranges[:min(len(ranges), mostLookups)] {
-		// The last address may be a link's broadcast, and the first few a gateway's.
-		candidates = append(candidates, slices.MaxFunc([]netip.Addr{r.From(), r.To().Prev()}, netip.Addr.Compare), r.From())
-	}
-	for _, to := range candidates {
-		if out == nil || passes(out, explain.OutInterface(m.addr, to)) {
-			if exists = true; to.IsGlobalUnicast() {
-				return to, true
-			}
-		}
-	}
-	return found, exists || len(ranges) > mostLookups
-}
-
-func (m member) destinationsOf(entry policy.SNAT) []netip.Prefix {
+// gravity puts a doubt below a trace that was spared, and that below a rule that surely takes.
+func (s stake) gravity() int {
 	switch {
-	case entry.Gateway != "" || entry.To.Is4() != m.addr.Is4():
-		return nil
-	case len(entry.Destinations) == 0:
-		return []netip.Prefix{netip.PrefixFrom(m.addr, 0).Masked()}
+	case s.isLost():
+		return 4
+	case s.seen.IsValid():
+		return 2
+	case s.certain:
+		return 3
+	case s.to.IsValid():
+		return 1
 	}
-	return entry.Destinations
+	return 0
 }
 
-// narrow leaves those destinations that reach the rule, and returns its tests of the way out.
-func (h hit) narrow(destinations *netipx.IPSetBuilder, from netip.Addr) (out []backend.NameTest) {
-	keepOnly := func(prefix netip.Prefix) {
-		var only netipx.IPSetBuilder
-		only.AddPrefix(prefix)
-		set, _ := only.IPSet()
-		destinations.Intersect(set)
-	}
-	keepOnly(netip.PrefixFrom(from, 0).Masked())
-	for _, prefix := range h.spared {
-		destinations.RemovePrefix(prefix)
-	}
-	for _, rule := range h.path {
-		out = append(out, rule.Out...)
-		for _, t := range rule.Destinations {
-			if t.Negated {
-				destinations.RemovePrefix(t.Prefix)
-			} else {
-				keepOnly(t.Prefix)
+func (s stake) isLost() bool { return s.seen.IsValid() && s.seen != s.due }
+
+// try traces, for each distinct policy and subnet, the exempt addresses that a rival's rules may
+// reach. It returns the gravest outcome, and the number of addresses that it looked at.
+func (e *exam) try(base backend.BaseChain, r *rival) (worst stake, tried int) {
+	const mostKinds = 64
+	kinds, done := map[string]bool{}, map[string]bool{}
+	for _, m := range r.ahead {
+		samples := m.samples(r.named)
+		kind := fmt.Sprint(m.subnet, m.record.Backend, samples)
+		if kinds[kind] || len(kinds) == mostKinds || worst.isLost() {
+			continue
+		}
+		kinds[kind] = true
+		// Later policies share most ranges with the first two, which are one for each family.
+		traces := 1
+		if len(kinds) <= 2 {
+			traces = 4
+		}
+		for _, to := range samples {
+			id := fmt.Sprint(m.subnet, m.record.Backend, to)
+			if done[id] || traces == 0 {
+				continue
+			}
+			s, isExempt := r.stakeOf(m, base, to)
+			done[id] = isExempt
+			if isExempt {
+				tried++
+			}
+			if s.order == loses {
+				continue
+			}
+			traces--
+			s.seen = e.sourceOf(base, s)
+			if s.gravity() > worst.gravity() {
+				worst = s
 			}
 		}
 	}
-	return out
+	return worst, tried
+}
+
+// stakeOf returns a connection, whose order is loses unless it may reach one of the rival's rules.
+func (r *rival) stakeOf(m member, base backend.BaseChain, to netip.Addr) (s stake, isExempt bool) {
+	s = stake{member: m, due: m.due(base, to, 0)}
+	s.to, s.out = to, m.wayOut(to)
+	if !s.due.IsValid() || s.out == "" {
+		return s, false
+	}
+	for _, h := range translations(s.sender, base) {
+		if s.order == loses && slices.Contains(r.removals, h.rule().Remove) {
+			s.order, s.certain = m.orderOf(base, h), r.understood && h.isUnderstood()
+		}
+	}
+	return s, true
+}
+
+// sourceOf returns the source that a trace leaves with, if that is the due one or a chain's doing.
+func (e *exam) sourceOf(base backend.BaseChain, s stake) netip.Addr {
+	j := e.probe(s.member, s.to)
+	if j == nil || j.Reached != tracer.Left || j.Destination.Addr() != s.to || s.member.due(base, s.to, j.Mark) != s.due {
+		return netip.Addr{}
+	}
+	if seen := j.Source.Addr(); seen == s.due || seen != s.addr && isOf(j.SNAT, base) {
+		return seen
+	}
+	return netip.Addr{}
+}
+
+// due returns the source that an exemption or an snat entry gives, if a chain could take that connection.
+func (m member) due(base backend.BaseChain, to netip.Addr, mark uint32) netip.Addr {
+	d := m.decide(to, mark)
+	if d.Verdict == policy.Keep && d.Layer != "" && !m.bindsAhead(base) {
+		return m.addr
+	}
+	return d.To
+}
+
+// samples returns both ends of the first ranges in each of the policy's lists, and of those that rules name.
+func (m member) samples(named []netip.Prefix) (addrs []netip.Addr) {
+	const most = 32
+	p := m.policy
+	var fixed []netip.Prefix
+	for _, entry := range p.SNAT {
+		fixed = append(fixed, entry.Destinations[:min(len(entry.Destinations), most)]...)
+	}
+	prefixes := slices.Concat(named[:min(len(named), most)], fixed[:min(len(fixed), most)])
+	for _, list := range [][]policy.Range{p.Request.Keep, p.Workload.Keep, p.Network.Keep, p.Pods, p.BuiltInRanges(m.record.Subject())} {
+		for _, r := range list[:min(len(list), most)] {
+			prefixes = append(prefixes, r.Prefix)
+		}
+	}
+	addrs = []netip.Addr{anywhere(m.addr)}
+	for _, prefix := range prefixes {
+		first, last := prefix.Addr(), netipx.PrefixLastIP(prefix)
+		if first.BitLen()-prefix.Bits() > 1 {
+			first, last = first.Next(), last.Prev() // the very ends may be a link's own addresses
+		}
+		addrs = append(addrs, last, first)
+	}
+	// A trace to a neighbour needs one that is there.
+	return slices.DeleteFunc(slices.Compact(addrs), func(to netip.Addr) bool {
+		return to.Is4() != m.addr.Is4() || !to.IsGlobalUnicast() || m.subnet.Contains(to)
+	})
 }

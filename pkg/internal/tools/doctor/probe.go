@@ -3,25 +3,70 @@ package doctor
 import (
 	"net/netip"
 	"slices"
+	"strings"
+	"time"
+
+	"github.com/vishvananda/netlink"
 
 	"ip-masq/pkg/internal/base/words"
-	"ip-masq/pkg/internal/tools/trace"
+	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/rules/tracer"
 	"ip-masq/pkg/policy"
 )
 
 // probePort is one that a firewall is likely to let out, if it lets any.
 const probePort = 443
 
-// probe traces a connection, to settle what reading the rules cannot. It returns
-// nil where this node or this process cannot trace.
-func (e *exam) probe(from, to netip.Addr) *trace.Story {
-	flow := policy.Flow{Source: from, Destination: to, Protocol: policy.TCP, Port: probePort}
-	story, known := e.probes[flow]
-	if !known && to.IsValid() {
-		story, _ = trace.Run(e.Snapshot, from.String(), flow)
-		e.probes[flow] = story
+func (m member) flowTo(to netip.Addr) policy.Flow {
+	return policy.Flow{Source: m.addr, Destination: to, Protocol: policy.TCP, Port: probePort}
+}
+
+// probe traces a connection. It returns nil where this node or this process cannot, and for a packet that never came.
+func (e *exam) probe(m member, to netip.Addr) *tracer.Journey {
+	const most, patience = 32, time.Second
+	flow := m.flowTo(to)
+	if j, known := e.probes[flow]; known || len(e.probes) == most {
+		return j
 	}
-	return story
+	e.probes[flow] = nil
+	origin, err := tracer.Open(tracer.Container{HostLink: m.record.HostLink, Census: &e.Census}, m.addr, to)
+	if err != nil {
+		return nil
+	}
+	defer func() { _ = origin.Namespace.Close() }()
+	if j, err := tracer.SendBriefly(origin, flow, patience); err == nil && j.Reached != tracer.Unseen {
+		e.probes[flow] = &j
+	}
+	return e.probes[flow]
+}
+
+// isOf reports whether the rule that a trace names is in a chain's table. The kernel names none in iptables-legacy.
+func isOf(rule *tracer.Rule, base backend.BaseChain) bool {
+	if rule == nil {
+		return base.RuleSet.Backend == backend.IPTablesLegacy
+	}
+	return !rule.Ours && (rule.Table == base.Table || base.RuleSet.Backend == backend.IPTablesNFT && strings.HasSuffix(rule.Table, " "+base.Table))
+}
+
+// decide returns what the policy makes of a probe.
+func (m member) decide(to netip.Addr, mark uint32) policy.Decision {
+	flow := m.flowTo(to)
+	flow.Mark, flow.OutInterface = mark, m.wayOut(to)
+	return m.policy.Decide(m.record.Subject(), flow)
+}
+
+// wayOut returns the link by which the node forwards a container's packet, or "".
+func (m member) wayOut(to netip.Addr) string {
+	routes, err := netlink.RouteGetWithOptions(to.AsSlice(), &netlink.RouteGetOptions{SrcAddr: m.addr.AsSlice(), Iif: m.in})
+	if err != nil || len(routes) == 0 {
+		return links.Toward(to)
+	}
+	link, err := netlink.LinkByIndex(routes[0].LinkIndex)
+	if err != nil {
+		return ""
+	}
+	return link.Attrs().Name
 }
 
 // onePerSubnet picks the members that are worth a probe.
@@ -38,9 +83,6 @@ func onePerSubnet(members []member) (picked []member) {
 
 // traceTo returns the command that repeats a probe.
 func (e *exam) traceTo(from, to netip.Addr) string {
-	if !to.IsValid() {
-		to = anywhere(from)
-	}
 	return e.command("trace " + from.String() + " " + words.Quote(netip.AddrPortFrom(to, probePort).String()))
 }
 

@@ -7,20 +7,18 @@ import (
 	"strings"
 
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/tools/trace"
-	"ip-masq/pkg/policy"
 )
 
 const rivalsCheck = "masqueraders"
 
 // rival is the rules of one author in one table.
 type rival struct {
-	author, where string
-	understood    bool
-	outcome       outcome
-	// worst is a container that has that outcome, as for the destination witness.
-	worst    member
-	witness  netip.Addr
+	author     string
+	understood bool
+	// ahead holds the containers for which its rules may come before ours.
+	ahead []member
+	// named holds the destinations that its rules name.
+	named    []netip.Prefix
 	removals []string
 	// needed is set if some sender would lose its source address with the rules.
 	needed bool
@@ -32,7 +30,7 @@ func (e *exam) checkRivals() {
 	}
 	for _, base := range e.chainsAt(backend.SourceNAT) {
 		for _, r := range e.rivalsIn(base) {
-			e.reportRival(r)
+			e.reportRival(base, r)
 		}
 	}
 	e.otherwise(rivalsCheck, "no other rule masquerades our containers' connections, but for those that we yield")
@@ -62,10 +60,10 @@ func (e *exam) rivalsIn(base backend.BaseChain) (rivals []*rival) {
 			author, understood := h.author(base), h.isUnderstood()
 			i := slices.IndexFunc(rivals, func(r *rival) bool { return r.author == author && r.understood == understood })
 			if i < 0 {
-				i, rivals = len(rivals), append(rivals, &rival{author: author, where: base.Where, understood: understood, worst: m})
+				i, rivals = len(rivals), append(rivals, &rival{author: author, understood: understood})
 			}
 			r := rivals[i]
-			r.weigh(m, base, h)
+			r.meet(m, base, h)
 			yields := !m.policy.Masquerade || m.addr.Is6() && !m.policy.EnableIPv6
 			r.needed = r.needed || yields || othersNeed[h.rule().Remove] || h.rule().Effect != backend.Masquerades
 			r.removals = appendNew(r.removals, h.rule().Remove)
@@ -74,28 +72,32 @@ func (e *exam) rivalsIn(base backend.BaseChain) (rivals []*rival) {
 	return rivals
 }
 
-// weigh keeps the worst outcome. It looks at destinations, which is slow, only where they can matter.
-func (r *rival) weigh(m member, base backend.BaseChain, h hit) {
-	order := m.orderOf(base, h)
-	if order <= r.outcome {
+func (r *rival) meet(m member, base backend.BaseChain, h hit) {
+	if m.orderOf(base, h) == loses {
 		return
 	}
-	if witness, takes := m.lossTo(base, h); takes {
-		r.outcome, r.worst, r.witness = order, m, witness
-	} else if !m.bindsAhead(base) {
-		r.outcome = max(r.outcome, spares)
+	if r.ahead == nil || r.ahead[len(r.ahead)-1].addr != m.addr {
+		r.ahead = append(r.ahead, m)
+	}
+	for _, rule := range h.path {
+		if rule.Destination.IsValid() {
+			r.named = appendNew(r.named, rule.Destination)
+		}
 	}
 }
 
-func (e *exam) reportRival(r *rival) {
-	subject := fmt.Sprintf("%s (%s) ", r.author, r.where)
+func (e *exam) reportRival(base backend.BaseChain, r *rival) {
+	subject := fmt.Sprintf("%s (%s) ", r.author, base.Where)
+	worst, tried := e.try(base, r)
 	switch {
-	case r.outcome > spares:
-		e.reportThreat(subject, r)
+	case worst.to.IsValid():
+		e.reportThreat(subject, r, worst)
+	case tried > 0:
+		e.add(OK, rivalsCheck, fmt.Sprintf("%smay come before our rules, but spares what they exempt in a sample of %s", subject, count(tried, "destination")), "")
 	case !r.understood:
-		e.add(OK, rivalsCheck, "not judged: "+subject+"may translate by a match that doctor cannot read. It cannot take what is exempt; ip-masq trace shows what it does take", "")
-	case r.outcome == spares:
-		e.add(OK, rivalsCheck, subject+"may come before our rules, but spares what they exempt", "")
+		e.add(OK, rivalsCheck, "not judged: "+subject+"may translate by a match that doctor cannot read; ip-masq trace shows what it takes", "")
+	case slices.ContainsFunc(r.ahead, func(m member) bool { return !m.bindsAhead(base) }):
+		e.add(OK, rivalsCheck, "not judged: "+subject+"may come before our rules, and doctor found no exempt destination to try", "")
 	case r.needed:
 		e.add(OK, rivalsCheck, subject+"also translates: our exemptions win, and other connections rely on it", "")
 	default:
@@ -103,32 +105,30 @@ func (e *exam) reportRival(r *rival) {
 	}
 }
 
-// reportThreat is for a rule that may come before ours. Where one can be sent, a packet decides.
-func (e *exam) reportThreat(subject string, r *rival) {
-	story := e.probe(r.worst.addr, r.witness)
-	tells := story != nil && story.Outcome == trace.Left && (story.Expected.Verdict == policy.Keep || story.Expected.Verdict == policy.FixedSource)
-	held, broken := tells && story.Agrees, tells && !story.Agrees
-	advice, remedy := e.adviceOn(r)
-	again := e.traceTo(r.worst.addr, r.witness)
+// reportThreat is for a rule that may take an exempt connection. Where one could be sent, a packet has decided.
+func (e *exam) reportThreat(subject string, r *rival, s stake) {
+	held := s.seen == s.due
+	advice, remedy := e.adviceOn(r, s)
+	again := e.traceTo(s.addr, s.to)
 	const unread = "may come before our exemptions, by a match that doctor cannot read"
 	const inOtherTable = "is in another NAT table, and beats our exemptions whenever that was loaded after ours"
 	switch {
-	case !r.understood && held:
-		e.add(OK, rivalsCheck, fmt.Sprintf("not judged: %s%s. It spared a trace to %s; ip-masq trace shows what it does take", subject, unread, r.witness), "")
-	case !r.understood && broken:
-		e.add(Fault, rivalsCheck, fmt.Sprintf("%s%s, and a trace to %s is seen as %s", subject, unread, r.witness, story.SeenAs), again)
-	case !r.understood:
+	case !s.certain && held:
+		e.add(OK, rivalsCheck, fmt.Sprintf("not judged: %s%s. It spared a trace to %s; ip-masq trace shows what it does take", subject, unread, s.to), "")
+	case !s.certain && s.isLost():
+		e.add(Fault, rivalsCheck, fmt.Sprintf("%s%s, and a trace to %s is seen as %s", subject, unread, s.to, s.seen), again)
+	case !s.certain:
 		e.add(Warning, rivalsCheck, subject+unread+"; trace an exempt destination", again)
-	case r.outcome == dependsOnLoadOrder && broken:
+	case s.order == dependsOnLoadOrder && s.isLost():
 		e.add(Fault, rivalsCheck, subject+inOtherTable+", as it is now; backend nftables always wins"+advice, remedy)
-	case r.outcome == dependsOnLoadOrder && e.Kernel.NFTablesFault == "":
+	case s.order == dependsOnLoadOrder && e.Kernel.NFTablesFault == "":
 		e.add(Warning, rivalsCheck, subject+inOtherTable+"; backend nftables always wins, for the containers that start on it",
-			e.writePolicy(r.worst.record.Network, backendFile, "backend: nftables"))
-	case r.outcome == dependsOnLoadOrder:
+			e.writePolicy(s.record.Network, backendFile, "backend: nftables"))
+	case s.order == dependsOnLoadOrder:
 		e.add(Warning, rivalsCheck, subject+inOtherTable, again)
 	case held:
-		e.add(Warning, rivalsCheck, fmt.Sprintf("%scomes before our exemptions, although it spared a trace to %s; trace the others", subject, r.witness), again)
-	case r.outcome == winsUntilSync:
+		e.add(Warning, rivalsCheck, fmt.Sprintf("%scomes before our exemptions, although it spared a trace to %s; trace the others", subject, s.to), again)
+	case s.order == winsUntilSync:
 		e.add(Fault, rivalsCheck, subject+"was put ahead of our jump, and beats our exemptions", e.command("sync"))
 	default:
 		e.add(Fault, rivalsCheck, subject+"beats our exemptions"+advice, remedy)
@@ -136,12 +136,12 @@ func (e *exam) reportThreat(subject string, r *rival) {
 }
 
 // adviceOn deletes only the rules that translate: a jump's chain may have other work.
-func (e *exam) adviceOn(r *rival) (advice, remedy string) {
+func (e *exam) adviceOn(r *rival, s stake) (advice, remedy string) {
 	remove := strings.Join(r.removals, "\n")
 	switch {
 	case r.needed:
-		return ". Other connections rely on it, so make it spare the exempt ranges", e.traceTo(r.worst.addr, r.witness)
-	case r.author == bridgeName && r.worst.record.Wrapped:
+		return ". Other connections rely on it, so make it spare the exempt ranges", e.traceTo(s.addr, s.to)
+	case r.author == bridgeName && s.record.Wrapped:
 		return ". It is of allocations that are older than the wrapper; replace them, or remove it", remove
 	case r.author == bridgeName:
 		return `. Set "ipMasq": false for new containers, and for the running ones`, remove

@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/tools/trace"
+	"ip-masq/pkg/internal/rules/tracer"
 	"ip-masq/pkg/policy"
 )
 
@@ -16,7 +16,7 @@ func (e *exam) checkTracking() {
 	const check = "tracking"
 	for _, base := range e.chainsAt(backend.BeforeConntrack) {
 		removals, certain, doubtful := e.findUntracking(base)
-		untranslated := slices.DeleteFunc(onePerSubnet(doubtful), func(m member) bool { return !isUntranslated(e.probe(m.addr, anywhere(m.addr))) })
+		untranslated := slices.DeleteFunc(onePerSubnet(doubtful), func(m member) bool { return !e.leavesUntranslated(m) })
 		switch {
 		case certain.IsValid():
 			e.add(Warning, check, fmt.Sprintf("a NOTRACK rule (%s) keeps packets of %s out of conntrack, so NAT fails for them; turn that off in the program that made the rule, and then",
@@ -52,6 +52,12 @@ func (e *exam) findUntracking(base backend.BaseChain) (removals []string, certai
 	return removals, certain, doubtful
 }
 
-func isUntranslated(s *trace.Story) bool {
-	return s != nil && s.Outcome == trace.Left && s.SeenAs == s.Source && s.Expected.Verdict != policy.Keep && !s.Agrees
+// leavesUntranslated reports whether a trace keeps a source that it should lose.
+func (e *exam) leavesUntranslated(m member) bool {
+	j := e.probe(m, anywhere(m.addr))
+	if j == nil || j.Reached != tracer.Left || j.Source.Addr() != m.addr {
+		return false
+	}
+	verdict := m.decide(anywhere(m.addr), j.Mark).Verdict
+	return verdict != policy.Keep && (verdict != policy.Yield || j.Untracked != nil && m.policy.Served)
 }

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"strings"
@@ -14,11 +15,9 @@ type sender struct {
 	addr netip.Addr
 	// in is the link by which they reach the node.
 	in string
-	// out, if set, narrows them to those that leave by this link for a
-	// destination that no rule names.
+	// out, if set, narrows them to those that leave by this link for to, or with no to for the world at large.
 	out string
-	// to, if set, is their destination instead.
-	to netip.Addr
+	to  netip.Addr
 	// unmarked holds the bits that their mark does not have.
 	unmarked uint32
 }
@@ -37,10 +36,8 @@ const (
 // hit is a rule that may settle a sender's connections in its base chain.
 type hit struct {
 	// path holds the jumps that lead to the rule, and then the rule.
-	path []backend.OtherRule
-	// spared holds the destinations that earlier rules keep from it.
-	spared []netip.Prefix
-	match  match
+	path  []backend.OtherRule
+	match match
 	// preceded is set if an earlier rule may take connections from it, and it is not known which.
 	preceded bool
 }
@@ -53,6 +50,9 @@ func (h hit) rule() backend.OtherRule { return h.path[len(h.path)-1] }
 func (s sender) walk(base backend.BaseChain) (hits []hit, meetsPolicy bool) {
 	if base.Family != 0 && base.Family != plan.FamilyOf(s.addr) {
 		return nil, false
+	}
+	if !s.to.IsValid() {
+		s.to = anywhere(s.addr)
 	}
 	w := walker{sender: s, chains: base.Rules, steps: mostSteps}
 	settled := w.chain(base.Name, hit{})
@@ -67,24 +67,27 @@ type walker struct {
 	chains map[string][]backend.OtherRule
 	hits   []hit
 	steps  int
-	// accepted narrows all that follows an ACCEPT, which ends more than its own chain.
-	accepted hit
+	// mayHaveLeft is set after an ACCEPT that was not understood, which ends more than its own chain.
+	mayHaveLeft bool
 }
 
 // chain reports whether it settles every connection that enters it.
 func (w *walker) chain(name string, way hit) (settled bool) {
 	someReturned := false
-	for _, rule := range w.chains[name] {
+	for i := range w.chains[name] {
+		rule := &w.chains[name][i]
 		own := w.test(rule)
 		if w.steps--; own == matchesNone || rule.Effect == "" {
 			continue
 		}
-		here := hit{path: append(slices.Clip(way.path), rule), spared: way.spared, match: max(way.match, own), preceded: way.preceded}
+		here := hit{append(slices.Clip(way.path), *rule), max(way.match, own), way.preceded || w.mayHaveLeft}
 		ends := rule.Effect != backend.Returns && rule.Effect != backend.Untracks
 		switch {
 		case rule.Effect == backend.Returns:
 		case rule.Next == "":
-			w.add(here)
+			w.hits = append(w.hits, here)
+			leaves := rule.Effect == backend.Accepts || rule.Effect == backend.Delegates
+			w.mayHaveLeft = w.mayHaveLeft || leaves && !here.isUnderstood()
 		case w.steps > 0:
 			ends = w.chain(rule.Next, here)
 		default:
@@ -95,85 +98,43 @@ func (w *walker) chain(name string, way hit) (settled bool) {
 		if own == matchesAll && (ends || returns) {
 			return ends && !someReturned
 		}
-		if returns {
-			someReturned, way = true, way.past(rule, own)
-		}
+		someReturned = someReturned || returns
+		way.preceded = way.preceded || returns && own == notUnderstood
 	}
 	return false
 }
 
-func (w *walker) add(h hit) {
-	alone := h
-	h.spared, h.preceded = slices.Concat(h.spared, w.accepted.spared), h.preceded || w.accepted.preceded
-	w.hits = append(w.hits, h)
-	if effect := h.rule().Effect; effect != backend.Accepts && effect != backend.Delegates {
-		return
-	}
-	narrowed := func(jump backend.OtherRule) bool { return w.test(jump) != matchesAll }
-	if !alone.isUnderstood() || slices.ContainsFunc(h.path[:len(h.path)-1], narrowed) {
-		w.accepted.preceded = true
-	} else {
-		w.accepted = w.accepted.past(h.rule(), h.match)
-	}
-}
-
-// past narrows the rest of a chain by a rule that takes some connections out of it.
-func (h hit) past(rule backend.OtherRule, own match) hit {
-	byDestinationAlone := own == matchesSome && len(rule.Destinations) == 1 && !rule.Destinations[0].Negated && rule.Out == nil && !rule.IPsec
-	if byDestinationAlone {
-		h.spared = append(slices.Clip(h.spared), rule.Destinations[0].Prefix)
-	} else {
-		h.preceded = true
-	}
-	return h
-}
-
-func (s sender) test(rule backend.OtherRule) match {
-	missesSource := func(t backend.PrefixTest) bool { return t.Prefix.Contains(s.addr) == t.Negated }
-	otherFamily := rule.Family != 0 && rule.Family != plan.FamilyOf(s.addr)
-	if rule.Never || otherFamily || slices.ContainsFunc(rule.Sources, missesSource) || !passes(rule.In, s.in) {
-		return matchesNone
-	}
-	m := max(s.testWayOut(rule), s.testMarks(rule.Marks))
-	if rule.Opaque {
-		return max(m, notUnderstood)
-	}
-	return m
-}
-
-func (s sender) testWayOut(rule backend.OtherRule) match {
-	isForOthers := slices.ContainsFunc(rule.Destinations, func(t backend.PrefixTest) bool {
-		if s.to.IsValid() {
-			return t.Prefix.Contains(s.to) == t.Negated
-		}
-		return !t.Negated && t.Prefix.Bits() > 0
-	})
+func (s sender) test(r *backend.OtherRule) match {
+	otherFamily := r.Version != 0 && plan.Family(r.Version) != plan.FamilyOf(s.addr)
 	switch {
-	case s.out == "" && (rule.Destinations != nil || rule.Out != nil || rule.IPsec):
-		return matchesSome
-	case s.out != "" && (isForOthers || rule.IPsec || !passes(rule.Out, s.out)):
+	case r.Never || otherFamily || !isIn(s.addr, r.Source, r.NotSource) || !isNamed(s.in, r.In, r.NotIn):
 		return matchesNone
+	case s.out != "" && (!isIn(s.to, r.Destination, r.NotDestination) || !isNamed(s.out, r.Out, r.NotOut)):
+		return matchesNone
+	case s.lacks(r.Mark) || r.NotMark.Mask != 0 && s.has(r.NotMark):
+		return matchesNone
+	case r.Partial || r.Protocol != 0 || r.Port != 0 || !s.has(r.Mark) || r.NotMark.Mask != 0 && !s.lacks(r.NotMark):
+		return notUnderstood
+	case s.out == "" && (r.Destination.IsValid() || r.NotDestination.IsValid() || r.Out+r.NotOut != ""):
+		return matchesSome
 	}
 	return matchesAll
 }
 
-func (s sender) testMarks(tests []backend.MarkTest) (m match) {
-	for _, t := range tests {
-		neverEqual, alwaysEqual := t.Value&s.unmarked != 0, t.Value == 0 && t.Mask&^s.unmarked == 0
-		switch {
-		case !neverEqual && !alwaysEqual:
-			m = notUnderstood
-		case alwaysEqual == t.Negated:
-			return matchesNone
-		}
-	}
-	return m
+// has and lacks report whether the mark surely has a value, or surely has not.
+func (s sender) has(b backend.Bits) bool   { return b.Value == 0 && b.Mask&^s.unmarked == 0 }
+func (s sender) lacks(b backend.Bits) bool { return b.Value&s.unmarked != 0 }
+
+func isIn(addr netip.Addr, prefix, except netip.Prefix) bool {
+	return (!prefix.IsValid() || prefix.Contains(addr)) && !except.Contains(addr)
 }
 
-func passes(tests []backend.NameTest, link string) bool {
-	return !slices.ContainsFunc(tests, func(t backend.NameTest) bool {
-		return (t.Name == link || t.Wild && strings.HasPrefix(link, t.Name)) == t.Negated
-	})
+func isNamed(link, pattern, except string) bool {
+	fits := func(pattern string) bool {
+		start, wild := strings.CutSuffix(pattern, "*")
+		return link == pattern || wild && strings.HasPrefix(link, start)
+	}
+	return (pattern == "" || fits(pattern)) && (except == "" || !fits(except))
 }
 
 // author names the program that made a rule, as far as the names on the way give it away.
@@ -181,15 +142,8 @@ func (h hit) author(base backend.BaseChain) string {
 	trail := base.Table
 	var named netip.Prefix
 	for _, rule := range h.path {
-		trail += " " + rule.Next + " " + rule.Comment
-		for _, t := range rule.Out {
-			trail += " " + t.Name
-		}
-		for _, t := range slices.Concat(rule.Destinations, rule.Sources) {
-			if !t.Negated && t.Prefix.Bits() > 0 {
-				named = t.Prefix
-			}
-		}
+		trail += " " + rule.Next + " " + rule.Comment + " " + rule.Out + " " + rule.NotOut
+		named = cmp.Or(rule.Source, rule.Destination, named)
 	}
 	for _, known := range []struct{ sign, name string }{
 		{"cni_hostport", portmapName}, {"cni-hostport", portmapName}, {"cni_plugins_masquerade", bridgeName}, {" cni-", bridgeName},
@@ -201,7 +155,7 @@ func (h hit) author(base backend.BaseChain) string {
 		}
 	}
 	switch {
-	case named.IsValid():
+	case named.Bits() > 0:
 		return "a rule for " + named.String()
 	case !h.isUnderstood():
 		return "a rule"
