@@ -188,6 +188,13 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		Entry("what an earlier rule leaves", "ip daddr 10.240.0.0/17 accept; ip saddr 10.244.0.0/16 oifname eth0 masquerade", "10.240.200.9"),
 	)
 
+	It("does not blame a masquerader for the node's own address, which no packet leaves for", func() {
+		exemptingNode := clinicNetwork(lab.Nftables, lab.Config{"nonMasqueradeCIDRs": []string{lab.NodeV4}}.JSON())
+		c := newClinic(lab.Nftables, exemptingNode, nativeNAT(50, "ip daddr != 10.244.0.0/16 masquerade"))
+		c.expectContent()
+		c.find("ok", "masqueraders", "no exempt destination to try")
+	})
+
 	It("traces each policy of a network", func() {
 		c := newEmptyClinic(lab.Nftables, network)
 		c.write(policyFile, "workloads: [{match: {K8S_POD_NAME: billing}, nonMasqueradeCIDRs: [100.96.0.0/11]}]")

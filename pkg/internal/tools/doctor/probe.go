@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/linux/links"
@@ -63,7 +64,7 @@ func (m member) wayOut(to netip.Addr) string {
 		return links.Toward(to)
 	}
 	link, err := netlink.LinkByIndex(routes[0].LinkIndex)
-	if err != nil {
+	if err != nil || routes[0].Type != unix.RTN_UNICAST {
 		return ""
 	}
 	return link.Attrs().Name
