@@ -19,9 +19,9 @@ linters:
             - {pkg: ip-masq/pkg/internal/rules/foreign$, desc: go through rules/backend}
             - {pkg: ip-masq/pkg/internal/linux/nft$, desc: go through rules/backend}
         real-kernel:
-          files: ["**/pkg/internal/**", "!**/pkg/internal/core/session/**", "!$test"]
+          files: ["**/pkg/internal/**", "!**/pkg/internal/core/inventory/**", "!$test"]
           deny:
-            - {pkg: ip-masq/pkg/internal/rules/netfilter$, desc: take the kernel from a session}
+            - {pkg: ip-masq/pkg/internal/rules/netfilter$, desc: take the kernel from the host}
         below-entry:
           files: ["**/pkg/internal/{kube,tools,core,store,rules,input,linux,base}/**", "!$test"]
           deny: [{pkg: ip-masq/pkg/internal/entry/, desc: layers point down}]

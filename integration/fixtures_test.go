@@ -5,7 +5,6 @@ import (
 	"os"
 	"strings"
 	"sync"
-	"time"
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
@@ -151,12 +150,12 @@ func startWithout(node *lab.Node, id string, network lab.Network) *lab.Container
 	return must(node.RunContainer(id, network.Without("ip-masq")))
 }
 
-// sweepingADD starts a container whose ADD sweeps, as the first of an hour.
+// sweepingADD starts a container whose ADD sweeps, as the first of a boot.
 func sweepingADD(node *lab.Node, network lab.Network) *lab.Container {
 	GinkgoHelper()
 	c := startWithout(node, "newcomer", network)
 	// Without a state, the ADD is the first of its boot.
-	Expect(node.LetTimePass(time.Hour)).To(Or(Succeed(), MatchError(os.ErrNotExist)))
+	Expect(node.ForgetSweeps()).To(Or(Succeed(), MatchError(os.ErrNotExist)))
 	Expect(node.Plugin(withHostPort(c.Call("ADD", network))).Err()).To(Succeed())
 	return c
 }

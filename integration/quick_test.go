@@ -109,16 +109,17 @@ var _ = onBackends([]lab.Backend{lab.Nftables, lab.NFT}, "The quick paths", func
 		Expect(node.Tool("metrics").Stdout).To(MatchRegexp(`(?m)drift_repairs_total 0$`))
 	})
 
-	It("call the roll once a minute, and sweep once an hour", func() {
-		minutely, hourly := startWithout(node, "minutely", network), startWithout(node, "hourly", network)
-		Expect(node.LetTimePass(time.Minute)).To(Succeed())
-		Expect(callsOf(ownCall(node, "ADD", minutely, network))).NotTo(readsAll)
+	It("leave the hourly sweep to a DEL", func() {
+		early, hourly := must(node.RunContainer("early", network)), startWithout(node, "hourly", network)
+		Expect(node.LetTimePass(59 * time.Minute)).To(Succeed())
+		Expect(callsOf(ownCall(node, "DEL", early, network))).NotTo(readsAll)
 		Expect(node.LetTimePass(time.Hour)).To(Succeed())
-		Expect(callsOf(ownCall(node, "ADD", hourly, network))).To(readsAll)
+		Expect(callsOf(ownCall(node, "ADD", hourly, network))).NotTo(readsAll)
+		Expect(callsOf(ownCall(node, "DEL", hourly, network))).To(readsAll)
 	})
 })
 
-var _ = onEachBackend("The first ADD of a minute", func(backend lab.Backend) {
+var _ = onEachBackend("The first DEL of an hour", func(backend lab.Backend) {
 	network := publishing(backend, "iptables", exempting)
 	DescribeTable("clears away", func(rulesIn string, start func(*lab.Node, lab.Network) *lab.Container) {
 		node, network := newNode(backend), publishing(backend, rulesIn, exempting)
@@ -126,8 +127,8 @@ var _ = onEachBackend("The first ADD of a minute", func(backend lab.Backend) {
 		dead := start(node, network)
 		Expect(dead.Kill()).To(Succeed())
 		Expect(node.Rules()).To(MatchRegexp(tracesOf(dead)))
-		Expect(node.LetTimePass(time.Minute)).To(Succeed())
-		must(node.RunContainer("next", network))
+		Expect(node.LetTimePass(time.Hour)).To(Succeed())
+		Expect(must(node.RunContainer("next", network)).Del(network)).To(Succeed())
 		Expect(node.Rules()).NotTo(MatchRegexp(tracesOf(dead)))
 		expectServes(node, "bystander", 80)
 	},

@@ -147,7 +147,7 @@ var _ = onEachBackend("The sweep", func(backend lab.Backend) {
 		Expect(node.Rules()).To(And(ContainSubstring(bridgeChain("pods", "dead")), ContainSubstring(portmapChain("pods", "dead"))))
 	})
 
-	It("is not repeated within a minute by an ADD that inherits nothing", func() {
+	It("is not repeated by an ADD that inherits nothing", func() {
 		network := pods(backend, exempting)
 		Expect(must(node.RunContainer("dead", network)).Kill()).To(Succeed())
 		must(node.RunContainer("plain", network))

@@ -39,15 +39,12 @@ func (s *Snapshot) Exits() (exits []Exit, err error) {
 	if l == nil {
 		return nil, nil
 	}
-	now, err := s.host.Peek()
-	if err != nil {
-		return nil, err
-	}
-	defer now.End()
+	kernel := s.host.OpenKernel(backend.Access{Probes: &s.State.Probes, ReadOnly: true})
+	defer kernel.Close()
 	for _, t := range l.Tunnels {
 		for _, f := range plan.Families() {
 			if l.Carries(t, f) {
-				state, unread := stateOf(now.Kernel.Paths(), t, f)
+				state, unread := stateOf(kernel.Paths(), t, f)
 				exits, err = append(exits, Exit{t, f, state}), cmp.Or(err, unread)
 			}
 		}

@@ -1,166 +1,90 @@
-// Package inventory is what the commands know of a node: one read-only snapshot
-// of its records, who is alive, who owns each address, and each network's policy.
+// Package inventory is what is known of a node at one moment: its records, who
+// is alive, who owns each address, and each network's policy. It takes no lock.
 package inventory
 
 import (
-	"log/slog"
-	"net/netip"
+	"slices"
 
-	"ip-masq/pkg/internal/core/session"
-	"ip-masq/pkg/internal/store/facts"
-	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/store/revisions"
 	"ip-masq/pkg/policy"
 )
 
-// Snapshot is a node at one moment. It is not for concurrent use.
-type Snapshot struct {
-	// Records holds every readable record, dead ones too, oldest first.
-	Records    []*records.Record
-	Live       []*records.Record
-	Unreadable []records.Unreadable
-	State      *records.State
-
-	host     session.Host
-	liveness *records.Liveness
-	today    revisions.Today
+// Inventory lasts for one hold of the node lock. It reads the records when they are
+// first asked for, which the usual ADD and DEL never do, and then follows the holder's changes.
+type Inventory struct {
+	Host
+	State    *records.State
+	Liveness *records.Liveness
 }
 
-// Read takes no lock. It refuses a caller outside the containers' network namespace.
-func Read(dataDir string, log *slog.Logger) (*Snapshot, error) {
-	return On(session.NewHost(dataDir, logging.ForCommand(log)))
-}
-
-// On is Read for any host.
-func On(host session.Host) (*Snapshot, error) {
-	s, err := read(host)
+// Take reads the boot's state, and nothing else yet.
+func (h Host) Take() (*Inventory, error) {
+	bootID, err := records.BootID()
 	if err != nil {
 		return nil, err
 	}
-	return s, s.liveness.AtHome(s.Records)
+	h.Records = h.Records.Cached()
+	state := h.Records.State(bootID)
+	return &Inventory{Host: h, State: state, Liveness: records.NewLiveness(state, h.Stack)}, nil
 }
 
-// ReadAnywhere is Read for a caller that can do without knowing who is alive.
-func ReadAnywhere(dataDir string, log *slog.Logger) (*Snapshot, error) {
-	return read(session.NewHost(dataDir, logging.ForCommand(log)))
+// All is for a caller that judges the records, and so must be in their namespace.
+func (inv *Inventory) All() ([]*records.Record, []records.Unreadable, error) {
+	all, unreadable, err := inv.Records.All()
+	if err == nil {
+		err = inv.Liveness.AtHome(all)
+	}
+	return all, unreadable, err
 }
 
-func read(host session.Host) (*Snapshot, error) {
-	s, err := host.Peek()
+// Live returns the records of the containers that run in this namespace, oldest first.
+func (inv *Inventory) Live() ([]*records.Record, error) {
+	all, _, err := inv.Records.All()
+	return inv.Liveness.Live(all), err
+}
+
+// Networks returns, in order, the networks that use ip-masq.
+func (inv *Inventory) Networks() ([]string, error) {
+	all, _, err := inv.Records.All()
 	if err != nil {
 		return nil, err
 	}
-	defer s.End()
-	snapshot, err := Of(s)
-	if err != nil {
-		return nil, err
-	}
-	for _, u := range snapshot.Unreadable {
-		host.Logs.Own.Warn("skipping a record", "error", u.Err)
-	}
-	return snapshot, nil
+	return inv.networks(all, inv.State.Paths)
 }
 
-// Of returns the snapshot of a session's node.
-func Of(s *session.Session) (*Snapshot, error) {
-	all, unreadable, err := s.Host.Records.All()
-	if err != nil {
-		return nil, err
+// FirstName returns the live record that r's interface has under another
+// network's name, or nil.
+func (inv *Inventory) FirstName(r *records.Record) *records.Record {
+	if len(r.Addresses) == 0 {
+		return nil
 	}
-	return &Snapshot{
-		Records: all, Live: s.Liveness.Live(all), Unreadable: unreadable, State: s.State,
-		host: s.Host, liveness: s.Liveness, today: revisions.Today{Store: s.Host.Revisions},
-	}, nil
+	first, _ := inv.Records.Owner(r.Addresses[0].Addr())
+	if first == nil || !first.IsAliasOf(r) || !inv.Liveness.IsLive(first) {
+		return nil
+	}
+	return first
 }
 
-// Store returns the records as they are by now.
-func (s *Snapshot) Store() records.Store { return s.host.Records }
-
-// Status returns "live", "dead" or "unknown", and for the last two why.
-func (s *Snapshot) Status(r *records.Record) (status, reason string) {
-	if death := s.liveness.Death(r); death != "" {
-		return "dead", death
-	}
-	if err := s.liveness.Elsewhere(r); err != nil {
-		return "unknown", err.Error()
-	}
-	return "live", ""
+// Member is a record with the configuration that it follows.
+type Member struct {
+	Record   *records.Record
+	Revision *revisions.Revision
+	Policy   policy.Policy
+	// Lost says why there is neither a revision nor a policy.
+	Lost error
 }
 
-// Owners returns whose each address is. The dead of this boot count: their
-// connections stay theirs until they are swept.
-func (s *Snapshot) Owners() map[netip.Addr]*records.Record {
-	owners := map[netip.Addr]*records.Record{}
-	for _, r := range s.Records {
-		if r.BootID == s.State.BootID {
-			for _, addr := range r.Owned() {
-				owners[addr] = r
-			}
+// Members looks up the configuration of some records.
+func (inv *Inventory) Members(some ...*records.Record) []Member {
+	members := slices.Grow([]Member(nil), len(some))
+	for _, r := range some {
+		m := Member{Record: r}
+		m.Policy, m.Lost = inv.Revisions.PolicyOf(r)
+		if m.Lost == nil {
+			m.Revision, m.Lost = inv.Revisions.Of(r)
 		}
+		members = append(members, m)
 	}
-	return owners
+	return members
 }
-
-// RevisionOf returns the configuration that a record's rules follow.
-func (s *Snapshot) RevisionOf(r *records.Record) (*revisions.Revision, error) {
-	return s.host.Revisions.Of(r)
-}
-
-// PolicyOf returns the policy that a record's rules follow.
-func (s *Snapshot) PolicyOf(r *records.Record) (policy.Policy, error) {
-	return s.host.Revisions.PolicyOf(r)
-}
-
-// Policies returns the store that the snapshot reads.
-func (s *Snapshot) Policies() *revisions.Store { return s.host.Revisions }
-
-// Today returns the configuration that a sync would move a record to.
-func (s *Snapshot) Today(r *records.Record) (*revisions.Revision, error) {
-	old, err := s.RevisionOf(r)
-	if err != nil {
-		return nil, err
-	}
-	current, _, err := s.today.For(r.Network, old)
-	return current, err
-}
-
-// Network is a network's configuration as it stands in the files.
-type Network struct {
-	Name string
-	// Current is nil if even the last good policy cannot be had.
-	Current *revisions.Revision
-	// Fault says why the files are not in force.
-	Fault error
-}
-
-// Networks returns those that use ip-masq, in order.
-func (s *Snapshot) Networks() ([]Network, error) {
-	known, err := s.host.Networks(s.Records)
-	var networks []Network
-	for _, name := range known {
-		n := Network{Name: name}
-		var good *revisions.Revision
-		if good, n.Fault = s.host.Revisions.LastGood(name); n.Fault == nil {
-			n.Current, _, n.Fault = s.today.For(name, good)
-		}
-		if n.Fault == nil {
-			n.Fault = n.Current.Fault
-		}
-		networks = append(networks, n)
-	}
-	return networks, err
-}
-
-// Drift names each way in which the kernel now differs from a live record.
-func (s *Snapshot) Drift(r *records.Record) ([]string, error) {
-	reading, err := s.host.BeginReading()
-	if err != nil {
-		return nil, err
-	}
-	defer reading.End()
-	return reading.Faults(r)
-}
-
-// Facts returns what is known of a network's other masquerader.
-func (s *Snapshot) Facts(network string) facts.Network { return s.host.Facts.Network(network) }

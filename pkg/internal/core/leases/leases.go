@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/core/session"
+	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/input/hostlocal"
 	"ip-masq/pkg/internal/rules/backend"
@@ -25,9 +25,9 @@ type Report struct {
 	Old, Young int
 }
 
-// Release follows a sweep in the same session. In a read-only one it only says what would go.
-func Release(s *session.Session, swept sweep.Report) (report Report, err error) {
-	claims, read := gather(s, swept.Networks)
+// Release follows a sweep in the same hold of the lock. A dry run only says what would go.
+func Release(node *inventory.Inventory, swept sweep.Report, dryRun bool) (report Report, err error) {
+	claims, read := gather(node, swept.Networks)
 	if len(claims) == 0 {
 		return report, nil
 	}
@@ -40,12 +40,14 @@ func Release(s *session.Session, swept sweep.Report) (report Report, err error) 
 		case c.Dead && time.Since(read[i].Written) < grace:
 			c.Verdict = sweep.Verdict{Reason: c.Reason + ", but the lease is not ten minutes old"}
 			report.Young++
-		case c.Dead && !s.ReadOnly:
+		case c.Dead && !dryRun:
 			c.Dead = false
 			if failed[store] == nil {
 				c.Dead, failed[store] = store.ReleaseUnchanged(c.Addr, read[i])
 			}
-			note(s, &c)
+			if !c.Dead {
+				c.Reason += ", but the lease has changed or could not be released"
+			}
 		}
 		if c.Dead {
 			report.Old++
@@ -58,25 +60,14 @@ func Release(s *session.Session, swept sweep.Report) (report Report, err error) 
 	return report, errors.Join(slices.Collect(maps.Values(failed))...)
 }
 
-// note logs a release, or says in the verdict that there was none.
-func note(s *session.Session, c *sweep.Judged) {
-	if !c.Dead {
-		c.Reason += ", but the lease has changed or could not be released"
-		return
-	}
-	s.State.SweepRemovals++
-	s.Host.Logs.To(s.Host.Revisions.LogOf(c.Owner.Network, nil)).Info("swept",
-		"network", c.Owner.Network, "containerID", c.Owner.ContainerID, "plugin", c.Plugin, "object", c.Object+"/"+c.Addr.String(), "proof", c.Reason)
-}
-
 // gather makes a claim of each lease in a certain store.
-func gather(s *session.Session, networks []sweep.Network) (claims []backend.Claim, read []hostlocal.Lease) {
-	isHere := func(addr netip.Addr) bool { return s.Host.Stack.Direct(addr) != 0 }
+func gather(node *inventory.Inventory, networks []sweep.Network) (claims []backend.Claim, read []hostlocal.Lease) {
+	isHere := func(addr netip.Addr) bool { return node.Stack.Direct(addr) != 0 }
 	for _, n := range networks {
 		for store, leases := range n.Stores {
 			addrs := slices.SortedFunc(maps.Keys(leases), netip.Addr.Compare)
 			// From another namespace, every address would look vacant.
-			if s.State.NetNS != s.Host.Stack.Namespace() && !slices.ContainsFunc(addrs, isHere) {
+			if node.State.NetNS != node.Stack.Namespace() && !slices.ContainsFunc(addrs, isHere) {
 				continue
 			}
 			for _, addr := range addrs {

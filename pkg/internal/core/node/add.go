@@ -12,10 +12,9 @@ import (
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/core/gap"
+	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/core/pods"
-	"ip-masq/pkg/internal/core/ruleset"
-	"ip-masq/pkg/internal/core/session"
+	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/hostlocal"
 	"ip-masq/pkg/internal/linux/links"
@@ -62,29 +61,31 @@ func (n *Node) Add(req Request) error {
 	if err := a.awaitPolicy(n.host, &n.waiter); err != nil {
 		return err
 	}
+	return n.changing("ADD "+req.ContainerID, func(h *hold) error {
+		if err := a.refresh(h); err != nil {
+			return err
+		}
+		return a.run(h)
+	})
+}
 
-	s, err := n.host.Begin("ADD " + req.ContainerID)
-	if err != nil {
-		return err
-	}
-	defer s.End()
-	// A sync to a newer policy or to other labels may have come between, with or without a wait.
-	if !n.host.Revisions.IsLastGood(r.Network, a.revision) {
-		a.revision, err = n.host.Revisions.Current(req.Network, req.Entry, req.Wrapped)
+// refresh decides again under the lock: a sync to a newer policy or to other labels may have come between.
+func (a *addition) refresh(h *hold) (err error) {
+	r := a.record
+	if !h.Revisions.IsLastGood(r.Network, a.revision) {
+		a.revision, err = h.Revisions.Current(r.Network, a.request.Entry, r.Wrapped)
 	}
 	if err != nil {
 		return err
 	}
 	a.revision.Assign(r)
-	s.LogTo(r.Log())
-	s.Liveness.Stamp(r)
-	r.Added, a.log = time.Now().UTC(), n.host.Logs.About(r.Attachment, r.Log())
-	a.askIfFirst(s)
-	a.learnServed(n.host.Facts)
-	if err := a.decide(n.host.Revisions); err != nil {
-		return err
-	}
-	return a.run(s)
+	a.log = h.Logs.About(r.Attachment, r.Log())
+	h.logTo(r.Log())
+	h.Liveness.Stamp(r)
+	r.Added = time.Now().UTC()
+	a.askIfFirst(h)
+	a.learnServed(h.Facts)
+	return a.decide(h.Revisions)
 }
 
 // addition is one ADD.
@@ -104,7 +105,7 @@ type addition struct {
 }
 
 // awaitPolicy refuses what it can before the lock is taken.
-func (a *addition) awaitPolicy(host session.Host, waiter *pods.Waiter) (err error) {
+func (a *addition) awaitPolicy(host inventory.Host, waiter *pods.Waiter) (err error) {
 	store := host.Revisions
 	if a.revision, err = store.Current(a.request.Network, a.request.Entry, a.request.Wrapped); err != nil {
 		return err
@@ -124,77 +125,84 @@ func (a *addition) decide(store *revisions.Store) (err error) {
 	return err
 }
 
-func (a *addition) run(s *session.Session) (err error) {
+func (a *addition) run(h *hold) (err error) {
 	r := a.record
-	a.old, err = s.Host.Records.Load(r.Key())
+	a.old, err = h.Records.Load(r.Key())
 	if err != nil && !errors.Is(err, records.ErrCorrupt) {
 		return err
 	}
 	a.isNew = a.old == nil && err == nil
-	if first := s.FirstName(r); first != nil {
+	if first := h.FirstName(r); first != nil {
 		a.log.Info("the interface keeps the policy that it has under another network's name", "first", first.Network)
-		return s.Follow(first, r)
+		return h.addAlias(first, r)
 	}
 	reason := "the container's record names it"
-	running := a.old != nil && s.Liveness.IsLive(a.old)
+	running := a.old != nil && h.Liveness.IsLive(a.old)
 	switch {
 	case running && a.request.Adopt:
 		return nil
 	case running:
 		r.Backend, r.Adopted, r.Shares = a.old.Backend, a.old.Adopted, a.old.Shares
-		s.Host.Revisions.NoteChange(a.old, r)
-	case a.request.Adopt && a.old != nil && s.Liveness.Elsewhere(a.old) != nil:
-		return s.Liveness.Elsewhere(a.old)
+		h.Revisions.NoteChange(a.old, r)
+	case a.request.Adopt && a.old != nil && h.Liveness.Elsewhere(a.old) != nil:
+		return h.Liveness.Elsewhere(a.old)
 	default:
-		if r.Backend, reason, err = s.Rules.Choose(a.revision.Settings); err != nil {
+		if r.Backend, reason, err = h.Rules.Choose(a.revision.Settings); err != nil {
 			return err
 		}
 	}
-	if len(s.State.Stamps) == 0 {
-		s.State.Relay = s.Host.Stack.Relay()
+	if len(h.State.Stamps) == 0 {
+		h.State.Relay = h.Stack.Relay()
 	}
-	r.Relay = s.State.Relay
-	if err := s.Rules.CheckFeatures(r, a.revision.Settings, &a.policy); err != nil {
+	r.Relay = h.State.Relay
+	if err := h.checkFeatures(r, a.revision, &a.policy); err != nil {
 		return err
 	}
-	if err := a.findPreviousOwners(s); err != nil {
+	if err := a.findPreviousOwners(h); err != nil {
 		return err
 	}
-	if err := s.Host.Revisions.MarkGood(r.Network, a.revision); err != nil {
+	if err := h.Revisions.MarkGood(r.Network, a.revision); err != nil {
 		return err
 	}
-	if err := s.Host.Revisions.PutRanges(r.Container); err != nil {
+	if err := h.Revisions.PutRanges(r.Container); err != nil {
 		return err
 	}
-	if err := a.makeRoom(s); err != nil {
+	if running || a.request.Adopt {
+		err = h.spareFlows(r.Addrs())
+	} else {
+		h.State.ForgetOlderFlows(r.Addrs())
+	}
+	if err != nil {
 		return err
 	}
-	if err := a.write(s); err != nil {
-		a.undo(s, err)
+	if h.State.NetNS == 0 {
+		h.State.NetNS = r.NetNS
+	}
+	err = a.writeRecords(h)
+	if err == nil {
+		err = h.converge(a.scope(h)).ownError(a.log)
+	}
+	if err != nil {
+		a.undo(h, err)
 		return err
 	}
-	if s.State.NetNS == 0 {
-		s.State.NetNS = r.NetNS
-	}
-	gap.NoteAdded(s.State, r, running || a.request.Adopt)
-	a.warnAboutPolicy(s)
+	a.warnAboutPolicy(h)
 	a.log.Info("added", "addresses", r.Addrs(), "backend", r.Backend, "backendReason", reason, "comments", !r.Untagged(), "revision", r.Revision)
-	a.lookAfterOthers(s)
 	return nil
 }
 
 // findPreviousOwners marks each of our addresses as lost in the record that had it.
-func (a *addition) findPreviousOwners(s *session.Session) error {
+func (a *addition) findPreviousOwners(h *hold) error {
 	for _, addr := range a.record.Addrs() {
-		a.isNew = a.isNew && s.Host.Records.Claimant(addr) == ""
-		owner, err := s.Host.Records.Owner(addr)
+		a.isNew = a.isNew && h.Records.Claimant(addr) == ""
+		owner, err := h.Records.Owner(addr)
 		if err != nil {
 			return fmt.Errorf("address %s is claimed already: %w", addr, err)
 		}
-		if owner == nil || owner.Key() == a.record.Key() || s.Liveness.Elsewhere(owner) != nil {
+		if owner == nil || owner.Key() == a.record.Key() || h.Liveness.Elsewhere(owner) != nil {
 			continue
 		}
-		live := s.Liveness.IsLive(owner)
+		live := h.Liveness.IsLive(owner)
 		if live && (owner.Network != a.record.Network || a.request.Adopt) {
 			return types.NewError(types.ErrInvalidNetworkConfig, fmt.Sprintf("address %s belongs to live %s", addr, owner.Attachment),
 				"give the networks subnets that do not overlap; if that container is gone, run ip-masq gc --container "+owner.ContainerID)
@@ -209,96 +217,101 @@ func (a *addition) findPreviousOwners(s *session.Session) error {
 	return nil
 }
 
-// makeRoom takes away the rules and flows that the new rules would not replace by themselves.
-func (a *addition) makeRoom(s *session.Session) error {
-	removeElsewhere := func(r *records.Record) error {
-		elsewhere := slices.DeleteFunc(r.RuleSets(), func(set backend.RuleSet) bool { return slices.Contains(a.record.RuleSets(), set) })
-		return s.Rules.Reconcile(elsewhere, ruleset.Goal{Remove: []names.Key{r.Key()}})
+// writeRecords comes before the rules, so that whatever a kill leaves can be found.
+func (a *addition) writeRecords(h *hold) error {
+	for _, owner := range a.previousOwners {
+		if err := h.Records.Update(owner); err != nil {
+			return err
+		}
 	}
+	if a.old != nil && a.request.Wrapped && !a.request.Adopt {
+		// portmap and firewall are about to have their own ADD.
+		if err := h.Records.ForgetCalls(a.old.Key()); err != nil {
+			return err
+		}
+	}
+	return h.Records.Put(a.record, a.old)
+}
+
+// scope covers the attachment, and whoever had its names or its addresses.
+func (a *addition) scope(h *hold) scope {
+	r := a.record
+	s := scope{adding: &inventory.Member{Record: r, Revision: a.revision, Policy: a.policy}, isNew: a.isNew}
 	var inherited []netip.Addr
 	for _, owner := range a.previousOwners {
 		inherited = append(inherited, owner.Lost...)
-		err := s.Host.Records.Update(owner)
-		if err == nil && s.Liveness.IsLive(owner) {
-			err = s.Rules.Reconcile(owner.RuleSets(), ruleset.Goal{Records: []*records.Record{owner}})
-		} else if err == nil {
-			err = removeElsewhere(owner)
-		}
-		if err != nil {
-			return err
+		if h.Liveness.IsLive(owner) {
+			s.put = append(s.put, owner)
+		} else {
+			s.evict, s.sets = append(s.evict, owner.Key()), append(s.sets, owner.RuleSets()...)
 		}
 	}
 	if a.old != nil {
-		if err := removeElsewhere(a.old); err != nil {
-			return err
-		}
-		if !s.Liveness.IsLive(a.old) {
+		s.sets = append(s.sets, a.old.RuleSets()...)
+		if !h.Liveness.IsLive(a.old) {
 			inherited = append(inherited, a.old.Addrs()...)
 		}
 	}
 	if a.request.Adopt {
-		return nil
+		return s
 	}
 	// The last owner's bindings would otherwise carry the new one's packets.
-	s.ForgetFlows(slices.DeleteFunc(inherited, func(addr netip.Addr) bool { return !slices.Contains(a.record.Addrs(), addr) }))
-	if a.old != nil && a.request.Wrapped {
-		// portmap and firewall are about to have their own ADD.
-		return s.Host.Records.ForgetCalls(a.old.Key())
-	}
-	return nil
-}
-
-// write saves the record first, so that whatever a kill leaves can be found.
-func (a *addition) write(s *session.Session) error {
-	if err := s.Host.Records.Put(a.record, a.old); err != nil {
-		return err
-	}
-	if err := s.Guard.Add(a.record, a.revision.Settings, a.isNew); err != nil {
-		return err
-	}
-	if err := s.Rules.OpenPaths(a.record, a.revision, &a.policy); err != nil {
-		return err
+	s.vacated = slices.DeleteFunc(r.Addrs(), func(addr netip.Addr) bool { return !slices.Contains(inherited, addr) })
+	s.replay = true
+	s.sweep = &sweep.Request{
+		Network: r.Network, OnlyOurs: !a.revision.Settings.Sweep,
+		Adding: sweep.Adding{Key: r.Key(), Replaced: a.old, Ports: a.request.Ports, KnowsPorts: a.request.KnowsPorts, Leases: a.request.Leases},
 	}
 	if a.isNew {
-		return s.Rules.AddNew(a.record)
+		s.newcomer = r
 	}
-	return s.Rules.Reconcile(a.record.RuleSets(), ruleset.Goal{Records: []*records.Record{a.record}})
+	return s
 }
 
 // undo leaves a running container as it was, and of a new one nothing. After a
-// time-out it leaves the kernel alone: a second wait would be as long.
-func (a *addition) undo(s *session.Session, cause error) {
-	s.Guard.Doubt()
+// time-out it leaves the rules alone: a second wait would be as long.
+func (a *addition) undo(h *hold, cause error) {
 	r, stalled := a.record, backend.Stalled(cause)
+	s := scope{undone: true}
 	var err error
 	switch {
-	case a.old != nil && s.Liveness.IsLive(a.old):
-		if err = s.Host.Records.Put(a.old, r); err == nil && !stalled {
-			err = s.Rules.Reconcile(slices.Concat(a.old.RuleSets(), r.RuleSets()), ruleset.Goal{Records: []*records.Record{a.old}})
+	case a.old != nil && h.Liveness.IsLive(a.old):
+		err = h.Records.Put(a.old, r)
+		if err == nil && !stalled {
+			s.put, s.sets = []*records.Record{a.old}, r.RuleSets()
 		}
-	// One rule set changes as a whole, so there the failure left nothing.
-	case !stalled && s.Rules.Reconcile(r.RuleSets(), ruleset.Goal{Remove: []names.Key{r.Key()}}) == nil, len(r.RuleSets()) <= 1:
-		if err = s.Host.Records.Remove(records.Removal{Key: r.Key(), Addrs: r.Addrs()}); err == nil && !stalled {
-			_, err = s.Succeed(r)
-		}
+	case !stalled && a.remove(h) == nil:
+		return
+	case len(r.RuleSets()) <= 1:
+		// One rule set changes as a whole, so there the failure left nothing.
+		err = h.Records.Remove(records.Removal{Key: r.Key(), Addrs: r.Addrs()})
 	default:
-		markDead(s.Host, r, cause)
+		markDead(h.Host, r, cause)
 	}
-	if err != nil {
+	if err := errors.Join(err, h.converge(s).allErrors()); err != nil {
 		a.log.Warn("cannot undo the failed ADD; DEL or ip-masq sync will", "error", err)
 	}
 }
 
+func (a *addition) remove(h *hold) error {
+	r := a.record
+	heirs, err := h.handOverAddresses(r)
+	if err != nil {
+		return err
+	}
+	return h.converge(scope{put: heirs, sets: r.RuleSets(), remove: []records.Removal{{Key: r.Key(), Addrs: r.Addrs()}}}).ownError(a.log)
+}
+
 // warnAboutPolicy logs what is amiss with a revision that is in use all the same.
-func (a *addition) warnAboutPolicy(s *session.Session) {
+func (a *addition) warnAboutPolicy(h *hold) {
 	if len(a.record.Addresses) == 0 {
 		a.log.Warn("prevResult gives this interface no address, so the container has no policy; list ip-masq after the plugin that gives it one")
 	}
-	if pods.NeedsRanges(s.Host.Revisions, a.revision.Settings, a.record.Container) && a.record.Container.IsPod() && a.record.Container.Ranges == nil {
+	if pods.NeedsRanges(h.Revisions, a.revision.Settings, a.record.Container) && a.record.Container.IsPod() && a.record.Container.Ranges == nil {
 		a.log.Warn(pods.NoRanges)
 	}
 	if a.revision.Fault != nil {
-		s.State.PolicyErrors++
+		h.State.PolicyErrors++
 		a.log.Error("a policy file is bad, so the last good policy stays in force", "error", a.revision.Fault)
 	}
 	if a.revision.Fresh {

@@ -23,26 +23,25 @@ func (n *Node) Check(a names.Attachment, result *types100.Result) error {
 	if err := n.migrate(a); err != nil {
 		return fmt.Errorf("renewing the rules that an earlier release made for %s: %w", a, err)
 	}
-	s, err := n.host.BeginReading()
-	if err != nil {
-		return err
-	}
-	defer s.End()
-	r, err := n.host.Records.Load(a.Key())
+	return n.Read(func(v *View) error { return v.check(a, result) })
+}
+
+func (v *View) check(a names.Attachment, result *types100.Result) error {
+	r, err := v.Records.Load(a.Key())
 	if err != nil {
 		return fmt.Errorf("%w; its rules stay until its DEL", err)
 	}
 	const remedy = "restart the container"
 	if r == nil {
-		return types.NewError(types.ErrUnknownContainer, fmt.Sprintf("%s has no record in %s", a, n.host.Records.Dir), remedy)
+		return types.NewError(types.ErrUnknownContainer, fmt.Sprintf("%s has no record in %s", a, v.Records.Dir), remedy)
 	}
-	if err := s.Liveness.Elsewhere(r); err != nil {
+	if err := v.Liveness.Elsewhere(r); err != nil {
 		return err
 	}
-	if death := s.Liveness.Death(r); death != "" {
+	if death := v.Liveness.Death(r); death != "" {
 		return types.NewError(types.ErrUnknownContainer, fmt.Sprintf("%s is not live: %s", a, death), remedy)
 	}
-	if first := s.FirstName(r); first != nil {
+	if first := v.FirstName(r); first != nil {
 		r = first
 	}
 	if len(r.Lost) > 0 && len(r.Owned()) == 0 {
@@ -60,7 +59,7 @@ func (n *Node) Check(a names.Attachment, result *types100.Result) error {
 			return fmt.Errorf("%s has the addresses %v in prevResult, but %v in its record; %s", a, now.Addrs(), r.Owned(), remedy)
 		}
 	}
-	faults, err := s.Faults(r)
+	faults, err := v.Faults(r)
 	if len(faults) > 0 {
 		return types.NewError(types.ErrInternal, fmt.Sprintf("the rules of %s differ from its record: %s", a, words.Summary(faults)), "run ip-masq sync")
 	}
@@ -77,12 +76,7 @@ func (n *Node) Status(network string, entry []byte, wrapped bool) error {
 	if err := writable(n.host.Records.Dir); err != nil {
 		return err
 	}
-	s, err := n.host.Peek()
-	if err != nil {
-		return err
-	}
-	defer s.End()
-	return s.Rules.CanAdd(rev.Settings)
+	return n.Peek(func(v *View) error { return v.Rules.CanAdd(rev.Settings) })
 }
 
 func writable(dir string) error {

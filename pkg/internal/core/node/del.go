@@ -2,13 +2,14 @@ package node
 
 import (
 	"errors"
+	"log/slog"
 	"net/netip"
 	"slices"
-	"time"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/core/ruleset"
-	"ip-masq/pkg/internal/core/session"
+	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/records"
 )
@@ -17,93 +18,126 @@ import (
 // error, because a failed DEL would stop the plugins before us from running
 // theirs. What it cannot do, it leaves to the sweep.
 func (n *Node) Del(a names.Attachment) *records.Record {
-	s, lockErr := n.host.Begin("DEL " + a.ContainerID)
-	if lockErr == nil {
-		defer s.End()
-	}
-	r, err := n.host.Records.Load(a.Key())
-	to := n.host.Revisions.LogOf(a.Network, r)
-	log := n.host.Logs.About(a, to)
-	if lockErr == nil {
-		s.LogTo(to)
-	}
-	if errors.Is(err, records.ErrNewer) {
-		log.Warn("not deleted", "error", err)
+	d := deletion{Attachment: a}
+	lockErr := n.changing("DEL "+a.ContainerID, func(h *hold) error {
+		if !d.load(h.Host) {
+			return nil
+		}
+		h.logTo(h.Revisions.LogOf(a.Network, d.record))
+		if err := d.run(h); err != nil {
+			d.giveUp(h.Host, err)
+			h.State.Network(a.Network).SweepDue = true
+			h.converge(scope{undone: true}).logTroubles(d.log)
+		}
 		return nil
+	})
+	if lockErr != nil && d.load(n.host) {
+		d.giveUp(n.host, lockErr)
 	}
-	found, damaged := false, err != nil
-	if err = lockErr; err == nil {
-		found, err = del(s, a.Key(), r)
-	}
-	if err != nil && lockErr == nil {
-		s.State.Network(a.Network).Swept = time.Time{}
-	}
-	if err == nil && damaged {
-		// Only the record could have named all its addresses.
-		err = n.host.Records.Tidy()
-	}
-	switch {
-	case err != nil && r != nil:
-		markDead(n.host, r, err)
-	case err != nil:
-		log.Warn("DEL could not finish, and leaves the rest to the sweep", "error", err)
-	case found:
-		log.Info("deleted")
-	}
-	return r
+	return d.record
 }
 
-func markDead(host session.Host, r *records.Record, cause error) {
+// deletion is one DEL.
+type deletion struct {
+	names.Attachment
+	// record is nil if there is none, or if it is damaged.
+	record  *records.Record
+	damaged bool
+	log     *slog.Logger
+}
+
+// load is false for a record that must be left alone.
+func (d *deletion) load(host inventory.Host) bool {
+	r, err := host.Records.Load(d.Key())
+	d.record, d.damaged = r, err != nil
+	d.log = host.Logs.About(d.Attachment, host.Revisions.LogOf(d.Network, r))
+	if errors.Is(err, records.ErrNewer) {
+		d.log.Warn("not deleted", "error", err)
+		return false
+	}
+	return true
+}
+
+func (d *deletion) giveUp(host inventory.Host, cause error) {
+	if d.record == nil {
+		d.log.Warn("DEL could not finish, and leaves the rest to the sweep", "error", cause)
+		return
+	}
+	markDead(host, d.record, cause)
+}
+
+func markDead(host inventory.Host, r *records.Record, cause error) {
 	r.Dead = true
 	host.Logs.About(r.Attachment, r.Log()).Warn("could not finish, and leaves the rest to the sweep", "error", errors.Join(cause, host.Records.Update(r)))
 }
 
-func del(s *session.Session, key names.Key, r *records.Record) (found bool, err error) {
-	// The addresses' flows are another's if the index says so.
-	own := func(addrs []netip.Addr) []netip.Addr {
-		return slices.DeleteFunc(addrs, func(addr netip.Addr) bool {
-			return !slices.Contains([]names.Key{"", key}, s.Host.Records.Claimant(addr))
-		})
+func (d *deletion) run(h *hold) error {
+	find := d.scopeOfRecord
+	if d.record == nil {
+		find = d.scopeOfRules
 	}
-	s.Guard.Remove(r)
-	removal, sets, known := records.Removal{Key: key}, backend.RuleSets(), []*records.Record{}
-	if r != nil {
-		removal.Addrs, known = r.Addrs(), append(known, r)
-		ending := own(r.Owned())
-		staying, err := s.Succeed(r)
-		if err != nil {
-			return false, err
-		}
-		if r.BootID == s.State.BootID && staying == nil {
-			s.ForgetFlows(ending)
-		}
-		if r.HostPorts || r.Wrapped {
-			// Should portmap's DEL not follow, its rules would lead to the address's next owner.
-			s.State.Network(r.Network).Watch(r.Addrs())
-		}
-		sets = s.Rules.RemoveRecorded(r)
-	}
-	holding, err := s.Rules.Find(sets, known)
+	s, err := find(h)
 	if err != nil {
-		return false, err
+		return err
 	}
-	var toChange []backend.RuleSet
-	var unrecorded []netip.Addr
-	for _, h := range holding {
-		i := slices.IndexFunc(h.Installed, func(installed backend.Installed) bool { return installed.Key == key })
+	if err := h.converge(s).ownError(d.log); err != nil {
+		return err
+	}
+	if d.record != nil || len(s.remove[0].Addrs) > 0 {
+		d.log.Info("deleted")
+	}
+	if d.damaged {
+		// Only the record could have named all its addresses.
+		return h.Records.Tidy()
+	}
+	return nil
+}
+
+func (d *deletion) scopeOfRecord(h *hold) (scope, error) {
+	r := d.record
+	s := scope{leaving: r, sets: r.RuleSets(), remove: []records.Removal{{Key: r.Key(), Addrs: r.Addrs()}}}
+	own := d.own(h, r.Owned())
+	heirs, err := h.handOverAddresses(r)
+	if err != nil {
+		return s, err
+	}
+	s.put = heirs
+	if r.BootID == h.State.BootID && !slices.ContainsFunc(heirs, r.IsAliasOf) {
+		s.vacated = own
+	}
+	network := h.State.Network(r.Network)
+	if r.HostPorts || r.Wrapped {
+		// Should portmap's DEL not follow, its rules would lead to the address's next owner.
+		network.Watch(r.Addrs())
+	}
+	if sweep.IsOverdue(network) && h.Liveness.Elsewhere(r) == nil {
+		rev, err := h.Revisions.LastGood(r.Network)
+		s.sweep = &sweep.Request{Network: r.Network, OnlyOurs: err != nil || !rev.Settings.Sweep}
+	}
+	return s, nil
+}
+
+// scopeOfRules looks in every rule set, for an attachment with no record.
+func (d *deletion) scopeOfRules(h *hold) (scope, error) {
+	found, err := ruleset.Find(h.Kernel, h.State, nil)
+	var sets []backend.RuleSet
+	var addrs []netip.Addr
+	for _, f := range found {
+		i := slices.IndexFunc(f.Installed, func(installed backend.Installed) bool { return installed.Key == d.Key() })
 		if i >= 0 {
-			found, unrecorded = true, append(unrecorded, h.Installed[i].Addresses...)
+			addrs = append(addrs, f.Installed[i].Addresses...)
 		}
-		if i >= 0 || r != nil || h.HasOrphans {
-			toChange = append(toChange, h.RuleSet)
+		if i >= 0 || f.HasOrphans {
+			sets = append(sets, f.RuleSet)
 		}
 	}
-	unrecorded = slices.DeleteFunc(unrecorded, func(addr netip.Addr) bool { return slices.Contains(removal.Addrs, addr) })
-	removal.Addrs = append(removal.Addrs, unrecorded...)
-	s.ForgetFlows(own(unrecorded))
-	if err := s.Rules.Reconcile(toChange, ruleset.Goal{Remove: []names.Key{key}}); err != nil {
-		return false, err
-	}
-	defer afterRepair(s)
-	return found || r != nil, s.Host.Records.Remove(removal)
+	return scope{sets: sets, remove: []records.Removal{{Key: d.Key(), Addrs: addrs}}, vacated: d.own(h, addrs)}, err
+}
+
+// own leaves out the addresses that are another's by the index, and so their flows too.
+func (d *deletion) own(h *hold, addrs []netip.Addr) []netip.Addr {
+	return slices.DeleteFunc(slices.Clone(addrs), func(addr netip.Addr) bool {
+		claimant := h.Records.Claimant(addr)
+		return claimant != "" && claimant != d.Key()
+	})
 }

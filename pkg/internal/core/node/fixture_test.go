@@ -13,8 +13,8 @@ import (
 	"go4.org/netipx"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/core/node"
-	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/linux/links"
 	fakelinks "ip-masq/pkg/internal/linux/links/fake"
@@ -33,7 +33,7 @@ var (
 type fixture struct {
 	*WithT
 	node   *node.Node
-	host   session.Host
+	host   inventory.Host
 	kernel *fake.Kernel
 	stack  *fakelinks.Stack
 	// table is the rule set that auto chooses.
@@ -48,7 +48,7 @@ func newFixture(t *testing.T) *fixture {
 		WithT: NewWithT(t), kernel: &fake.Kernel{}, stack: &fakelinks.Stack{NetNS: 1},
 		policyFile: filepath.Join(dir, "policy.yaml"), veths: map[string]links.Link{},
 	}
-	f.host = session.NewHost(filepath.Join(dir, "data"), logging.ForCommand(slog.New(slog.DiscardHandler)))
+	f.host = inventory.NewHost(filepath.Join(dir, "data"), logging.ForCommand(slog.New(slog.DiscardHandler)))
 	f.host.OpenKernel, f.host.Stack, f.host.SharedLock = f.kernel.Open, f.stack, filepath.Join(dir, "shared.lock")
 	f.host.Conflists = func() []conflist.Network {
 		return []conflist.Network{{Name: "pods", Veths: true, Bridge: fakelinks.BridgeName}}
@@ -126,7 +126,7 @@ func (f *fixture) recorded() (ids []string) {
 func (f *fixture) program(n int) string { return f.table.Rules[v4(n)].Program }
 
 func (f *fixture) repairs() (count uint64) {
-	f.Expect(f.host.Locked("test", func(s *session.Session) error {
+	f.Expect(f.node.Read(func(s *node.View) error {
 		count = s.State.DriftRepairs
 		return nil
 	})).To(Succeed())

@@ -1,31 +1,63 @@
 package node
 
 import (
-	"errors"
-
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/base/words"
-	"ip-masq/pkg/internal/core/session"
-	"ip-masq/pkg/internal/core/wrapped"
+	"ip-masq/pkg/internal/rules/plan"
 )
 
-// Repair makes the kernel follow an attachment's live record again, and brings
-// back what the wrapper's plugins have lost.
+// Repair makes the kernel follow the records again if it differs from a live
+// attachment's, and brings back what the wrapper's plugins have lost.
 func (n *Node) Repair(a names.Attachment) error {
-	return n.host.Locked("CHECK "+a.ContainerID, func(s *session.Session) error {
-		r, err := n.host.Records.Load(a.Key())
-		if err != nil || r == nil || !s.Liveness.IsLive(r) {
+	return n.changing("CHECK "+a.ContainerID, func(h *hold) error {
+		r, err := h.Records.Load(a.Key())
+		if err != nil || r == nil || !h.Liveness.IsLive(r) {
 			return err
 		}
-		faults, err := s.Faults(r)
+		s := scope{replay: true, checked: a.Key()}
+		faults, unchecked := h.Faults(r)
 		if len(faults) > 0 {
-			_, pathErr := s.Rules.SettlePaths()
-			if err = errors.Join(pathErr, s.Guard.Converge(), s.Rules.Repair(s.Rules.Needed(r), faults)); err == nil {
-				n.host.Logs.About(a, r.Log()).Info("repaired", "drift", words.Summary(faults))
+			live, err := h.Live()
+			if err != nil {
+				return err
 			}
+			s.all = &review{before: live, after: live}
 		}
-		afterRepair(s)
-		_, replayErr := wrapped.Replay(s, a.Key())
-		return errors.Join(err, replayErr)
+		done := h.converge(s)
+		done.trouble(unchecked)
+		if len(faults) > 0 && done.allErrors() == nil {
+			h.Logs.About(a, r.Log()).Info("repaired", "drift", words.Summary(faults))
+		}
+		return done.allErrors()
+	})
+}
+
+// migrate gives a container that an earlier release started this release's rules for the
+// policy that it has. After a kill between the rules and the record, it is migrated again.
+func (n *Node) migrate(a names.Attachment) error {
+	if r, _ := n.host.Records.Load(a.Key()); r == nil || r.IsCurrent() {
+		return nil
+	}
+	return n.changing("CHECK "+a.ContainerID, func(h *hold) error {
+		old, _ := h.Records.Load(a.Key()) // CHECK tells of a record that it cannot read
+		if old != nil && h.FirstName(old) != nil {
+			old = h.FirstName(old)
+		}
+		if old == nil || old.IsCurrent() || !h.Liveness.IsLive(old) {
+			return nil
+		}
+		m := h.Members(old)[0]
+		if m.Lost != nil {
+			return m.Lost
+		}
+		r := *old
+		r.Layout, r.Relay = plan.CurrentLayout, h.Stack.Relay()
+		if err := h.checkFeatures(&r, m.Revision, &m.Policy); err != nil {
+			return err
+		}
+		if err := h.spareFlows(r.Addrs()); err != nil {
+			return err
+		}
+		return h.converge(scope{migrating: &r}).ownError(h.Logs.About(a, r.Log()))
 	})
 }

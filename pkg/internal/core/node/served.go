@@ -2,14 +2,14 @@ package node
 
 import (
 	"errors"
+	"net/netip"
 	"slices"
 
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/core/gap"
+	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/core/served"
-	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/store/facts"
 	"ip-masq/pkg/internal/store/records"
@@ -31,15 +31,6 @@ func (n *Node) AskServed(q ServedQuestion) (served.Status, error) {
 	if !q.Settings.Auto() {
 		return served.Status{}, nil
 	}
-	begin := func() (*session.Session, error) { return n.host.Begin("install " + q.Network) }
-	if q.DryRun {
-		begin = n.host.BeginReading
-	}
-	s, err := begin()
-	if err != nil {
-		return served.Status{}, err
-	}
-	defer s.End()
 	var unrecorded []served.Sender
 	for _, req := range q.Running {
 		r := &records.Record{Attachment: names.Attachment{Network: req.Network, ContainerID: req.ContainerID, IfName: req.IfName}}
@@ -47,23 +38,62 @@ func (n *Node) AskServed(q ServedQuestion) (served.Status, error) {
 			unrecorded = append(unrecorded, served.Sender{Record: r, Path: sandboxOf(req.Result)})
 		}
 	}
-	known, err := askServed(s, served.Question{Network: q.Network, Main: q.Main, Senders: unrecorded})
+	var known facts.Network
+	err := n.changingUnless(q.DryRun, "install "+q.Network, func(h *hold) (err error) {
+		known, err = h.askAndFollow(served.Question{Network: q.Network, Main: q.Main, Senders: unrecorded})
+		return err
+	})
 	return served.Judge(known, q.Settings), err
 }
 
-// askServed puts the recorded containers ahead of the question's senders, and has them follow the answer.
-func askServed(s *session.Session, q served.Question) (facts.Network, error) {
-	all, _, _ := s.Host.Records.All() // what cannot be read sends nothing
-	live := s.Liveness.Live(all)
+func (h *hold) ask(q served.Question) (facts.Network, error) {
+	q.DryRun = h.readOnly
+	known, answered, err := served.Ask(h.Host, q)
+	if answered {
+		h.State.Network(q.Network).Asked = true
+	}
+	return known, err
+}
+
+// askAndFollow puts the recorded containers ahead of the question's senders, and has them follow the answer.
+func (h *hold) askAndFollow(q served.Question) (facts.Network, error) {
+	live, _ := h.Live() // what cannot be read sends nothing
 	q.Senders = append(served.Senders(live, q.Network), q.Senders...)
-	known, err := served.Ask(s, q)
+	known, err := h.ask(q)
 	if errors.Is(err, served.ErrNoContainer) {
 		err = nil
 	}
-	if s.ReadOnly {
+	if h.readOnly {
 		return known, err
 	}
-	return known, errors.Join(err, served.Follow(s, known, live))
+	moved, followErr := h.follow(known, live)
+	tookOver := slices.ContainsFunc(moved, func(r *records.Record) bool { return !r.Container.Served })
+	return known, errors.Join(err, followErr, h.converge(scope{put: moved, tookOver: tookOver}).allErrors())
+}
+
+// follow gives a network's live records what has become known of it, and returns
+// those that changed. They keep their revision.
+func (h *hold) follow(known facts.Network, live []*records.Record) (moved []*records.Record, err error) {
+	var addrs []netip.Addr
+	for _, r := range live {
+		rev, err := h.Revisions.Of(r)
+		if r.Network != known.Name || err != nil || served.Judge(known, rev.Settings).Served == r.Container.Served {
+			continue
+		}
+		next := *r
+		next.Container.Served = !r.Container.Served
+		h.Revisions.NoteChange(r, &next)
+		moved, addrs = append(moved, &next), append(addrs, r.Addrs()...)
+	}
+	if err := h.spareFlows(addrs); err != nil {
+		return nil, err
+	}
+	for i, r := range moved {
+		if err := h.Records.Update(r); err != nil {
+			return moved[:i], err
+		}
+	}
+	return moved, nil
 }
 
 func sandboxOf(result *types100.Result) string {
@@ -83,40 +113,51 @@ func (a *addition) learnServed(store facts.Store) {
 }
 
 // askIfFirst is for a network's first ADD of the boot, before its rules are made.
-func (a *addition) askIfFirst(s *session.Session) {
+func (a *addition) askIfFirst(h *hold) {
 	r := a.record
-	if !a.revision.Settings.Auto() || s.State.Network(r.Network).Asked || len(r.Addresses) == 0 {
+	if !a.revision.Settings.Auto() || h.State.Network(r.Network).Asked || len(r.Addresses) == 0 {
 		return
 	}
-	s.State.Network(r.Network).Asked = true
+	h.State.Network(r.Network).Asked = true
 	sender := served.Sender{Record: r, Path: sandboxOf(a.request.Result), New: !a.request.Adopt}
-	known, err := askServed(s, served.Question{Network: r.Network, Senders: []served.Sender{sender}})
+	known, err := h.askAndFollow(served.Question{Network: r.Network, Senders: []served.Sender{sender}})
 	if err != nil {
 		a.log.Warn("cannot pass on whether the network is served", "error", err)
 	}
 	a.log.Info(served.Judge(known, a.revision.Settings).Describe(r.Network))
 }
 
-// afterRepair does nothing if the session has put no rules back.
-func afterRepair(s *session.Session) {
-	if !s.Rules.Repaired {
+// askAfterRepair asks about each network that has a container under auto, since
+// whatever took our rules may have taken the other program's.
+func (c *convergence) askAfterRepair() {
+	if all := c.scope.all; !c.mended || all != nil && all.asked {
 		return
 	}
-	if err := served.Review(s); err != nil {
-		s.Host.Logs.Own.Warn("cannot pass on whether the networks are served", "error", err)
+	live, err := c.Live()
+	c.trouble(err)
+	asked := map[string]bool{}
+	for _, r := range live {
+		if rev, err := c.Revisions.Of(r); asked[r.Network] || err != nil || !rev.Settings.Auto() {
+			continue
+		}
+		asked[r.Network] = true
+		known, err := c.ask(served.Question{Network: r.Network, Senders: served.Senders(live, r.Network)})
+		c.trouble(err)
+		moved, err := c.follow(known, live)
+		c.trouble(err)
+		c.trouble(c.reconcile(ruleset.Goal{Records: moved}, ruleSetsOf(moved)...))
 	}
-	gap.Close(s)
 }
 
 // ask is for sync, and asks once for each network.
-func (y *syncing) ask(s *session.Session, network string, settings *config.Settings) served.Status {
+func (y *syncing) ask(h *hold, network string, settings *config.Settings) served.Status {
 	if !settings.Auto() {
 		return served.Status{}
 	}
 	known, asked := y.known[network]
 	if !asked {
 		var err error
-		known, err = served.Ask(s, served.Question{Network: network, Senders: served.Senders(y.before, network), Doubts: y.doubts})
+		known, err = h.ask(served.Question{Network: network, Senders: served.Senders(y.before, network), Doubts: y.doubts})
 		if y.known[network] = known; errors.Is(err, served.ErrNoContainer) {
 			y.report.AwaitsContainer = true
 		} else {

@@ -2,21 +2,16 @@ package node
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 	"time"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/base/words"
-	"ip-masq/pkg/internal/core/gap"
 	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/core/pods"
-	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/core/served"
-	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/core/sweep"
-	"ip-masq/pkg/internal/core/wrapped"
 	"ip-masq/pkg/internal/input/config"
-	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/facts"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/store/revisions"
@@ -44,12 +39,6 @@ type SyncReport struct {
 	AwaitsContainer bool `json:"-"`
 }
 
-// Repair is drift that was put right.
-type Repair struct {
-	Place string `json:"place"`
-	Drift string `json:"drift"`
-}
-
 func (r *SyncReport) fault(err error) {
 	if err != nil && !slices.Contains(r.Faults, err.Error()) {
 		r.Faults = append(r.Faults, err.Error())
@@ -70,6 +59,8 @@ type syncing struct {
 	before, after []*records.Record
 	known         map[string]facts.Network
 	doubts        served.Doubts
+	// tookOver is set if a network is no longer served.
+	tookOver bool
 }
 
 func (n *Node) newSync() *syncing {
@@ -82,7 +73,7 @@ func (n *Node) newSync() *syncing {
 // sweeps. With flushFlows it then ends the flows whose source is no longer right.
 func (n *Node) Sync(flushFlows bool) (SyncReport, error) {
 	y := n.newSync()
-	err := n.host.Locked("sync", y.run)
+	err := n.changing("sync", y.run)
 	if err == nil && flushFlows {
 		y.report.Affected, y.report.FlushedFlows, err = outdated.Between(n.host.Revisions, y.before, y.after).Flush()
 	} else if err == nil && len(y.report.Moved) > 0 {
@@ -94,12 +85,7 @@ func (n *Node) Sync(flushFlows bool) (SyncReport, error) {
 // PreviewSync reports what Sync would do, and changes nothing.
 func (n *Node) PreviewSync() (SyncReport, error) {
 	y := n.newSync()
-	s, err := n.host.BeginReading()
-	if err != nil {
-		return y.report, err
-	}
-	err = y.run(s)
-	s.End()
+	err := n.reading(y.run)
 	if err == nil {
 		y.listAffected()
 	}
@@ -114,112 +100,104 @@ func (y *syncing) listAffected() {
 	}
 }
 
-// LooksFlushed reports, cheaply enough to poll, whether the kernel has lost our
-// rules. It takes no lock, so during a change it may raise a false alarm.
-func (n *Node) LooksFlushed() bool {
-	s, err := n.host.Peek()
-	if err != nil {
-		return false
-	}
-	defer s.End()
-	return s.Rules.LookFlushed(n.sightings) || s.Guard.LooksFlushed()
-}
-
-func (y *syncing) run(s *session.Session) error {
-	s.Rules.Paths.Reviews = true
-	all, unreadable, err := s.AllRecords()
+func (y *syncing) run(h *hold) error {
+	h.Paths.Reviews = true
+	all, unreadable, err := h.All()
 	if err != nil {
 		return err
 	}
 	for _, u := range unreadable {
 		y.report.warn(u.Err.Error())
 	}
-	networks, err := s.Host.Networks(all)
+	networks, err := h.Networks()
 	if err != nil {
 		return err
 	}
-	y.before, s.State.Relay = s.Liveness.Live(all), s.Host.Stack.Relay()
+	y.before, h.State.Relay = h.Liveness.Live(all), h.Stack.Relay()
+	older := slices.Clone(h.State.OlderFlows)
+	y.moveAll(h)
 	for _, r := range y.before {
 		if !slices.Contains(networks, r.Network) {
 			networks = append(networks, r.Network)
 		}
-		moved, err := y.move(s, r)
-		y.report.fault(err)
-		y.after = append(y.after, moved)
 	}
 	for _, network := range networks {
-		y.markGood(s, network)
+		y.markGood(h, network)
 	}
-	y.findRole(s, networks)
-	// Drift is told from a move by comparing with the records and the marks as they were.
-	sets := s.Rules.InUse(y.after)
-	drifts, errs := make([]ruleset.Drift, len(sets)), make([]error, len(sets))
-	for i, set := range sets {
-		drifts[i], errs[i] = s.Rules.Drift(set, y.before)
-	}
-	y.settlePaths(s)
-	for i, set := range sets {
-		if y.report.fault(errs[i]); errs[i] == nil {
-			y.report.fault(y.reconcile(s, set, drifts[i]))
-		}
-	}
-	if !s.ReadOnly {
-		gap.Review(s, y.before, y.after)
-		y.report.fault(pods.FollowRanges(s.Host.Revisions, y.report.Settings, y.after))
-	}
+	y.findRole(h, networks)
 
-	swept, err := sweep.Run(s, sweep.Request{})
-	y.report.fault(err)
-	y.report.Swept = append(y.report.Swept, slices.DeleteFunc(swept.Findings, func(f sweep.Finding) bool { return !f.Removed })...)
-	for _, warning := range swept.Warnings {
-		y.report.warn(warning.Error())
-	}
-	y.convergeGuard(s)
-	replayed, err := wrapped.Replay(s, "")
-	y.report.fault(err)
-	for _, call := range replayed {
-		y.report.Repaired = append(y.report.Repaired, Repair{string(call.Plugin), "the rules of " + call.String() + " were gone"})
+	y.report.take(h.converge(scope{
+		all:   &review{before: y.before, after: y.after, moved: len(y.report.Moved) > 0, older: older, asked: true},
+		sweep: &sweep.Request{}, replay: true, tookOver: y.tookOver,
+	}))
+	if !h.readOnly {
+		y.report.fault(pods.FollowRanges(h.Revisions, y.report.Settings, y.after))
 	}
 	if len(y.report.Faults) == 0 {
-		s.State.LastGoodSync = time.Now().UTC()
+		h.State.LastGoodSync = time.Now().UTC()
 	}
 	return nil
 }
 
+func (r *SyncReport) take(done result) {
+	r.Repaired = append(r.Repaired, done.repairs...)
+	r.Swept = append(r.Swept, slices.DeleteFunc(done.swept.Findings, func(f sweep.Finding) bool { return !f.Removed })...)
+	for _, err := range append(done.troubles, done.err, done.sweepErr) {
+		r.fault(err)
+	}
+	for _, warning := range done.swept.Warnings {
+		r.warn(warning.Error())
+	}
+}
+
+// findRole comes after the networks' own policies are marked good.
+func (y *syncing) findRole(h *hold, networks []string) {
+	found, err := h.Paths.FindRole(networks, h.Conflists(), !h.readOnly)
+	y.report.fault(err)
+	for _, rev := range found {
+		y.report.Settings = append(y.report.Settings, rev.Settings)
+	}
+	for _, settings := range y.report.Settings {
+		y.report.Serves = append(y.report.Serves, h.Paths.Serves(&settings.Egress)...)
+	}
+	slices.Sort(y.report.Serves)
+	y.report.Serves = slices.Compact(y.report.Serves)
+}
+
 // markGood goes by the entry of the network's latest ADD, whatever older containers have.
-func (y *syncing) markGood(s *session.Session, network string) {
-	latest, err := s.Host.Revisions.LastGood(network)
+func (y *syncing) markGood(h *hold, network string) {
+	latest, err := h.Revisions.LastGood(network)
 	for _, r := range slices.Backward(y.after) {
 		if err != nil && r.Network == network {
-			latest, err = s.Host.Revisions.Of(r)
+			latest, err = h.Revisions.Of(r)
 		}
 	}
 	if err != nil {
 		return // the next ADD writes a torn one again
 	}
-	rev := y.current(s, network, latest)
+	rev := y.current(h, network, latest)
 	if rev == nil {
 		return
 	}
-	y.ask(s, network, rev.Settings)
-	if y.report.Settings = append(y.report.Settings, rev.Settings); !s.ReadOnly {
-		y.report.fault(s.Host.Revisions.MarkGood(network, rev))
+	y.ask(h, network, rev.Settings)
+	if y.report.Settings = append(y.report.Settings, rev.Settings); !h.readOnly {
+		y.report.fault(h.Revisions.MarkGood(network, rev))
 	}
 }
 
 // current stores what old's conflist entry gives with today's files. It is nil if that cannot be had.
-func (y *syncing) current(s *session.Session, network string, old *revisions.Revision) *revisions.Revision {
+func (y *syncing) current(h *hold, network string, old *revisions.Revision) *revisions.Revision {
 	rev, first, err := y.today.For(network, old)
-	if err == nil && !s.ReadOnly {
-		err = s.Host.Revisions.Put(rev)
+	if err == nil && !h.readOnly {
+		err = h.Revisions.Put(rev)
 	}
 	switch {
 	case !first:
 	case err != nil:
-		s.State.PolicyErrors++
+		h.State.PolicyErrors++
 		y.report.fault(fmt.Errorf("network %s: %w", network, err))
 	case rev.Fault != nil:
-		s.State.PolicyErrors++
+		h.State.PolicyErrors++
 		y.report.fault(fmt.Errorf("network %s stays on its last good policy: %w", network, rev.Fault))
 	case rev.Fresh:
 		for _, warning := range rev.Warnings {
@@ -232,55 +210,80 @@ func (y *syncing) current(s *session.Session, network string, old *revisions.Rev
 	return rev
 }
 
-// move returns the record as it is afterwards: with the current revision, if it can have that.
-func (y *syncing) move(s *session.Session, r *records.Record) (*records.Record, error) {
-	old, err := s.Host.Revisions.Of(r)
+// moveAll gives each live record the current revision, if it can have that.
+func (y *syncing) moveAll(h *hold) {
+	var changing []netip.Addr
+	differs := make([]bool, len(y.before))
+	for i, r := range y.before {
+		moved, err := y.move(h, r)
+		y.report.fault(err)
+		y.after = append(y.after, moved)
+		differs[i] = moved != r && h.Rules.Differ(r, moved)
+		if differs[i] {
+			changing = append(changing, r.Addrs()...)
+		}
+	}
+	var unspared error
+	if !h.readOnly {
+		unspared = h.spareFlows(changing)
+	}
+	for i, r := range y.before {
+		moved, err := y.after[i], unspared
+		if moved == r {
+			continue
+		}
+		if err == nil && !h.readOnly {
+			err = pods.Save(h.Host, moved)
+		}
+		if err != nil {
+			y.after[i] = r
+			y.report.fault(cannotMove(r, err))
+		} else if differs[i] {
+			y.noteMove(h, r, moved)
+		}
+	}
+}
+
+func cannotMove(r *records.Record, cause error) error {
+	return fmt.Errorf("network %s: containers stay on their policy: %w", r.Network, cause)
+}
+
+func (y *syncing) noteMove(h *hold, r, moved *records.Record) {
+	if r.Container.Served && !moved.Container.Served && r.Revision == moved.Revision {
+		y.tookOver = true
+	}
+	y.report.Moved = append(y.report.Moved, r.Attachment)
+	if !h.readOnly {
+		h.Logs.About(r.Attachment, moved.Log()).Info("moved to the current policy", "revision", moved.Revision)
+	}
+}
+
+// move returns the record as it should be, which is r itself if that is no change. It does not store it.
+func (y *syncing) move(h *hold, r *records.Record) (*records.Record, error) {
+	old, err := h.Revisions.Of(r)
 	if err != nil {
 		return r, err
 	}
-	rev := y.current(s, r.Network, old)
+	rev := y.current(h, r.Network, old)
 	if rev == nil {
 		return r, nil
 	}
 	told := *r
-	told.Container.Served, told.Relay = y.ask(s, r.Network, rev.Settings).Served, s.State.Relay
-	moved, err := pods.Moved(s.Host.Revisions, &told, rev)
+	told.Container.Served, told.Relay = y.ask(h, r.Network, rev.Settings).Served, h.State.Relay
+	moved, err := pods.Moved(h.Revisions, &told, rev)
 	if err != nil || moved == &told && told.Container.Served == r.Container.Served && told.Relay == r.Relay {
 		return r, err
 	}
-	s.Host.Revisions.NoteChange(r, moved)
-	p, err := s.Host.Revisions.PolicyOf(moved)
+	h.Revisions.NoteChange(r, moved)
+	p, err := h.Revisions.PolicyOf(moved)
 	if err == nil {
-		err = s.Rules.CheckFeatures(moved, rev.Settings, &p)
-	}
-	if err == nil && !s.ReadOnly {
-		err = pods.Save(s.Host, moved)
+		err = h.checkFeatures(moved, rev, &p)
 	}
 	if err != nil {
-		return r, fmt.Errorf("network %s: containers stay on their policy: %w", r.Network, err)
+		return r, cannotMove(r, err)
 	}
 	if _, err := rev.Settings.Policy(moved.Container); err != nil {
 		y.report.warn(fmt.Sprintf("the request of %s is withdrawn: %v", r.Attachment, err))
 	}
-	if s.Rules.Differ(r, moved) {
-		served.NoteTakeOver(s, r, moved)
-		y.report.Moved = append(y.report.Moved, r.Attachment)
-		if !s.ReadOnly {
-			s.Host.Logs.About(r.Attachment, moved.Log()).Info("moved to the current policy", "revision", rev.ID)
-		}
-	}
 	return moved, nil
-}
-
-func (y *syncing) reconcile(s *session.Session, set backend.RuleSet, drift ruleset.Drift) (err error) {
-	if len(drift.All()) == 0 && drift.Intact && len(y.report.Moved) == 0 {
-		return nil
-	}
-	if !s.ReadOnly {
-		err = s.Rules.Repair([]backend.RuleSet{set}, drift.All())
-	}
-	if err == nil && len(drift.All()) > 0 {
-		y.report.Repaired = append(y.report.Repaired, Repair{set.String(), words.Summary(drift.All())})
-	}
-	return err
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
+	"ip-masq/pkg/internal/core/desired"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/store/revisions"
@@ -26,8 +27,8 @@ func cannot(what, why, remedy string) error {
 // Check returns why the node cannot give a container the paths of a policy, or nil.
 // It leaves nothing changed.
 func (k *Keeper) Check(network string, s *egress.Settings, p *policy.Policy) error {
-	l := k.State.Paths
-	for _, entry := range diverting(p) {
+	l := k.Node.State.Paths
+	for _, entry := range desired.Diverting(p) {
 		what := "snat's interface " + entry.Interface
 		if entry.Gateway != "" {
 			what = "the gateway " + entry.Gateway
@@ -77,13 +78,13 @@ func (k *Keeper) vet(n need) error {
 func (k *Keeper) checkOwner() error {
 	owner, err := k.Kernel.Paths().Owner()
 	if owner != "" && owner != k.owner() {
-		return cannot("snat's gateway or interface", "a network with another dataDir than "+k.Records.Dir+" has gateways or such entries", "give all networks one dataDir")
+		return cannot("snat's gateway or interface", "a network with another dataDir than "+k.Node.Records.Dir+" has gateways or such entries", "give all networks one dataDir")
 	}
 	return err
 }
 
 func (k *Keeper) checkKernel(n need) error {
-	kernel, old := k.Kernel.Paths(), k.State.Paths
+	kernel, old := k.Kernel.Paths(), k.Node.State.Paths
 	lack, err := kernel.Lacks(n.tunnels)
 	if lack != "" {
 		return cannot("snat's gateway or interface", "the kernel lacks "+lack, "use a kernel that has it, or keep such entries from this node's containers")

@@ -10,25 +10,24 @@ import (
 	"slices"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/desired"
+	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/store/records"
-	"ip-masq/pkg/internal/store/revisions"
 	"ip-masq/pkg/policy"
 )
 
-// Keeper lasts for one hold of the node lock.
+// Place names the paths where a repair is reported.
+const Place = "gateway paths"
+
+// Keeper lasts for one hold of the node lock. Of the state it writes only the layout.
 type Keeper struct {
-	Kernel    backend.Kernel
-	Records   records.Store
-	Revisions *revisions.Store
-	State     *records.State
-	Liveness  *records.Liveness
-	// Networks lists those in use, given all records.
-	Networks func([]*records.Record) ([]string, error)
+	Kernel backend.Kernel
+	Node   *inventory.Inventory
 
 	// Reviews is set where the node's addresses count as they are now. Otherwise
 	// one that the layout has is taken to be away for a moment, so that a passing
@@ -48,7 +47,7 @@ func (k *Keeper) stack() egress.Host {
 	if k.Reviews {
 		return k.host
 	}
-	return remembering{k.host, k.State.Paths.Addresses()}
+	return remembering{k.host, k.Node.State.Paths.Addresses()}
 }
 
 type remembering struct {
@@ -61,38 +60,22 @@ func (r remembering) Addresses() []netip.Addr { return slices.Concat(r.had, r.Ho
 // owner stands for the dataDir, since a node has one set of paths.
 func (k *Keeper) owner() string {
 	const digits = 12
-	return names.Hash([]byte(filepath.Clean(k.Records.Dir)), digits)
-}
-
-func diverting(p *policy.Policy) (entries []policy.SNAT) {
-	for _, entry := range p.SNAT {
-		if plan.Diverts(entry) {
-			entries = append(entries, policy.SNAT{Gateway: entry.Gateway, Interface: entry.Interface})
-		}
-	}
-	return entries
+	return names.Hash([]byte(filepath.Clean(k.Node.Records.Dir)), digits)
 }
 
 // Uses reports whether a policy has an entry with a gateway or an interface.
 func Uses(p *policy.Policy) bool { return slices.ContainsFunc(p.SNAT, plan.Diverts) }
 
-// PathOf is plan.Target's, for a record's policy.
-func (k *Keeper) PathOf(r *records.Record) func(policy.SNAT) plan.Path {
-	return func(entry policy.SNAT) plan.Path {
-		rev, _ := k.Revisions.Of(r) // the policy came from it
-		return k.State.Paths.PathOf(&rev.Settings.Egress, entry)
-	}
-}
-
 // Ready reports whether a record that is being added finds all that it needs, and
 // the rest is still in the kernel too. It lists nothing that grows with the node.
-func (k *Keeper) Ready(r *records.Record, rev *revisions.Revision, p *policy.Policy) bool {
-	l, settings := k.State.Paths, &rev.Settings.Egress
+func (k *Keeper) Ready(m inventory.Member) bool {
+	r, rev, p := m.Record, m.Revision, &m.Policy
+	l, settings := k.Node.State.Paths, &rev.Settings.Egress
 	makesRole := l != nil && l.Network == r.Network && len(l.Served()) > 0
 	if (makesRole || len(settings.Gateways) > 0 && k.hasNFTables()) && (l == nil || !slices.Contains(l.Revisions, rev.ID)) {
 		return false
 	}
-	if slices.ContainsFunc(diverting(p), func(entry policy.SNAT) bool { return !l.Reaches(settings, entry) }) {
+	if slices.ContainsFunc(desired.Diverting(p), func(entry policy.SNAT) bool { return !l.Reaches(settings, entry) }) {
 		return false
 	}
 	if l == nil {
@@ -104,7 +87,7 @@ func (k *Keeper) Ready(r *records.Record, rev *revisions.Revision, p *policy.Pol
 
 // LookLost reports whether the kernel has lost some of the layout, by a quick look.
 func (k *Keeper) LookLost() bool {
-	if k.State.Paths == nil {
+	if k.Node.State.Paths == nil {
 		return false
 	}
 	faults, err := k.glance()
@@ -112,32 +95,32 @@ func (k *Keeper) LookLost() bool {
 }
 
 func (k *Keeper) glance() ([]string, error) {
-	return k.Kernel.Paths().Diff(backend.PathGoal{Layout: k.State.Paths, Owner: k.owner()})
+	return k.Kernel.Paths().Diff(backend.PathGoal{Layout: k.Node.State.Paths, Owner: k.owner()})
 }
 
 // Settled reports, by a quick look, that Settle would change nothing. Unless the
 // rules were lost, a node that has no layout is not asked whether it needs one.
 func (k *Keeper) Settled(rulesWereLost bool) bool {
 	var next *egress.Layout
-	if k.State.Paths != nil || rulesWereLost {
+	if k.Node.State.Paths != nil || rulesWereLost {
 		next, _ = k.wanted()
 	}
-	if next == nil && k.State.Paths == nil {
+	if next == nil && k.Node.State.Paths == nil {
 		present, _ := k.Kernel.Paths().Present() // what cannot be read cannot be removed
 		return !present
 	}
-	return next.Equal(k.State.Paths) && !k.LookLost()
+	return next.Equal(k.Node.State.Paths) && !k.LookLost()
 }
 
 // Due reports whether Settle would make another layout, and what it would have to leave out.
 func (k *Keeper) Due() (due bool, trouble error) {
 	next, trouble := k.wanted()
-	return len(next.Slots())+len(k.State.Paths.Slots()) > 0 && !next.Equal(k.State.Paths), trouble
+	return len(next.Slots())+len(k.Node.State.Paths.Slots()) > 0 && !next.Equal(k.Node.State.Paths), trouble
 }
 
 // todaysRanges returns the cluster's, if they are known.
 func (k *Keeper) todaysRanges() (ranges *config.ClusterRanges, id string) {
-	if ranges, _ = k.Revisions.TodaysRanges(); ranges != nil { // sync and doctor say if they are not
+	if ranges, _ = k.Node.Revisions.TodaysRanges(); ranges != nil { // sync and doctor say if they are not
 		id = ranges.ID
 	}
 	return ranges, id
@@ -145,7 +128,7 @@ func (k *Keeper) todaysRanges() (ranges *config.ClusterRanges, id string) {
 
 // rangesMoved reports whether what a tunnel admits goes by ranges that the cluster has no more.
 func (k *Keeper) rangesMoved() bool {
-	if l := k.State.Paths; l.NamesCluster {
+	if l := k.Node.State.Paths; l.NamesCluster {
 		_, id := k.todaysRanges()
 		return id != l.RangesID
 	}
@@ -154,13 +137,13 @@ func (k *Keeper) rangesMoved() bool {
 
 // Faults names each way in which the kernel differs from the layout that was last made.
 func (k *Keeper) Faults() ([]string, error) {
-	if k.State.Paths == nil {
+	if k.Node.State.Paths == nil {
 		return nil, nil
 	}
 	if k.rangesMoved() {
 		return k.glance()
 	}
-	goal, err := k.goal(k.State.Paths)
+	goal, err := k.goal(k.Node.State.Paths)
 	if err != nil {
 		return []string{err.Error()}, nil
 	}
@@ -169,18 +152,18 @@ func (k *Keeper) Faults() ([]string, error) {
 
 // FaultsOf is Faults for a record, which has none if it needs no path.
 func (k *Keeper) FaultsOf(r *records.Record) ([]string, error) {
-	p, err := k.Revisions.PolicyOf(r)
+	p, err := k.Node.Revisions.PolicyOf(r)
 	if err != nil || !Uses(&p) {
 		return nil, err
 	}
-	if k.State.Paths == nil {
+	if k.Node.State.Paths == nil {
 		// The state was lost, which need not mean that the paths were.
-		if k.State.Paths, err = k.wanted(); k.State.Paths == nil {
+		if k.Node.State.Paths, err = k.wanted(); k.Node.State.Paths == nil {
 			return nil, err
 		}
 	}
-	rev, _ := k.Revisions.Of(r) // the policy came from it
-	if slices.ContainsFunc(diverting(&p), func(entry policy.SNAT) bool { return !k.State.Paths.Reaches(&rev.Settings.Egress, entry) }) {
+	rev, _ := k.Node.Revisions.Of(r) // the policy came from it
+	if slices.ContainsFunc(desired.Diverting(&p), func(entry policy.SNAT) bool { return !k.Node.State.Paths.Reaches(&rev.Settings.Egress, entry) }) {
 		return []string{"the node has no path for one of its snat entries"}, nil
 	}
 	if k.faults == nil {
@@ -197,7 +180,7 @@ func (k *Keeper) FaultsOf(r *records.Record) ([]string, error) {
 // Settle gives the node the paths that it needs now, and takes away the others.
 // It reports whether containers' rules may have other marks than before.
 func (k *Keeper) Settle() (remarked bool, err error) {
-	old, kernel := k.State.Paths, k.Kernel.Paths()
+	old, kernel := k.Node.State.Paths, k.Kernel.Paths()
 	k.faults = nil
 	next, trouble := k.wanted()
 	if next == nil && trouble != nil {
@@ -220,14 +203,14 @@ func (k *Keeper) Settle() (remarked bool, err error) {
 	}
 	if next != nil {
 		// First, so that whatever a kill leaves can be found.
-		k.State.Paths = next
-		if err := k.Records.SaveState(k.State); err != nil {
+		k.Node.State.Paths = next
+		if err := k.Node.Records.SaveState(k.Node.State); err != nil {
 			return false, err
 		}
 	}
 	err = kernel.Apply(goal)
 	if err == nil {
-		k.State.Paths = next
+		k.Node.State.Paths = next
 	}
 	if ended := old.Ended(next); len(ended) > 0 {
 		// A keepalive would hold on to its dead path for ever.
@@ -246,7 +229,7 @@ func (k *Keeper) goal(l *egress.Layout) (backend.PathGoal, error) {
 	for _, t := range l.Served() {
 		target := plan.Target{PathOf: func(policy.SNAT) plan.Path { return plan.Path{Mark: l.Mask.Mark(t.Slot)} }}
 		for _, id := range t.Revisions {
-			rev, err := k.Revisions.Get(id)
+			rev, err := k.Node.Revisions.Get(id)
 			if err != nil {
 				return goal, fmt.Errorf("the policy of the gateway %s is lost: %w", t.Gateway, err)
 			}

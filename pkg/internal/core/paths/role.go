@@ -21,11 +21,11 @@ func (k *Keeper) FindRole(networks []string, conflists []conflist.Network, store
 		if !store || len(k.Serves(&rev.Settings.Egress)) == 0 {
 			return nil
 		}
-		return k.Revisions.MarkGood(network, rev)
+		return k.Node.Revisions.MarkGood(network, rev)
 	}
 	joined := slices.DeleteFunc(slices.Clone(conflists), func(n conflist.Network) bool { return !n.HasEntry })
 	if len(joined)+len(networks) == 0 {
-		rev, err := k.Revisions.Current(revisions.NodeNetwork, []byte("{}"), false)
+		rev, err := k.Node.Revisions.Current(revisions.NodeNetwork, []byte("{}"), false)
 		if err != nil {
 			return nil, fmt.Errorf("cannot tell whether this node is a gateway: %w", err)
 		}
@@ -37,9 +37,9 @@ func (k *Keeper) FindRole(networks []string, conflists []conflist.Network, store
 			err = errors.Join(err, take(n.Name, rev))
 		}
 	}
-	if rev, lost := k.Revisions.LastGood(revisions.NodeNetwork); store && lost == nil {
+	if rev, lost := k.Node.Revisions.LastGood(revisions.NodeNetwork); store && lost == nil {
 		if len(joined)+len(networks) > 1 || len(k.Serves(&rev.Settings.Egress)) == 0 {
-			err = errors.Join(err, k.Revisions.Forget(revisions.NodeNetwork))
+			err = errors.Join(err, k.Node.Revisions.Forget(revisions.NodeNetwork))
 		}
 	}
 	return found, err
@@ -52,8 +52,8 @@ func (k *Keeper) unread(n conflist.Network, known []string) *revisions.Revision 
 	}
 	file, _ := conflist.Read(n.Path)
 	for _, list := range file.Networks() {
-		if call, err := list.Call(nil); err == nil && list.Name() == n.Name && filepath.Clean(call.DataDir) == filepath.Clean(k.Records.Dir) {
-			rev, _ := k.Revisions.Current(n.Name, call.Entry, false)
+		if call, err := list.Call(nil); err == nil && list.Name() == n.Name && filepath.Clean(call.DataDir) == filepath.Clean(k.Node.Records.Dir) {
+			rev, _ := k.Node.Revisions.Current(n.Name, call.Entry, false)
 			return rev
 		}
 	}

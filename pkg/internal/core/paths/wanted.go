@@ -4,30 +4,30 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/desired"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/store/records"
-	"ip-masq/pkg/internal/store/revisions"
-	"ip-masq/pkg/policy"
 )
 
 // wanted returns the layout that the node needs, or nil for none. With both a
 // layout and an error, the layout is the best that the node can do.
 func (k *Keeper) wanted() (*egress.Layout, error) {
-	all, _, err := k.Records.All()
-	if err == nil {
-		err = k.Liveness.AtHome(all)
-	}
+	all, _, err := k.Node.All()
 	if err != nil {
 		return nil, err
 	}
-	live := k.Liveness.Live(all)
-	sources, err := k.sources(all, live)
-	if err != nil || len(sources) == 0 {
+	roles, err := k.roles()
+	if err != nil {
 		return nil, err
+	}
+	want := desired.State{Members: k.Node.Members(k.Node.Liveness.Live(all)...)}
+	sources, old := want.Egress(roles), k.Node.State.Paths
+	if len(sources) == 0 && !k.mayStrand(&egress.Layout{}, all) {
+		return nil, nil
 	}
 	if !k.hasNFTables() {
 		if i := slices.IndexFunc(sources, func(s egress.Source) bool { return s.Current }); i >= 0 {
@@ -35,21 +35,22 @@ func (k *Keeper) wanted() (*egress.Layout, error) {
 		}
 		return nil, nil
 	}
-	var containers []netip.Prefix
-	for _, r := range live {
-		for _, own := range r.Addresses {
-			containers = append(containers, own.Masked())
-		}
+	l := egress.Build(k.stack(), sources, want.Subnets())
+	if k.mayStrand(l, all) {
+		desired.KeepWaysOut(l, old)
+		l.Port, l.Mask, l.Network = old.Port, old.Mask, old.Network
 	}
-	l := egress.Build(k.stack(), sources, containers)
-	trouble := k.choosePortAndMask(l, sources)
+	var trouble error
+	if len(sources) > 0 {
+		trouble = k.choosePortAndMask(l, sources)
+	}
 	for _, source := range sources {
-		if rev, err := k.Revisions.Get(source.Revision); err == nil && source.Current && rev.Settings.NamesCluster {
+		if rev, err := k.Node.Revisions.Get(source.Revision); err == nil && source.Current && rev.Settings.NamesCluster {
 			_, l.RangesID = k.todaysRanges()
 			l.NamesCluster = true
 		}
 	}
-	if err := l.Number(k.State.Paths); err != nil {
+	if err := l.Number(old); err != nil {
 		return nil, err
 	}
 	return l, trouble
@@ -60,40 +61,42 @@ func (k *Keeper) hasNFTables() bool {
 	return !errors.Is(err, backend.ErrNoNAT)
 }
 
-// sources lists the stored policies that concern paths: live containers' by their
-// age, and then the current ones that make this node a gateway.
-func (k *Keeper) sources(all, live []*records.Record) (sources []egress.Source, err error) {
-	of := func(network string, rev *revisions.Revision) *egress.Source {
-		i := slices.IndexFunc(sources, func(s egress.Source) bool { return s.Revision == rev.ID })
-		if i < 0 {
-			i, sources = len(sources), append(sources, egress.Source{Network: network, Revision: rev.ID, Settings: &rev.Settings.Egress})
-		}
-		return &sources[i]
+// mayStrand reports whether next lacks a way out that the node has, while there
+// are rules whose record is damaged or lost, and which may lead there.
+func (k *Keeper) mayStrand(next *egress.Layout, all []*records.Record) bool {
+	old := k.Node.State.Paths
+	if old == nil {
+		return false
 	}
-	for _, r := range live {
-		rev, err := k.Revisions.Of(r)
-		if err != nil {
-			continue // the loss of a policy is reported by itself
-		}
-		// Where gateways are defined, even a container that uses none must be kept from their port.
-		if p, err := k.Revisions.PolicyOf(r); err == nil && (Uses(&p) || len(rev.Settings.Egress.Gateways) > 0) {
-			source := of(r.Network, rev)
-			for _, entry := range diverting(&p) {
-				if !slices.ContainsFunc(source.Entries, func(known policy.SNAT) bool {
-					return known.Gateway == entry.Gateway && known.Interface == entry.Interface
-				}) {
-					source.Entries = append(source.Entries, entry)
-				}
-			}
-		}
+	losesGroup := slices.ContainsFunc(old.Groups, func(g egress.Group) bool {
+		return !slices.ContainsFunc(next.Groups, func(kept egress.Group) bool { return kept.ID == g.ID })
+	})
+	losesUplink := slices.ContainsFunc(old.Uplinks, func(u egress.Uplink) bool {
+		return !slices.Contains(next.Uplinks, egress.Uplink{Interface: u.Interface})
+	})
+	if !losesGroup && !losesUplink {
+		return false
 	}
-	networks, err := k.Networks(all)
+	view, err := k.Kernel.Table(backend.RuleSet{Backend: backend.NFTables}).Read()
+	if err != nil {
+		return true
+	}
+	recorded := map[names.Key]bool{}
+	for _, r := range all {
+		recorded[r.Key()] = true
+	}
+	return slices.ContainsFunc(view.Installed(), func(i backend.Installed) bool { return !recorded[i.Key] })
+}
+
+// roles lists the current policies that make this node a gateway.
+func (k *Keeper) roles() (roles []desired.Role, err error) {
+	networks, err := k.Node.Networks()
 	for _, network := range networks {
-		if rev, err := k.Revisions.LastGood(network); err == nil && len(k.Serves(&rev.Settings.Egress)) > 0 {
-			of(network, rev).Current = true
+		if rev, err := k.Node.Revisions.LastGood(network); err == nil && len(k.Serves(&rev.Settings.Egress)) > 0 {
+			roles = append(roles, desired.Role{Network: network, Revision: rev})
 		}
 	}
-	return sources, err
+	return roles, err
 }
 
 // Serves names the gateways of which some settings make this node a part.
@@ -123,7 +126,7 @@ func (k *Keeper) choosePortAndMask(l *egress.Layout, sources []egress.Source) er
 		return nil
 	}
 	err := k.vet(need{mask: l.Mask, port: l.Port, tunnels: len(l.Tunnels) > 0})
-	if old := k.State.Paths; err != nil && len(old.Slots()) > 0 {
+	if old := k.Node.State.Paths; err != nil && len(old.Slots()) > 0 {
 		l.Port, l.Mask = old.Port, old.Mask
 	} else if err != nil {
 		l.Tunnels, l.Groups, l.Uplinks = nil, nil, nil

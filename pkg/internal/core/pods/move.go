@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"slices"
 
-	"ip-masq/pkg/internal/core/session"
+	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/store/revisions"
@@ -33,25 +33,18 @@ func Moved(store *revisions.Store, r *records.Record, rev *revisions.Revision) (
 }
 
 // Save stores a moved record, after the ranges that it names.
-func Save(host session.Host, moved *records.Record) error {
+func Save(host inventory.Host, moved *records.Record) error {
 	if err := host.Revisions.PutRanges(moved.Container); err != nil {
 		return err
 	}
 	return host.Records.Update(moved)
 }
 
-// AnyBehind reports whether a sync would give a live container another workload,
-// other ranges or a policy that it has been waiting for. It takes the lock, and
-// so sees an ADD that read the labels just before they changed.
-func AnyBehind(host session.Host) (bool, error) {
-	s, err := host.BeginReading()
-	if err != nil {
-		return false, err
-	}
-	all, _, err := s.AllRecords()
-	s.End()
-	today := revisions.Today{Store: host.Revisions}
-	return slices.ContainsFunc(all, func(r *records.Record) bool { return needsSync(&today, r) && s.Liveness.IsLive(r) }), err
+// AnyBehind reports whether a sync would give one of some live containers another
+// workload, other ranges or a policy that it has been waiting for.
+func AnyBehind(store *revisions.Store, live []*records.Record) bool {
+	today := revisions.Today{Store: store}
+	return slices.ContainsFunc(live, func(r *records.Record) bool { return needsSync(&today, r) })
 }
 
 func needsSync(today *revisions.Today, r *records.Record) bool {

@@ -6,7 +6,7 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"ip-masq/pkg/internal/core/paths"
+	"ip-masq/pkg/internal/core/desired"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
@@ -94,14 +94,14 @@ func (rs *Rules) checkModules(set backend.RuleSet, p *policy.Policy) error {
 
 // CheckFeatures notes in the record what its rules must do without, or refuses.
 func (rs *Rules) CheckFeatures(r *records.Record, settings *config.Settings, p *policy.Policy) error {
-	for _, f := range families(r, p) {
+	for _, f := range desired.Families(r, p) {
 		missing, err := rs.missing(backend.RuleSetOf(r.Backend, f), settings, p)
 		if err != nil {
 			return err
 		}
 		*r.Missing(f) = missing
 	}
-	return rs.Paths.Check(r.Network, &settings.Egress, p)
+	return nil
 }
 
 // CanAdd returns an error if no container with these settings could be served.
@@ -117,7 +117,7 @@ func (rs *Rules) missing(set backend.RuleSet, settings *config.Settings, p *poli
 	if err := config.CheckSize(p); err != nil {
 		return backend.Missing{}, err
 	}
-	if set.Backend != backend.NFTables && paths.Uses(p) {
+	if set.Backend != backend.NFTables && len(desired.Diverting(p)) > 0 {
 		return backend.Missing{}, cannot("snat's gateway or interface", fmt.Errorf("it needs the nftables back end, not %s", set.Backend),
 			`set "backend": "nftables" on Linux 5.16 or later, and restart running containers; or keep the entry from this node`)
 	}

@@ -37,11 +37,12 @@ func (rs *Rules) Drift(set backend.RuleSet, live []*records.Record) (Drift, erro
 	for _, i := range view.Installed() {
 		installed[i.Key] = true
 	}
-	d := Drift{Displaced: !view.InPlace(), Intact: view.Intact(rs.State.Stamp(set))}
-	for _, r := range live {
-		e, err := rs.entry(r, set)
+	d := Drift{Displaced: !view.InPlace(), Intact: view.Intact(rs.Node.State.Stamp(set))}
+	want := rs.Desired(live...)
+	for _, m := range want.Members {
+		r, e := m.Record, want.Entry(m, set)
 		switch {
-		case err != nil: // the loss of a policy is reported by itself
+		case m.Lost != nil: // the loss of a policy is reported by itself
 		case e != nil && !r.IsCurrent():
 			if !installed[r.Key()] {
 				d.Faults = append(d.Faults, fmt.Sprintf("%s has no rules", r.Attachment))
@@ -63,13 +64,7 @@ func (rs *Rules) Drift(set backend.RuleSet, live []*records.Record) (Drift, erro
 
 // Faults is Drift for one record, in each rule set that it needs.
 func (rs *Rules) Faults(r *records.Record) (faults []string, err error) {
-	if _, err := rs.Revisions.Of(r); err != nil {
-		return nil, err
-	}
-	if faults, err = rs.Paths.FaultsOf(r); err != nil {
-		return nil, err
-	}
-	for _, set := range rs.Needed(r) {
+	for _, set := range rs.Desired(r).RuleSets() {
 		drift, err := rs.Drift(set, []*records.Record{r})
 		if err != nil {
 			return nil, err
@@ -88,12 +83,12 @@ type Found struct {
 	HasOrphans bool
 }
 
-// Find reads those of the rule sets that may hold anything of ours. The error
+// Find reads the rule sets that may hold anything of ours. The error
 // names those that cannot be read.
-func (rs *Rules) Find(sets []backend.RuleSet, known []*records.Record) (found []Found, err error) {
+func Find(kernel backend.Kernel, state *records.State, known []*records.Record) (found []Found, err error) {
 	var errs []error
-	for _, set := range sets {
-		table := rs.Kernel.Table(set)
+	for _, set := range backend.RuleSets() {
+		table := kernel.Table(set)
 		present, err := table.Present()
 		if !present {
 			errs = append(errs, err)
@@ -104,7 +99,7 @@ func (rs *Rules) Find(sets []backend.RuleSet, known []*records.Record) (found []
 			found = append(found, Found{set, view.Installed(), view.HasOrphans()})
 			continue
 		}
-		used := rs.State.Stamp(set).Epoch != "" || slices.ContainsFunc(known, func(r *records.Record) bool { return slices.Contains(r.RuleSets(), set) })
+		used := state.Stamp(set).Epoch != "" || slices.ContainsFunc(known, func(r *records.Record) bool { return slices.Contains(r.RuleSets(), set) })
 		// Someone else's table, on a node without its program, is not our concern.
 		if used || !errors.Is(err, backend.ErrNoProgram) {
 			errs = append(errs, fmt.Errorf("our rules in %s cannot be read: %w", set, err))

@@ -5,11 +5,10 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"time"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/store/logging"
+	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/store/records"
 )
 
@@ -24,158 +23,123 @@ type Goal struct {
 	Thorough bool
 }
 
-// Reconcile brings each rule set to the goal, in one transaction. If its rules
-// were flushed, restored or pushed out of place, that also puts back every live
-// container's.
-func (rs *Rules) Reconcile(sets []backend.RuleSet, goal Goal) error {
-	// Other programs may change or flush rules between our reading and writing.
-	const attempts = 3
-	rs.pathsInDoubt = rs.pathsInDoubt || len(goal.Records) == 0
-	for _, set := range sets {
-		err := backend.ErrRefused
-		for attempt := 0; attempt < attempts && errors.Is(err, backend.ErrRefused); attempt++ {
-			err = rs.reconcileOnce(set, goal)
-		}
-		if err != nil {
-			return fmt.Errorf("changing the %s rules: %w", set, err)
-		}
-	}
-	return nil
+// Loss tells of a rule set that was not as its stamp says, and now is whole again.
+type Loss struct {
+	// HadStamp is false for one that was not known to hold anything, as at a boot.
+	HadStamp bool
+	// HadRules is set if it held some attachments, as after a restore.
+	HadRules bool
 }
 
-func (rs *Rules) reconcileOnce(set backend.RuleSet, goal Goal) error {
-	table, stamp := rs.Kernel.Table(set), rs.State.Stamp(set)
-	change := backend.Change{Remove: slices.Clone(goal.Remove), Thorough: goal.Thorough}
-	if err := rs.addRecords(&change, set, goal.Records); err != nil {
-		return err
+// Reconcile brings a rule set to the goal, in one transaction. If its rules were
+// flushed, restored or pushed out of place, that also puts back every live container's.
+func (rs *Rules) Reconcile(set backend.RuleSet, goal Goal) (loss *Loss, err error) {
+	// Other programs may change or flush rules between our reading and writing.
+	const attempts = 3
+	for range attempts {
+		loss, err = rs.reconcileOnce(set, goal)
+		if !errors.Is(err, backend.ErrRefused) {
+			break
+		}
 	}
-	if len(change.Put) == 0 && !goal.Live {
+	if err != nil {
+		return nil, fmt.Errorf("changing the %s rules: %w", set, err)
+	}
+	return loss, nil
+}
+
+func (rs *Rules) reconcileOnce(set backend.RuleSet, goal Goal) (*Loss, error) {
+	table, stamp := rs.Kernel.Table(set), rs.Node.State.Stamp(set)
+	want := rs.Desired(goal.Records...)
+	for _, m := range want.Members {
+		if m.Lost != nil {
+			return nil, m.Lost
+		}
+	}
+	if !goal.Live && !slices.Contains(want.RuleSets(), set) {
 		if present, err := table.Present(); !present || err != nil {
-			return err
+			return nil, err
 		}
 	}
 	view, err := table.Read()
 	if err != nil {
-		return err
+		return nil, err
 	}
 	intact, inPlace := view.Intact(stamp), view.InPlace()
-	var live []*records.Record
 	if goal.Live || !intact || !inPlace {
-		all, _, err := rs.Records.All()
+		others, err := rs.otherLive(goal)
 		if err != nil {
-			return err
+			return nil, err
 		}
-		live = rs.Liveness.Live(all)
+		want.Members = append(rs.Node.Members(others...), want.Members...)
+	}
+	for _, m := range want.Members {
 		// Another container's lost policy must not fail this one.
-		_ = rs.addRecords(&change, set, live)
-		change.Thorough = change.Thorough || !intact
+		if m.Lost != nil && slices.Contains(m.Record.RuleSets(), set) {
+			rs.Node.Logs.About(m.Record.Attachment, m.Record.Log()).Warn("cannot put the rules back", "error", m.Lost)
+		}
+	}
+	change := want.Rules(set)
+	change.Remove, change.Thorough = append(change.Remove, goal.Remove...), goal.Thorough || !intact
+	for _, e := range change.Put {
+		for _, a := range e.Addresses {
+			rs.Node.Records.Reindex(e.Key, a.Addr)
+		}
 	}
 	next, err := view.Apply(change, stamp)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	rs.State.SetStamp(next)
+	rs.Node.State.SetStamp(next)
 	if !intact {
-		rs.noteLoss(view, stamp, live)
-	} else if !inPlace {
-		rs.Logs.Own.Debug("our jumps were out of place, and were put back", "place", set.String())
+		return &Loss{HadStamp: stamp.Epoch != "", HadRules: len(view.Installed()) > 0}, nil
+	}
+	if !inPlace {
+		rs.Node.Logs.Own.Debug("our jumps were out of place, and were put back", "place", set.String())
+	}
+	return nil, nil
+}
+
+// otherLive returns the live records that a goal does not mention.
+func (rs *Rules) otherLive(goal Goal) ([]*records.Record, error) {
+	mentioned := backend.Change{Remove: goal.Remove}.Keys()
+	for _, r := range goal.Records {
+		mentioned[r.Key()] = true
+	}
+	live, err := rs.Node.Live()
+	return slices.DeleteFunc(live, func(r *records.Record) bool { return mentioned[r.Key()] }), err
+}
+
+// The quick changes list nothing that grows with the node. Each returns
+// backend.ErrReadFirst where it takes Reconcile.
+
+// QuickAdd gives rules to an attachment that has none and whose addresses are free.
+func (rs *Rules) QuickAdd(set backend.RuleSet, r *records.Record) error {
+	want := rs.Desired(r)
+	e := want.Entry(want.Members[0], set)
+	if e == nil {
+		return want.Members[0].Lost
+	}
+	return rs.keep(rs.Kernel.Table(set).Add(e, rs.Node.State.Stamp(set)))
+}
+
+// QuickRemove takes a record's rules away.
+func (rs *Rules) QuickRemove(set backend.RuleSet, r *records.Record) error {
+	addrs := slices.DeleteFunc(r.Owned(), func(addr netip.Addr) bool { return !r.Uses(set, plan.FamilyOf(addr)) })
+	if rs.keep(rs.Kernel.Table(set).Remove(r.Key(), addrs, rs.Node.State.Stamp(set))) != nil {
+		return backend.ErrReadFirst
 	}
 	return nil
 }
 
-// Repair is Reconcile for every live record, after Drift has found faults or a
-// sync has moved records.
-func (rs *Rules) Repair(sets []backend.RuleSet, faults []string) error {
-	repairs := rs.State.DriftRepairs
-	err := rs.Reconcile(sets, Goal{Live: true, Thorough: true})
-	if err == nil && len(faults) > 0 {
-		rs.State.DriftRepairs, rs.Repaired = repairs+1, true
+// QuickCheck looks whether the latest change is still in the kernel.
+func (rs *Rules) QuickCheck(set backend.RuleSet) error {
+	return rs.keep(rs.Kernel.Table(set).Add(nil, rs.Node.State.Stamp(set)))
+}
+
+func (rs *Rules) keep(stamp backend.Stamp, err error) error {
+	if err == nil {
+		rs.Node.State.SetStamp(stamp)
 	}
 	return err
-}
-
-// addRecords adds the records that the change does not mention yet. Where two
-// claim one address, the change's or else the newer has it.
-func (rs *Rules) addRecords(change *backend.Change, set backend.RuleSet, oldestFirst []*records.Record) (lost error) {
-	mentioned, taken := change.Keys(), change.Addresses()
-	for _, r := range slices.Backward(oldestFirst) {
-		if mentioned[r.Key()] {
-			continue
-		}
-		e, err := rs.entry(r, set)
-		if err != nil {
-			rs.Logs.About(r.Attachment, r.Log()).Warn("cannot put the rules back", "error", err)
-			lost = err
-			continue
-		}
-		if e != nil {
-			e.Addresses = slices.DeleteFunc(e.Addresses, func(a backend.Address) bool { return taken[a.Addr] })
-		}
-		if e == nil || len(e.Addresses) == 0 {
-			change.Remove = append(change.Remove, r.Key())
-			continue
-		}
-		change.Put = append(change.Put, *e)
-		for _, a := range e.Addresses {
-			taken[a.Addr] = true
-			rs.Records.Reindex(e.Key, a.Addr)
-		}
-	}
-	return lost
-}
-
-func (rs *Rules) noteLoss(before backend.View, stamp backend.Stamp, live []*records.Record) {
-	rs.WereLost, rs.State.ReplayDue, rs.pathsInDoubt = true, true, true
-	if len(before.Installed()) > 0 {
-		// Restored rules may be those of dead containers.
-		for _, network := range rs.State.Networks {
-			network.Swept = time.Time{}
-		}
-	}
-	if stamp.Epoch == "" {
-		return
-	}
-	rs.State.DriftRepairs++
-	rs.Repaired = true
-	// Each network's log is told, whichever call made the repair.
-	repaired := map[logging.Destination]int{}
-	for _, r := range live {
-		if slices.Contains(r.RuleSets(), stamp.RuleSet) {
-			repaired[r.Log()]++
-		}
-	}
-	for to, count := range repaired {
-		rs.Logs.To(to).Warn("the rules had been flushed or replaced, and were put back", "place", stamp.RuleSet.String(), "containers", count)
-	}
-}
-
-// Reinstate gives each live record back the addresses that it lost to a
-// container that has since gone, and returns them.
-func (rs *Rules) Reinstate(live []*records.Record) (regained []netip.Addr, err error) {
-	owned := map[netip.Addr]bool{}
-	for _, r := range live {
-		for _, addr := range r.Owned() {
-			owned[addr] = true
-		}
-	}
-	for _, r := range slices.Backward(live) {
-		free := slices.DeleteFunc(slices.Clone(r.Lost), func(addr netip.Addr) bool { return owned[addr] })
-		if len(free) == 0 {
-			continue
-		}
-		r.Lost = slices.DeleteFunc(r.Lost, func(addr netip.Addr) bool { return !owned[addr] })
-		r.Follows = false
-		for _, addr := range free {
-			owned[addr] = true
-		}
-		if err := rs.Records.Put(r, nil); err != nil {
-			return regained, err
-		}
-		if err := rs.Reconcile(r.RuleSets(), Goal{Records: []*records.Record{r}}); err != nil {
-			return regained, err
-		}
-		regained = append(regained, free...)
-		rs.Logs.About(r.Attachment, r.Log()).Info("has its addresses back", "addresses", free)
-	}
-	return regained, nil
 }

@@ -79,7 +79,7 @@ func (g *gathering) deathOf(o *attachment) string {
 	if o.record.Key() == g.evidence.Adding.Key {
 		return ""
 	}
-	return g.session.Liveness.Death(o.record)
+	return g.node.Liveness.Death(o.record)
 }
 
 // isBlind reports whether some table could not be read.
@@ -103,8 +103,8 @@ func (g *gathering) judgeOrphans(claims []Judged) (judged []Judged) {
 		return nil
 	}
 	time.Sleep(secondLook)
-	g.session.Kernel.Refresh()
-	now, _ := g.session.Kernel.Others().Read()
+	g.node.Kernel.Refresh()
+	now, _ := g.node.Kernel.Others().Read()
 	for _, c := range suspects {
 		if slices.ContainsFunc(now.Orphans, func(o backend.Claim) bool {
 			return o.RuleSet == c.RuleSet && o.Object == c.Object && o.Empty == c.Empty

@@ -5,16 +5,17 @@ import (
 	"slices"
 	"time"
 
-	"ip-masq/pkg/internal/core/session"
-	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/records"
 )
 
-// A sweep reads everything, which is too slow for each ADD. So an ADD first looks
-// for a suspect, in ways that judge nobody: a glance at other plugins' claims for
-// its own sake, and once a minute a roll call for the network's.
-const rollCallInterval, sweepInterval = time.Minute, time.Hour
+// IsOverdue reports whether a DEL should sweep. A sweep reads everything, so the
+// hourly one falls to a call for which no container waits.
+func IsOverdue(network *records.Network) bool {
+	// A clock that was set back must not put it off.
+	age := time.Since(network.Swept)
+	return network.SweepDue || !network.Swept.IsZero() && (age < 0 || age >= time.Hour)
+}
 
 // Outcome is what an ADD has found by looking for suspects.
 type Outcome int
@@ -28,44 +29,42 @@ const (
 	Due
 )
 
-// LookForSuspects is for the ADD of a new attachment, whose record is stored already.
-func LookForSuspects(s *session.Session, r *records.Record, request Request) Outcome {
-	network := s.State.Network(r.Network)
-	// A clock that was set back must not put anything off.
-	isWithin := func(t time.Time, interval time.Duration) bool { return time.Since(t) >= 0 && time.Since(t) < interval }
-	needsRollCall := !isWithin(network.Swept, rollCallInterval) && !isWithin(network.RollCalled, rollCallInterval)
-	mayInherit := r.HostPorts || r.Wrapped || slices.ContainsFunc(r.Addrs(), func(addr netip.Addr) bool { return slices.Contains(network.Watched, addr) })
-	switch {
-	case !isWithin(network.Swept, sweepInterval) || needsRollCall && !network.AllRecorded:
+// LookForSuspects is for the ADD of a new attachment, whose record is stored already. It judges
+// nobody: it makes a quick check for other plugins' claims on the container's ID, addresses and ports.
+func LookForSuspects(node Node, r *records.Record, request Request) Outcome {
+	network := node.State.Network(r.Network)
+	if network.SweepDue || network.Swept.IsZero() {
 		return Due
-	case !needsRollCall && !mayInherit:
+	}
+	isWatched := func(addr netip.Addr) bool { return slices.Contains(network.Watched, addr) }
+	if !r.HostPorts && !r.Wrapped && !slices.ContainsFunc(r.Addrs(), isWatched) {
 		return NotLooked
 	}
-	var claims []backend.Claim
-	if !request.OnlyOurs {
-		var err error
-		if claims, err = glance(s, r); err != nil {
-			return Due
-		}
-		network.Watched = stillClaimed(network.Watched, claims)
+	if request.OnlyOurs {
+		return NoSuspect
 	}
-	if mayInherit && slices.ContainsFunc(claims, concerns(r, request.Adding.Ports)) || needsRollCall && !callRoll(s, network, claims) {
+	claims, err := quickCheck(node, r)
+	if err != nil {
+		return Due
+	}
+	network.Watched = stillClaimed(network.Watched, claims)
+	if slices.ContainsFunc(claims, concerns(r, request.Adding.Ports)) {
 		return Due
 	}
 	// The sweep tries again, and reports the error.
-	if completePorts(s, r, request) != nil {
+	if completePorts(node.Kernel, r, request) != nil {
 		return Due
 	}
 	return NoSuspect
 }
 
-func glance(s *session.Session, r *records.Record) ([]backend.Claim, error) {
-	cache := s.Host.Records.Ports(s.State)
-	claims, err := s.Kernel.Others().Glance(cache, r.PortmapChain())
+func quickCheck(node Node, r *records.Record) ([]backend.Claim, error) {
+	cache := node.Records.Ports(node.State)
+	claims, err := node.Kernel.Others().Glance(cache, r.PortmapChain())
 	if err != nil {
 		return nil, err
 	}
-	return claims, s.Host.Records.SavePorts(s.State, cache)
+	return claims, node.Records.SavePorts(node.State, cache)
 }
 
 func stillClaimed(watched []netip.Addr, claims []backend.Claim) []netip.Addr {
@@ -94,40 +93,4 @@ func concerns(r *records.Record, ports []backend.HostPort) func(backend.Claim) b
 			return c.Clashes(backend.Claim{Addr: c.Addr, Port: port})
 		})
 	}
-}
-
-// callRoll reports whether every record has a veth that still exists, and every
-// claim such a record.
-func callRoll(s *session.Session, network *records.Network, claims []backend.Claim) bool {
-	roll, usual := s.Host.Records.Roll()
-	if !usual {
-		return false
-	}
-	veths := make([]links.Link, 0, len(roll))
-	for _, r := range roll {
-		if r.HostLink == (links.Link{}) || r.Dead || r.BootID != s.State.BootID || s.Liveness.Elsewhere(r) != nil {
-			return false
-		}
-		veths = append(veths, r.HostLink)
-	}
-	if s.Host.Stack.AnyGone(veths) {
-		return false
-	}
-	watched := slices.Clone(network.Watched)
-	for _, c := range claims {
-		r := roll[c.Addr]
-		switch {
-		case r == nil:
-			return false
-		case c.MayName(r.ContainerID):
-		case c.Plugin == backend.Portmap && c.Object != r.PortmapChain(), c.Plugin == backend.Bridge && c.Object != r.BridgeChain():
-			return false
-		}
-		if c.Plugin == backend.Portmap && r.Network == network.Name && !r.HostPorts && !r.Wrapped {
-			watched = append(watched, c.Addr)
-		}
-	}
-	slices.SortFunc(watched, netip.Addr.Compare)
-	network.RollCalled, network.Watched = time.Now().UTC(), slices.Compact(watched)
-	return true
 }

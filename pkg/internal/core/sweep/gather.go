@@ -7,18 +7,17 @@ import (
 	"slices"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/core/session"
+	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/input/hostlocal"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/internal/store/records"
 )
 
 // gathering is what one sweep has read.
 type gathering struct {
-	session    *session.Session
+	node       Node
 	others     backend.Others
 	conflists  []conflist.Network
 	records    []*records.Record
@@ -49,19 +48,20 @@ type attachment struct {
 }
 
 // gather reads the claims, each table once, and then the evidence.
-func gather(s *session.Session, request Request) (*gathering, error) {
-	all, unreadable, err := s.AllRecords()
+func gather(node Node, request Request) (*gathering, error) {
+	all, unreadable, err := node.All()
 	if err != nil && request.Adding.Key == "" {
 		return nil, err
 	}
 	g := &gathering{
-		session: s, others: s.Kernel.Others(), conflists: s.Host.Conflists(), records: all, unreadable: unreadable,
+		node: node, others: node.Kernel.Others(), conflists: node.Conflists(), records: all, unreadable: unreadable,
 		ours: map[names.Key]*attachment{}, networks: map[string]settings{},
 		evidence: Evidence{Request: request, Answers: map[netip.Addr]bool{}},
 	}
 	g.readOurs()
 	if adding := g.ours[request.Adding.Key]; adding != nil && adding.record != nil {
-		g.incomplete = completePorts(s, adding.record, request)
+		g.learnLeaseStore(adding.record)
+		g.incomplete = completePorts(node.Kernel, adding.record, request)
 	}
 	if !request.OnlyOurs {
 		traces, unread := g.others.Read()
@@ -70,13 +70,22 @@ func gather(s *session.Session, request Request) (*gathering, error) {
 	g.look()
 	directory := g.evidence.directory()
 	// Without the file, the records and leases still name most owners.
-	mapping, _ := s.Host.Records.Mapping()
+	mapping, _ := node.Records.Mapping()
 	for _, owner := range mapping {
 		directory.Add(owner, netip.Addr{})
 	}
 	directory.Name(g.evidence.Claims)
 	directory.Name(g.orphans)
 	return g, nil
+}
+
+// learnLeaseStore goes by the lease of the container being added, whose store is certain to be the network's.
+func (g *gathering) learnLeaseStore(r *records.Record) {
+	network := g.node.State.Network(r.Network)
+	stores := append([]hostlocal.Store{g.evidence.Adding.Leases, hostlocal.Store(network.LeaseDir)}, hostlocal.UsualStores(r.Network)...)
+	if store := hostlocal.Leasing(stores, r.ContainerID, r.Addrs()); store != "" {
+		network.LeaseDir = string(store)
+	}
 }
 
 func (g *gathering) readOurs() {
@@ -87,14 +96,14 @@ func (g *gathering) readOurs() {
 		return g.ours[key]
 	}
 	for _, r := range g.records {
-		*at(r.Key()) = attachment{names: r.Attachment, addrs: r.Addrs(), record: r, hasRecord: true, untouchable: g.session.Liveness.Elsewhere(r)}
+		*at(r.Key()) = attachment{names: r.Attachment, addrs: r.Addrs(), record: r, hasRecord: true, untouchable: g.node.Liveness.Elsewhere(r)}
 	}
 	for _, u := range g.unreadable {
 		if at(u.Key).hasRecord = true; !errors.Is(u.Err, records.ErrCorrupt) {
 			at(u.Key).untouchable = u.Err
 		}
 	}
-	found, err := g.session.Rules.Find(backend.RuleSets(), g.records)
+	found, err := ruleset.Find(g.node.Kernel, g.node.State, g.records)
 	g.unread = err
 	for _, f := range found {
 		if f.HasOrphans {
@@ -123,9 +132,9 @@ func (g *gathering) readOurs() {
 // look takes the census, and reads what else can change while we work.
 func (g *gathering) look() {
 	e := &g.evidence
-	e.Census, e.Direct = g.session.Liveness.TakeCensus(), map[netip.Addr]int{}
+	e.Census, e.Direct = g.node.Liveness.TakeCensus(), map[netip.Addr]int{}
 	e.Networks = g.describeNetworks()
-	e.Containers = e.describeContainers(g.records, g.session.Liveness)
+	e.Containers = e.describeContainers(g.records, g.node.Liveness)
 }
 
 func (e Evidence) describeContainers(all []*records.Record, live *records.Liveness) (containers []Container) {
@@ -152,7 +161,7 @@ func (g *gathering) findRoutes(claims []backend.Claim) {
 	}
 	for _, c := range claims {
 		if _, known := e.Direct[c.Addr]; !known && c.Addr.IsValid() && len(e.Census.Holders[c.Addr]) == 0 {
-			e.Direct[c.Addr] = g.session.Host.Stack.Direct(c.Addr)
+			e.Direct[c.Addr] = g.node.Stack.Direct(c.Addr)
 		}
 	}
 }
@@ -160,7 +169,7 @@ func (g *gathering) findRoutes(claims []backend.Claim) {
 // describeNetworks joins the conflists with what records and rules have shown
 // during this boot, and reads the certain stores.
 func (g *gathering) describeNetworks() []Network {
-	state, census := g.session.State, g.evidence.Census
+	state, census := g.node.State, g.evidence.Census
 	all := map[string]*Network{}
 	at := func(name string) *Network {
 		if all[name] == nil {
@@ -211,14 +220,13 @@ func (g *gathering) describeNetworks() []Network {
 // settings is what a network's policy says of the sweep.
 type settings struct {
 	UsesUs, OnlyOurs bool
-	Log              logging.Destination
 }
 
 func (g *gathering) settings(network string) settings {
 	s, known := g.networks[network]
 	if !known {
-		if rev, err := g.session.Host.Revisions.LastGood(network); err == nil {
-			s = settings{UsesUs: true, OnlyOurs: !rev.Settings.Sweep, Log: rev.Log()}
+		if rev, err := g.node.Revisions.LastGood(network); err == nil {
+			s = settings{UsesUs: true, OnlyOurs: !rev.Settings.Sweep}
 		}
 		if network == g.evidence.Network && network != "" {
 			s.OnlyOurs = g.evidence.OnlyOurs
@@ -232,7 +240,7 @@ func (g *gathering) settings(network string) settings {
 // probe asks each address as often as a verdict wants, or until it answers.
 func (g *gathering) probe(wanted map[netip.Addr]int) {
 	for round := 1; len(wanted) > 0; round++ {
-		answering := g.session.Host.Stack.Answering(slices.Collect(maps.Keys(wanted)))
+		answering := g.node.Stack.Answering(slices.Collect(maps.Keys(wanted)))
 		for addr, probes := range wanted {
 			if g.evidence.Answers[addr] = answering[addr]; answering[addr] || round >= probes {
 				delete(wanted, addr)

@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/records"
 )
@@ -20,14 +19,14 @@ type portCompleter interface {
 
 // completePorts gives an ADD's host ports the rules that portmap has skipped. It
 // comes before any removal, while the old rules still show portmap's settings.
-func completePorts(s *session.Session, r *records.Record, request Request) error {
+func completePorts(kernel backend.Kernel, r *records.Record, request Request) error {
 	// portmap forwards to the first address of each family.
 	addrs := r.Addrs()
 	first := slices.IndexFunc(addrs, netip.Addr.Is6)
 	if first < 0 || len(request.Adding.Ports) == 0 || request.OnlyOurs {
 		return nil
 	}
-	completer, canLack := s.Kernel.Others().(portCompleter)
+	completer, canLack := kernel.Others().(portCompleter)
 	if !canLack {
 		return nil
 	}

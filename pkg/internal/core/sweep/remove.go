@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
@@ -33,7 +32,7 @@ func (g *gathering) remove(judged []Judged) error {
 		err = g.removeRecords(ours, judged)
 	}
 	g.watch(judged)
-	return errors.Join(err, g.session.Tidy(g.records, g.unreadable, g.mayRemain(judged)))
+	return err
 }
 
 // unless takes back the verdicts if their removal failed.
@@ -60,7 +59,7 @@ func (g *gathering) removeOthers(toRemove []*Judged) error {
 		return nil
 	}
 	before := index(g.evidence)
-	err := errors.Join(g.session.Host.Records.ForgetPorts(), g.removeClaims(claimsOf(toRemove), before))
+	err := errors.Join(g.node.Records.ForgetPorts(), g.removeClaims(claimsOf(toRemove), before))
 	g.look()
 	after := index(g.evidence)
 	unseen := map[netip.Addr]int{}
@@ -83,15 +82,15 @@ func (g *gathering) removeOthers(toRemove []*Judged) error {
 }
 
 func (g *gathering) removeOurs(toRemove []*Judged) error {
-	var goal ruleset.Goal
+	var keys []names.Key
 	sets := g.leftovers
 	for _, c := range toRemove {
-		goal.Remove = append(goal.Remove, names.Key(c.Object))
+		keys = append(keys, names.Key(c.Object))
 		for _, set := range g.ours[names.Key(c.Object)].sets {
 			sets = appendNew(sets, set)
 		}
 	}
-	return g.session.Rules.Reconcile(sets, goal)
+	return g.node.RemoveRules(sets, keys)
 }
 
 // forgetFlows comes after the rules, or a stream of packets would bind to a dead DNAT again.
@@ -111,11 +110,11 @@ func (g *gathering) forgetFlows(removed []*Judged) {
 	if len(free)+len(misdirected) == 0 {
 		return
 	}
-	g.session.Kernel.ForgetFlows(func(flow conntrack.Flow) bool {
+	g.node.Kernel.ForgetFlows(func(flow conntrack.Flow) bool {
 		server := netip.AddrPortFrom(flow.Reply.Source.Addr(), flow.Original.Destination.Port())
 		return free[flow.Original.Source.Addr()] || free[server.Addr()] || flow.Protocol == policy.UDP && flow.DNATed && misdirected[server]
 	})
-	g.session.Kernel.AwaitFlows()
+	g.node.Kernel.AwaitFlows()
 }
 
 // removeRecords keeps a record for as long as it may be evidence about a claim that stays.
@@ -137,18 +136,17 @@ func (g *gathering) removeRecords(ours []*Judged, all []Judged) error {
 		}
 	}
 	g.records = slices.DeleteFunc(g.records, func(r *records.Record) bool { return gone[r.Key()] })
-	return g.session.Host.Records.Remove(removals...)
+	return g.node.Records.Remove(removals...)
 }
 
 // watch notes the addresses whose next owner could inherit a host port unawares.
 func (g *gathering) watch(judged []Judged) {
 	f := index(g.evidence)
-	for _, n := range g.session.State.Networks {
+	for _, n := range g.node.State.Networks {
 		if g.evidence.Network != "" && n.Name != g.evidence.Network || g.evidence.Only != "" || g.isBlind() {
 			continue
 		}
-		n.Swept, n.Watched = time.Now().UTC(), nil
-		n.AllRecorded = !slices.ContainsFunc(judged, func(c Judged) bool { return c.Plugin == backend.Ours && !c.Dead && !f.recordOf(c.Claim).isWitness() })
+		n.Swept, n.SweepDue, n.Watched = time.Now().UTC(), false, nil
 		for _, c := range judged {
 			if c.Dead || c.Plugin != backend.Portmap || c.Owner.Network != n.Name && !within(n.Subnets, c.Addr) {
 				continue
@@ -158,7 +156,7 @@ func (g *gathering) watch(judged []Judged) {
 			}
 			// The blank veth that saved it is most likely an ADD's, which can finish the job.
 			if c.Reason != "" && c.Holders == 0 && slices.ContainsFunc(judged, func(o Judged) bool { return !o.Dead && o.Ref != c.Ref && o.Clashes(c.Claim) }) {
-				n.Swept = time.Time{}
+				n.SweepDue = true
 			}
 		}
 	}
@@ -167,7 +165,7 @@ func (g *gathering) watch(judged []Judged) {
 // tellsOfPorts reports whether a record's DEL will have its addresses watched,
 // and its ports are this container's, not those of an earlier one with its ID.
 func (g *gathering) tellsOfPorts(r *records.Record) bool {
-	return r.HostPorts || r.Wrapped && g.session.Host.Records.HasCall(r.Key(), backend.Portmap)
+	return r.HostPorts || r.Wrapped && g.node.Records.HasCall(r.Key(), backend.Portmap)
 }
 
 // mayRemain returns a test of whether a chain can still be in the kernel.

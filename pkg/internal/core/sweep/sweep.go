@@ -13,10 +13,19 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/core/session"
+	"ip-masq/pkg/internal/core/inventory"
+	"ip-masq/pkg/internal/input/hostlocal"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/records"
 )
+
+// Node is what a sweep reads and removes from. Of the state it writes only what it learns of each network.
+type Node struct {
+	*inventory.Inventory
+	Kernel backend.Kernel
+	// RemoveRules takes away our rules of some attachments. Without it the sweep is a dry run.
+	RemoveRules func([]backend.RuleSet, []names.Key) error
+}
 
 // Request says what to sweep, and what the caller knows for certain.
 type Request struct {
@@ -42,6 +51,8 @@ type Adding struct {
 	// Ports holds its port mappings, if KnowsPorts.
 	Ports      []backend.HostPort
 	KnowsPorts bool
+	// Leases is host-local's store, if the caller knows it.
+	Leases hostlocal.Store
 }
 
 // Finding is a removal with its proof, or a suspect and why it was kept.
@@ -74,30 +85,26 @@ type Report struct {
 	// NoCensus says why there was none.
 	NoCensus error
 	Networks []Network
-	// Decide judges host-local's leases by the same evidence, until the session ends.
+	// Decide judges host-local's leases by the same evidence, for as long as the lock is held.
 	Decide func([]backend.Claim) []Judged
+	// MayRemain tests whether a chain can still be in the kernel. It is nil unless the sweep came to remove.
+	MayRemain func(chain string) bool
 }
 
-// Run sweeps. In a read-only session it only says what would go.
-func Run(s *session.Session, request Request) (Report, error) {
-	g, err := gather(s, request)
+// Run sweeps. A dry run only says what would go.
+func Run(node Node, request Request) (Report, error) {
+	g, err := gather(node, request)
 	if err != nil {
 		return Report{}, err
 	}
 	report := Report{Claims: g.judge(), Networks: g.evidence.Networks, Decide: g.decide}
-	if !s.ReadOnly {
+	if node.RemoveRules != nil {
 		err = g.remove(report.Claims)
+		report.MayRemain = g.mayRemain(report.Claims)
 	}
 	report.Findings, report.Warnings, report.NoCensus = g.findings(report.Claims), g.warnings, g.evidence.Census.Fault
 	if request.Adding.Key == "" && !request.OnlyOurs {
 		report.Warnings = append(report.Warnings, g.others.Unparsed()...)
-	}
-	for _, f := range report.Findings {
-		if f.Removed && !s.ReadOnly {
-			s.State.SweepRemovals++
-			s.Host.Logs.To(g.settings(f.Network).Log).Info("swept",
-				"network", f.Network, "containerID", f.ContainerID, "plugin", f.Plugin, "object", f.Object, "proof", f.Reason)
-		}
 	}
 	return report, errors.Join(g.unread, g.incomplete, err)
 }

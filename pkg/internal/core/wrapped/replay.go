@@ -1,3 +1,4 @@
+// Package wrapped looks after the rules of the plugins that the wrapper runs.
 package wrapped
 
 import (
@@ -12,74 +13,12 @@ import (
 	"syscall"
 	"time"
 
-	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/records"
 )
 
-// ReplayIfReloaded spares an ADD the reading of every call and rule.
-func ReplayIfReloaded(s *session.Session) (err error) {
-	if !s.Kernel.Others().Unmoved(s.State.Landmarks) {
-		_, err = Replay(s, "")
-	}
-	return err
-}
-
-// Replay brings back portmap's and firewall's rules after a firewall reload. It
-// makes each call of a live container again whose rules are gone, and returns
-// those that it made. checked names the attachment of a CHECK, or none.
-// In a read-only session it only returns those that it would make.
-func Replay(s *session.Session, checked names.Key) (replayed []records.Call, err error) {
-	// Cleared first, since the next reload may come while we work.
-	wasDue, earlier := s.State.ReplayDue, s.State.Landmarks
-	s.State.ReplayDue, s.State.Landmarks = false, nil
-	calls := slices.DeleteFunc(s.Host.Records.Calls(s.State.BootID), func(c records.Call) bool {
-		r, _ := s.Host.Records.Load(c.Key())
-		// It may be of an earlier container under the same names.
-		return r == nil || !s.Liveness.IsLive(r) || !slices.Equal(r.Owned(), c.Addresses) || s.Host.Stack.Gone(c.HostLink)
-	})
-	if len(calls) == 0 {
-		return nil, nil
-	}
-	// What the session has read may be from before a reload that the landmarks come after.
-	landmarks := s.Kernel.Others().Landmarks()
-	if wasDue || !s.Kernel.Others().Unmoved(earlier) && len(landmarks) > 0 {
-		s.Kernel.Refresh()
-	}
-	lost, err := findLost(s, calls, func(c records.Call) bool { return wasDue || c.Key() == checked })
-	if s.ReadOnly {
-		return lost, err
-	}
-	if err == nil && len(lost) == 0 {
-		s.State.Landmarks = landmarks
-	}
-	errs := []error{err}
-	for _, c := range lost {
-		// On a full node this takes a while, and those who wait should see it move.
-		s.Lock.Note(fmt.Sprintf("%s for %s", c.Plugin, c.ContainerID))
-		if err := runAndRetry(c, s.Lock.Files()); err != nil {
-			s.State.ReplayDue = true
-			errs = append(errs, fmt.Errorf("putting back %s's rules of %s: %w", c.Plugin, c.Attachment, err))
-			if backend.Stalled(err) {
-				break
-			}
-			continue
-		}
-		replayed = append(replayed, c)
-	}
-	if len(replayed) > 0 {
-		// portmap puts its jump ahead of ours.
-		s.Kernel.Refresh()
-		errs = append(errs, s.Rules.CheckStamps(nil))
-		s.State.DriftRepairs++
-	}
-	return replayed, errors.Join(errs...)
-}
-
-// findLost looks for the rules of an Unseen call only if it is suspect.
-func findLost(s *session.Session, calls []records.Call, isSuspect func(records.Call) bool) (lost []records.Call, err error) {
-	others := s.Kernel.Others()
+// Lost returns the calls whose rules are gone. It looks for those of an Unseen call only if that is suspect.
+func Lost(others backend.Others, calls []records.Call, isSuspect func(records.Call) bool) (lost []records.Call, err error) {
 	traces, unread := others.Read()
 	claims := map[netip.Addr][]backend.Claim{}
 	for _, c := range traces.Claims {
@@ -115,7 +54,7 @@ func hasPorts(call records.Call, claims map[netip.Addr][]backend.Claim) bool {
 				continue
 			}
 			serves := func(c backend.Claim) bool {
-				return isOwn(call, c) && !c.Unhooked && c.Port.Protocol == port.Protocol && c.Port.Port == port.Port
+				return IsOwn(call, c) && !c.Unhooked && c.Port.Protocol == port.Protocol && c.Port.Port == port.Port
 			}
 			if !slices.ContainsFunc(claims[call.Addresses[i]], serves) {
 				return false
@@ -125,9 +64,14 @@ func hasPorts(call records.Call, claims map[netip.Addr][]backend.Claim) bool {
 	return true
 }
 
-// runAndRetry allows for other containers' ADDs, which take no lock: after a
-// reload they race with this one to make the plugin's shared chains.
-func runAndRetry(c records.Call, lock []*os.File) error {
+// IsOwn reports whether a claim is portmap's for the call's container ID.
+func IsOwn(call records.Call, c backend.Claim) bool {
+	return c.Plugin == backend.Portmap && (c.Owner.ContainerID == call.ContainerID || c.Object == call.PortmapChain())
+}
+
+// Replay makes a call again. It allows for other containers' ADDs, which take no
+// lock: after a reload they race with this one to make the plugin's shared chains.
+func Replay(c records.Call, lock []*os.File) error {
 	const attempts = 3
 	err := run(c, lock)
 	for attempt := 1; attempt < attempts && err != nil && !backend.Stalled(err); attempt++ {

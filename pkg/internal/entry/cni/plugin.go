@@ -16,8 +16,8 @@ import (
 	"github.com/tidwall/gjson"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/core/node"
-	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/backend"
@@ -45,7 +45,7 @@ type Invocation struct {
 	*skel.CmdArgs
 	config.Call
 	Node *node.Node
-	Host session.Host
+	Host inventory.Host
 	// Ports holds the port mappings, where the runtime passes them.
 	Ports []backend.HostPort
 }
@@ -57,7 +57,7 @@ func NewInvocation(args *skel.CmdArgs, stdin []byte) (Invocation, error) {
 		return Invocation{}, err
 	}
 	logs := logging.ForPlugin(logging.Destination{File: call.LogFile, Level: call.LogLevel})
-	host := session.NewHost(call.DataDir, logs)
+	host := inventory.NewHost(call.DataDir, logs)
 	i := Invocation{CmdArgs: args, Call: call, Node: node.On(host), Host: host}
 	if call.HasPortMappings {
 		i.Ports = hostPorts(stdin)

@@ -12,7 +12,6 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 
 	"ip-masq/pkg/internal/core/node"
-	"ip-masq/pkg/internal/core/wrapped"
 	"ip-masq/pkg/internal/entry/cni"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/hostlocal"
@@ -56,7 +55,7 @@ func wrapBridge(inner plugin, stdin []byte) error {
 	i, err := invocation(conf)
 	if !own.IPMasq {
 		// The chained plugin's own CHECK, further down the list, would only report.
-		if err == nil && os.Getenv("CNI_COMMAND") == "CHECK" && (wrapped.Plugins{Host: i.Host}).Knows(i.Attachment()) {
+		if err == nil && os.Getenv("CNI_COMMAND") == "CHECK" && i.Node.Knows(i.Attachment()) {
 			warn("cannot repair the container's rules", i.Node.Repair(i.Attachment()))
 		}
 		return inner.pass(stdin)
@@ -128,7 +127,7 @@ func (b bridge) add() error {
 func (b bridge) del() error {
 	a := b.Attachment()
 	if r := b.Node.Del(a); r == nil || r.Adopted {
-		warn("cannot remove the rules of bridge's ipMasq; the sweep will", wrapped.Plugins{Host: b.Host}.DelBridgeRules(a))
+		warn("cannot remove the rules of bridge's ipMasq; the sweep will", b.Node.DelBridgeRules(a))
 	}
 	return b.inner.pass(b.stdin)
 }

@@ -9,7 +9,6 @@ import (
 	"strings"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/core/wrapped"
 	"ip-masq/pkg/internal/entry/cni"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/standin"
@@ -20,7 +19,6 @@ import (
 // neither brings its rules back after a firewall reload.
 type follower struct {
 	call     cni.Invocation
-	plugins  wrapped.Plugins
 	inner    plugin
 	stdin    []byte
 	untagged bool
@@ -35,9 +33,9 @@ func wrapFollower(inner plugin, stdin []byte) error {
 	if err != nil {
 		return inner.pass(stdin)
 	}
-	f := follower{call: call, plugins: wrapped.Plugins{Host: call.Host}, inner: inner, stdin: stdin}
+	f := follower{call: call, inner: inner, stdin: stdin}
 	// Where we cannot tell, the plugin's own error is the better one.
-	if works, err := f.plugins.HasComments(); !works && err == nil {
+	if works, err := f.call.Node.HasComments(); !works && err == nil {
 		if err := f.dropComments(); err != nil {
 			return fmt.Errorf("making an iptables that drops comments: %w", err)
 		}
@@ -70,18 +68,18 @@ func (f follower) makesUntaggedChain() bool {
 func (f follower) add() error {
 	a := f.call.Attachment()
 	if f.makesUntaggedChain() {
-		if err := f.plugins.NoteChain(a.PortmapChain(), a); err != nil {
+		if err := f.call.Node.NoteChain(a.PortmapChain(), a); err != nil {
 			return err
 		}
 	}
 	call, makesRules := f.describe()
-	warn("cannot clear away what the container's ID had before", f.plugins.Prepare(call))
+	warn("cannot clear away what the container's ID had before", f.call.Node.PrepareCall(call))
 	result, err := f.inner.run(f.stdin)
 	if err != nil {
 		return err
 	}
 	if makesRules {
-		warn(reloadWarning, f.plugins.Remember(call))
+		warn(reloadWarning, f.call.Node.RememberCall(call))
 	}
 	_, err = os.Stdout.Write(result)
 	return err
@@ -90,13 +88,13 @@ func (f follower) add() error {
 // del forgets first, so that nothing brings back what the plugin is removing.
 func (f follower) del() error {
 	a := f.call.Attachment()
-	warn("cannot forget the container's call", f.plugins.Forget(a, f.inner.name))
+	warn("cannot forget the container's call", f.call.Node.ForgetCall(a, f.inner.name))
 	if err := f.inner.pass(f.stdin); err != nil {
 		return err
 	}
 	// Without its port mappings, portmap's DEL leaves the chain for the sweep.
 	if f.makesUntaggedChain() {
-		warn("cannot update the mapping file", f.plugins.NoteChain(a.PortmapChain(), names.Attachment{}))
+		warn("cannot update the mapping file", f.call.Node.NoteChain(a.PortmapChain(), names.Attachment{}))
 	}
 	return nil
 }
@@ -104,9 +102,9 @@ func (f follower) del() error {
 // repair comes before the plugin's own CHECK, whose failure would cost the
 // allocation. A CHECK has the ADD's input, so it serves older containers too.
 func (f follower) repair() {
-	if a := f.call.Attachment(); f.plugins.Knows(a) {
+	if a := f.call.Attachment(); f.call.Node.Knows(a) {
 		if call, makesRules := f.describe(); makesRules {
-			warn(reloadWarning, f.plugins.Remember(call))
+			warn(reloadWarning, f.call.Node.RememberCall(call))
 		}
 		warn("cannot put the container's rules back", f.call.Node.Repair(a))
 	}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"net"
 	"net/netip"
-	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -17,8 +16,6 @@ type Stack interface {
 	Namespace() uint64
 	// Gone reports whether a link is known to exist no more.
 	Gone(Link) bool
-	// AnyGone is a quicker Gone for many links, and is also true in doubt.
-	AnyGone([]Link) bool
 	Census() Census
 	// Direct returns the link on which the node looks for an address with no
 	// gateway between, or 0.
@@ -64,20 +61,6 @@ func ask(operation uint, link Link) (Link, error) {
 		return Link{}, err
 	}
 	return Link{Name: request.Name(), Index: request.Uint32()}, nil
-}
-
-// AnyGone implements Stack.
-func (Kernel) AnyGone(some []Link) bool {
-	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return true
-	}
-	defer func() { _ = unix.Close(fd) }()
-	var request unix.Ifreq
-	return slices.ContainsFunc(some, func(l Link) bool {
-		request.SetUint32(l.Index)
-		return unix.IoctlIfreq(fd, unix.SIOCGIFNAME, &request) != nil
-	})
 }
 
 // Find returns the link of that name, or the zero Link.

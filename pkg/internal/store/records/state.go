@@ -53,10 +53,8 @@ type State struct {
 type Network struct {
 	Name  string    `json:"name"`
 	Swept time.Time `json:"swept,omitzero"`
-	// RollCalled is when an ADD last found that a sweep would remove nothing.
-	RollCalled time.Time `json:"rollCalled,omitzero"`
-	// AllRecorded is set if the last sweep left no rules of ours without a live record.
-	AllRecorded bool `json:"allRecorded,omitempty"`
+	// SweepDue is set by a call that has left something for the next ADD or DEL to sweep.
+	SweepDue bool `json:"sweepDue,omitempty"`
 	// LeaseDir is the store that held the lease of a container being added.
 	LeaseDir string         `json:"leaseDir,omitempty"`
 	Subnets  []netip.Prefix `json:"subnets,omitempty"`
@@ -98,6 +96,7 @@ func (s Store) SaveState(state *State) error {
 	if err != nil {
 		return fmt.Errorf("encoding the state: %w", err)
 	}
+	length := len(data)
 	data = append(data, bytes.Repeat([]byte(" "), max(0, len(state.onDisk)-len(data)))...)
 	if bytes.Equal(data, state.onDisk) {
 		return nil
@@ -107,6 +106,12 @@ func (s Store) SaveState(state *State) error {
 		return err
 	}
 	_, err = file.Write(data)
+	// Every ADD reads and writes the padding too.
+	const mostPadding = 4 << 10
+	if err == nil && len(data)-length > mostPadding {
+		data = data[:length]
+		err = file.Truncate(int64(length))
+	}
 	state.onDisk = data
 	return errors.Join(err, file.Close())
 }
@@ -141,11 +146,17 @@ func (n *Network) Watch(addrs []netip.Addr) {
 	const most = 64
 	n.Watched = append(slices.DeleteFunc(n.Watched, func(addr netip.Addr) bool { return slices.Contains(addrs, addr) }), addrs...)
 	if len(n.Watched) > most {
-		n.Swept, n.Watched = time.Time{}, nil
+		n.SweepDue, n.Watched = true, nil
 	}
 }
 
 // NoteOlderFlows adds to OlderFlows.
 func (s *State) NoteOlderFlows(addrs []netip.Addr) {
-	s.OlderFlows = append(slices.DeleteFunc(s.OlderFlows, func(addr netip.Addr) bool { return slices.Contains(addrs, addr) }), addrs...)
+	s.ForgetOlderFlows(addrs)
+	s.OlderFlows = append(s.OlderFlows, addrs...)
+}
+
+// ForgetOlderFlows takes from OlderFlows.
+func (s *State) ForgetOlderFlows(addrs []netip.Addr) {
+	s.OlderFlows = slices.DeleteFunc(s.OlderFlows, func(addr netip.Addr) bool { return slices.Contains(addrs, addr) })
 }

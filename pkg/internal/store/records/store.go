@@ -22,6 +22,8 @@ type Store struct {
 	Dir string
 	// Log, which may be nil, is told of a mapping file that cannot be used.
 	Log *slog.Logger
+
+	listing *listing
 }
 
 var (
@@ -80,8 +82,7 @@ type Unreadable struct {
 	Err error
 }
 
-// All returns every record, oldest first, and those that cannot be read.
-func (s Store) All() ([]*Record, []Unreadable, error) {
+func (s Store) readAll() ([]*Record, []Unreadable, error) {
 	files, err := os.ReadDir(s.recordDir())
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return nil, nil, fmt.Errorf("listing the records: %w", err)
@@ -100,7 +101,6 @@ func (s Store) All() ([]*Record, []Unreadable, error) {
 			all = append(all, r)
 		}
 	}
-	slices.SortStableFunc(all, func(a, b *Record) int { return a.Added.Compare(b.Added) })
 	return all, unreadable, nil
 }
 
@@ -129,7 +129,11 @@ func (s Store) Update(r *Record) error {
 	if err != nil {
 		return fmt.Errorf("encoding the record of %s: %w", r.Attachment, err)
 	}
-	return writeByRename(s.Path(r.Key()), append(data, '\n'))
+	if err := writeByRename(s.Path(r.Key()), append(data, '\n')); err != nil {
+		return err
+	}
+	s.listing.put(r)
+	return nil
 }
 
 // inDir runs create, making dir first if that turns out to be missing.
@@ -183,7 +187,12 @@ func (s Store) Remove(all ...Removal) error {
 	})}
 	for _, gone := range all {
 		path := s.Path(gone.Key)
-		errs = append(errs, s.unclaim(gone.Key, gone.Addrs), s.forgetCallsOf(gone), removeFile(path+tempSuffix), removeFile(path))
+		errs = append(errs, s.unclaim(gone.Key, gone.Addrs), s.forgetCallsOf(gone), removeFile(path+tempSuffix))
+		if err := removeFile(path); err != nil {
+			errs = append(errs, err)
+			continue
+		}
+		s.listing.drop(gone.Key)
 	}
 	return errors.Join(errs...)
 }

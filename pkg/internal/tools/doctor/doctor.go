@@ -8,11 +8,10 @@ import (
 	"slices"
 
 	"ip-masq/pkg/internal/base/words"
-	"ip-masq/pkg/internal/core/session"
+	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/tracer"
-	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/policy"
 )
 
@@ -48,7 +47,7 @@ type exam struct {
 
 // Examine runs every check. Its error says what could not be looked at.
 func Examine(dataDir string, log *slog.Logger) ([]Finding, error) {
-	survey, err := takeSurvey(session.NewHost(filepath.Clean(dataDir), logging.ForCommand(log)))
+	survey, err := takeSurvey(node.Open(filepath.Clean(dataDir), log))
 	if err != nil {
 		return nil, err
 	}

@@ -9,9 +9,8 @@ import (
 
 	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/core/inventory"
+	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/paths"
-	"ip-masq/pkg/internal/core/ruleset"
-	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/linux/routing"
 	"ip-masq/pkg/internal/rules/backend"
@@ -32,14 +31,14 @@ type PathSurvey struct {
 	Exits   []inventory.Exit
 }
 
-func (survey *Survey) addPaths(s *session.Session) (err error) {
-	p, keeper := &survey.Paths, s.Rules.Paths
+func (survey *Survey) addPaths(s *node.View) (err error) {
+	p, keeper := &survey.Paths, s.Paths
 	keeper.Reviews = true
 	if p.Faults, err = keeper.Faults(); err != nil {
 		return err
 	}
-	networks, err := s.Host.Networks(survey.Records)
-	unread, trouble := keeper.FindRole(networks, s.Host.Conflists(), false)
+	networks, err := s.Networks()
+	unread, trouble := keeper.FindRole(networks, s.Conflists(), false)
 	due, cannot := keeper.Due()
 	isUnserved := func(rev *revisions.Revision) bool { return len(keeper.Serves(&rev.Settings.Egress)) > 0 }
 	p.Due, p.Trouble = due || slices.ContainsFunc(unread, isUnserved), errors.Join(trouble, cannot)
@@ -54,7 +53,7 @@ func (e *exam) checkGateways() {
 	case p.Trouble != nil:
 		e.add(Fault, gatewaysCheck, p.Trouble.Error(), "# correct that, then: "+e.command("sync"))
 	case len(p.Faults) > 0:
-		e.add(Fault, gatewaysCheck, "the "+ruleset.PathsPlace+" differ from the policy: "+words.Summary(p.Faults), e.command("sync"))
+		e.add(Fault, gatewaysCheck, "the "+paths.Place+" differ from the policy: "+words.Summary(p.Faults), e.command("sync"))
 	case p.Due:
 		e.add(Warning, gatewaysCheck, "this node's part in its gateways is not what the policy and its addresses ask for", e.command("sync"))
 	}

@@ -4,7 +4,7 @@ import (
 	"fmt"
 
 	"ip-masq/pkg/internal/base/words"
-	"ip-masq/pkg/internal/core/session"
+	"ip-masq/pkg/internal/core/node"
 )
 
 // GuardSurvey is the state of guardAddresses.
@@ -18,7 +18,7 @@ type GuardSurvey struct {
 	Lack      string
 }
 
-func (survey *Survey) addGuard(s *session.Session) error {
+func (survey *Survey) addGuard(s *node.View) error {
 	faults, err := s.Guard.Faults(survey.Live...)
 	survey.Guard = GuardSurvey{
 		IsOn: s.State.Guard.Inet != 0 && err == nil, Faults: faults,

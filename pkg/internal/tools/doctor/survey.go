@@ -7,7 +7,7 @@ import (
 
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/core/leases"
-	"ip-masq/pkg/internal/core/session"
+	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
@@ -59,22 +59,26 @@ func (survey *Survey) network(name string) *NetworkSurvey {
 }
 
 // takeSurvey looks at everything and changes nothing.
-func takeSurvey(host session.Host) (*Survey, error) {
-	s, err := host.BeginReading()
+func takeSurvey(n *node.Node) (survey *Survey, err error) {
+	err = n.Read(func(v *node.View) error {
+		survey, err = surveyOf(v)
+		return err
+	})
+	return survey, err
+}
+
+func surveyOf(s *node.View) (*Survey, error) {
+	snapshot, err := s.Snapshot()
 	if err != nil {
 		return nil, err
 	}
-	defer s.End()
-	survey := &Survey{Taken: time.Now(), Drifts: map[backend.RuleSet][]string{}}
-	if survey.Snapshot, err = inventory.Of(s); err != nil {
-		return nil, err
-	}
+	survey := &Survey{Snapshot: snapshot, Taken: time.Now(), Drifts: map[backend.RuleSet][]string{}}
 	if err := s.Liveness.AtHome(survey.Records); err != nil {
 		return nil, err
 	}
 	var sweepErr, leasesErr, kernelErr error
-	survey.Sweep, sweepErr = sweep.Run(s, sweep.Request{Everywhere: true})
-	survey.Leases, leasesErr = leases.Release(s, survey.Sweep)
+	survey.Sweep, sweepErr = s.DrySweep(sweep.Request{Everywhere: true})
+	survey.Leases, leasesErr = leases.Release(s.Inventory, survey.Sweep, true)
 	survey.Kernel, kernelErr = s.Kernel.Survey()
 	survey.Census = s.Liveness.TakeCensus()
 	errs := []error{sweepErr, leasesErr, kernelErr, survey.addNetworks(s), survey.addPaths(s), survey.addGuard(s), survey.addInstallation()}
@@ -86,7 +90,7 @@ func takeSurvey(host session.Host) (*Survey, error) {
 	return survey, nil
 }
 
-func (survey *Survey) addNetworks(s *session.Session) error {
+func (survey *Survey) addNetworks(s *node.View) error {
 	outdated := map[string]int{}
 	for _, r := range survey.Live {
 		moved := *r

@@ -10,6 +10,7 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/inventory"
+	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/served"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
@@ -93,7 +94,7 @@ func Running(n *inventory.Snapshot, query string, flow policy.Flow) (*Answer, er
 
 // compareWithToday adds how the kernel and the policy files differ from r.
 func (a *Answer) compareWithToday(n *inventory.Snapshot, r *records.Record) {
-	drift, err := n.Drift(r)
+	drift, err := node.On(n.Host()).Drift(r)
 	if a.Drift = append(a.Drift, drift...); err != nil {
 		a.note("the kernel's rules could not be checked: %v", err)
 	}

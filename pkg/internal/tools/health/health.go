@@ -10,11 +10,10 @@ import (
 	"sync"
 	"time"
 
-	"ip-masq/pkg/internal/core/session"
+	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/rules/plan"
-	"ip-masq/pkg/internal/store/logging"
 )
 
 const (
@@ -24,7 +23,7 @@ const (
 )
 
 type checker struct {
-	host session.Host
+	node *node.Node
 	log  *slog.Logger
 	// failing holds the VNIs of the served tunnels whose last check failed.
 	failing map[uint32]bool
@@ -33,9 +32,12 @@ type checker struct {
 // Run keeps a gateway from answering probes while its check fails, and has a
 // sender's kernel start again at once on a gateway that it has just given up.
 func Run(ctx context.Context, dataDir string, log *slog.Logger) {
-	c := checker{session.NewHost(dataDir, logging.ForCommand(log)), log, map[uint32]bool{}}
+	c := checker{node.Open(dataDir, log), log, map[uint32]bool{}}
 	for tick := time.Tick(interval); ; {
-		c.round(ctx)
+		_ = c.node.Peek(func(v *node.View) error { // the next sync tells of an error
+			c.round(ctx, v)
+			return nil
+		})
 		select {
 		case <-ctx.Done():
 			return
@@ -44,13 +46,8 @@ func Run(ctx context.Context, dataDir string, log *slog.Logger) {
 	}
 }
 
-func (c checker) round(ctx context.Context) {
-	s, err := c.host.Peek()
-	if err != nil {
-		return // the next sync tells of it
-	}
-	defer s.End()
-	l := s.State.Paths
+func (c checker) round(ctx context.Context, v *node.View) {
+	l := v.State.Paths
 	if l == nil {
 		return
 	}
@@ -62,7 +59,7 @@ func (c checker) round(ctx context.Context) {
 		}
 		for _, f := range plan.Families() {
 			if !t.IsServed() && l.Carries(t, f) {
-				_, _ = s.Kernel.Paths().Answers(t, f, true) // without it the kernel starts again within 5 s
+				_, _ = v.Kernel.Paths().Answers(t, f, true) // without it the kernel starts again within 5 s
 			}
 		}
 	}
@@ -89,7 +86,7 @@ func connect(ctx context.Context, t egress.Tunnel) error {
 }
 
 func (c checker) withhold(t egress.Tunnel, failure error) {
-	err := c.host.Locked("check "+t.Gateway, func(s *session.Session) error { return s.Kernel.Paths().Withhold(t, failure != nil) })
+	err := c.node.Withhold(t, failure != nil)
 	switch was := c.failing[t.VNI]; {
 	case err != nil && !was:
 		c.log.Error("the gateway's check fails, but senders cannot be told", "gateway", t.Gateway, "check", failure, "error", err)

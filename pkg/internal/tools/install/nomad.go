@@ -8,11 +8,7 @@ import (
 	"slices"
 
 	"ip-masq/pkg/internal/core/node"
-	"ip-masq/pkg/internal/core/release"
-	"ip-masq/pkg/internal/core/session"
-	"ip-masq/pkg/internal/core/wrapped"
 	"ip-masq/pkg/internal/input/config"
-	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/internal/store/revisions"
 )
 
@@ -101,7 +97,7 @@ func (in Installer) UninstallNomad() error {
 	if err := in.handBack(host); err != nil {
 		return err
 	}
-	if tagged, err := (wrapped.Plugins{Host: session.NewHost(dataDir, logging.ForCommand(in.Log))}).HasComments(); err == nil && !tagged {
+	if tagged, err := node.Open(dataDir, in.Log).HasComments(); err == nil && !tagged {
 		in.Report.Warn("This kernel has no xt_comment, so without the wrapper no new bridge-mode allocation can start.")
 	}
 	in.Report.Note(fmt.Sprintf("Take %s out of Nomad's cni_path before you delete that folder.", dir))
@@ -141,7 +137,7 @@ func (in Installer) handBack(host *node.Node) error {
 	}
 	for _, name := range networks {
 		text := fmt.Sprintf("Handing the allocations of the network %q back to bridge's ipMasq", name)
-		if err := in.change(text, "", func() error { return release.HandBack(host.Host(), name) }); err != nil {
+		if err := in.change(text, "", func() error { return host.HandBack(name) }); err != nil {
 			return err
 		}
 	}

@@ -11,11 +11,9 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/node"
-	"ip-masq/pkg/internal/core/release"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/store/records"
-	"ip-masq/pkg/internal/store/revisions"
 	"ip-masq/pkg/internal/tools/adopt"
 )
 
@@ -64,14 +62,23 @@ func (in Installer) Uninstall() error {
 	return in.removeBinary(leaves, staying)
 }
 
-// releaseGateway clears a node that is a gateway with no network of ours.
+// releaseGateway clears a node that is a gateway with no network of ours in sight.
 func (in Installer) releaseGateway() (wasOne bool, err error) {
-	host := node.Open(cmp.Or(in.DataDir, config.DefaultDataDir), in.Log).Host()
-	if marked, err := host.Revisions.Networks(); len(in.Conflists) > 0 || !slices.Contains(marked, revisions.NodeNetwork) {
+	if len(in.Conflists) > 0 {
+		return false, nil
+	}
+	n := node.Open(cmp.Or(in.DataDir, config.DefaultDataDir), in.Log)
+	networks, err := n.BareGateways()
+	if len(networks) == 0 {
 		return false, err
 	}
 	in.Report.Note("The next sync makes this node a gateway again, unless the files in " + config.DefaultConfigPath + " change.")
-	return true, in.change("Removing the gateway's devices, routes and rules", "", func() error { return release.Network(host, revisions.NodeNetwork) })
+	return true, in.change("Removing the gateway's devices, routes and rules", "", func() (err error) {
+		for _, network := range networks {
+			err = errors.Join(err, n.Release(network))
+		}
+		return err
+	})
 }
 
 // chooseToLeave takes lists with no entry too, so that a second run can finish
@@ -312,5 +319,5 @@ func (in Installer) release(n network) error {
 		return nil
 	}
 	// With no record too, since rules can outlive theirs.
-	return release.Network(n.node.Host(), n.list.Name())
+	return n.node.Release(n.list.Name())
 }

@@ -22,14 +22,11 @@ import (
 
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/outdated"
-	"ip-masq/pkg/internal/core/pods"
 	"ip-masq/pkg/internal/core/served"
-	"ip-masq/pkg/internal/core/session"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/linux/routing"
 	"ip-masq/pkg/internal/store/cluster"
 	"ip-masq/pkg/internal/store/facts"
-	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/internal/tools/flows"
 	"ip-masq/pkg/internal/tools/health"
 )
@@ -130,7 +127,7 @@ func (w *Watcher) clusterMoved() bool {
 		return false
 	}
 	w.stamp = stamp
-	behind, err := pods.AnyBehind(session.NewHost(w.DataDir, logging.ForCommand(slog.New(slog.DiscardHandler))))
+	behind, err := node.Open(w.DataDir, slog.New(slog.DiscardHandler)).AnyBehind()
 	return behind || err != nil
 }
 

@@ -98,8 +98,5 @@ func (s *Stack) Answering(addrs []netip.Addr) map[netip.Addr]bool {
 // ForgetNeighbour implements links.Stack.
 func (s *Stack) ForgetNeighbour(netip.Addr) {}
 
-// AnyGone implements links.Stack.
-func (s *Stack) AnyGone(some []links.Link) bool { return slices.ContainsFunc(some, s.Gone) }
-
 // Relay implements links.Stack.
 func (*Stack) Relay() string { return "" }

@@ -12,7 +12,7 @@ import (
 	"ip-masq/pkg/internal/rules/backend"
 )
 
-// Kernel outlives its sessions, as a real one does. The zero value is an empty
+// Kernel outlives each hold of the lock, as a real one does. The zero value is an empty
 // kernel that can do everything, with iptables-nft as its iptables.
 type Kernel struct {
 	// Claims is other plugins' rules, and Flows the conntrack table.
@@ -23,9 +23,9 @@ type Kernel struct {
 	readOnly bool
 }
 
-var errReadOnly = errors.New("a change in a read-only session")
+var errReadOnly = errors.New("a change under a read-only hold")
 
-// Open serves as session.Host's OpenKernel.
+// Open serves as inventory.Host's OpenKernel.
 func (k *Kernel) Open(access backend.Access) backend.Kernel {
 	k.readOnly = access.ReadOnly
 	return k

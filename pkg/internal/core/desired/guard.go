@@ -1,4 +1,4 @@
-package guard
+package desired
 
 import (
 	"net/netip"
@@ -9,16 +9,17 @@ import (
 	"ip-masq/pkg/internal/store/records"
 )
 
-// Member is a live record with the settings that it follows.
-type Member struct {
+// Guarded is a live record with the settings that it follows.
+type Guarded struct {
 	Record   *records.Record
 	Settings *config.Settings
 }
 
-// Build is pure. An address is guarded where its own settings say so. A veth is
+// Guard returns what the address guard should hold.
+// An address is guarded where its own settings say so. A veth is
 // checked unless its settings say false, so that a container under auto, on another
 // network or from before the guard came on, cannot borrow a guarded address.
-func Build(members ...Member) guard.Desired {
+func Guard(members ...Guarded) guard.Desired {
 	var desired guard.Desired
 	snat := map[*config.Settings][]netip.Addr{}
 	for _, m := range members {

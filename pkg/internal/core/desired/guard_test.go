@@ -1,4 +1,4 @@
-package guard_test
+package desired_test
 
 import (
 	"net/netip"
@@ -7,7 +7,7 @@ import (
 	. "github.com/onsi/gomega"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/core/guard"
+	"ip-masq/pkg/internal/core/desired"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/egress"
@@ -31,26 +31,26 @@ func record(id string, addresses ...string) *records.Record {
 	return r
 }
 
-func member(r *records.Record, setting config.Guard) guard.Member {
-	return guard.Member{Record: r, Settings: &config.Settings{Guard: setting}}
+func member(r *records.Record, setting config.Guard) desired.Guarded {
+	return desired.Guarded{Record: r, Settings: &config.Settings{Guard: setting}}
 }
 
 func TestEachSettingDecidesWhatIsGuardedAndWhatIsChecked(t *testing.T) {
 	g := NewWithT(t)
 	on, auto, off := member(record("on", "10.0.0.2"), config.GuardOn), member(record("auto", "10.0.0.3"), config.GuardAuto), member(record("off", "10.0.0.4"), config.GuardOff)
-	g.Expect(guard.Build(on, auto, off)).To(Equal(rules.Desired{
+	g.Expect(desired.Guard(on, auto, off)).To(Equal(rules.Desired{
 		{Container: "on", Veth: "veth-on", Addresses: addrs("10.0.0.2"), Guarded: true},
 		{Container: "auto", Veth: "veth-auto", Addresses: addrs("10.0.0.3")},
 	}))
-	g.Expect(guard.Build(on, auto, off).IsOn()).To(BeTrue())
-	g.Expect(guard.Build(auto, off).IsOn()).To(BeFalse())
+	g.Expect(desired.Guard(on, auto, off).IsOn()).To(BeTrue())
+	g.Expect(desired.Guard(auto, off).IsOn()).To(BeFalse())
 }
 
 func TestALostAddressAndASecondNameAreLeftOut(t *testing.T) {
 	twin := record("twin", "10.0.0.2", "fd00::2")
 	twin.Lost = addrs("10.0.0.2")
-	desired := guard.Build(member(twin, config.GuardOn), member(twin.Follower("multus", false), config.GuardOn))
-	NewWithT(t).Expect(desired).To(HaveExactElements(HaveField("Addresses", addrs("fd00::2"))))
+	want := desired.Guard(member(twin, config.GuardOn), member(twin.Follower("multus", false), config.GuardOn))
+	NewWithT(t).Expect(want).To(HaveExactElements(HaveField("Addresses", addrs("fd00::2"))))
 }
 
 func TestEveryKindOfFixedSourceIsGuarded(t *testing.T) {
@@ -68,8 +68,8 @@ func TestEveryKindOfFixedSourceIsGuarded(t *testing.T) {
 	asking := record("asking", "10.0.0.2")
 	asking.Container.Request.SNATTo = addrs("198.51.100.7")
 	named := addrs("192.0.2.1", "192.0.2.2", "192.0.2.3", "192.0.2.4", "192.0.2.5", "2001:db8::5")
-	desired := guard.Build(guard.Member{Record: asking, Settings: settings}, guard.Member{Record: record("other", "10.0.0.3"), Settings: settings})
-	NewWithT(t).Expect(desired).To(HaveExactElements(
+	want := desired.Guard(desired.Guarded{Record: asking, Settings: settings}, desired.Guarded{Record: record("other", "10.0.0.3"), Settings: settings})
+	NewWithT(t).Expect(want).To(HaveExactElements(
 		HaveField("SNAT", append(named, addrs("198.51.100.7")...)),
 		HaveField("SNAT", named),
 	))
