@@ -237,7 +237,7 @@ func (a *addition) writeRecords(h *hold) error {
 func (a *addition) scope(h *hold) scope {
 	r := a.record
 	s := scope{adding: &inventory.Member{Record: r, Revision: a.revision, Policy: a.policy}, isNew: a.isNew}
-	var inherited []netip.Addr
+	inherited, reconnects := h.State.Arrive(r.Key(), r.Addrs())
 	for _, owner := range a.previousOwners {
 		inherited = append(inherited, owner.Lost...)
 		if h.Liveness.IsLive(owner) {
@@ -257,7 +257,7 @@ func (a *addition) scope(h *hold) scope {
 	}
 	// The last owner's bindings would otherwise carry the new one's packets.
 	s.vacated = slices.DeleteFunc(r.Addrs(), func(addr netip.Addr) bool { return !slices.Contains(inherited, addr) })
-	s.replay = true
+	s.reconnects, s.replay = reconnects, true
 	s.sweep = &sweep.Request{
 		Network: r.Network, OnlyOurs: !a.revision.Settings.Sweep,
 		Adding: sweep.Adding{Key: r.Key(), Replaced: a.old, Ports: a.request.Ports, KnowsPorts: a.request.KnowsPorts, Leases: a.request.Leases},

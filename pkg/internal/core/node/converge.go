@@ -9,6 +9,7 @@ import (
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/core/sweep"
+	"ip-masq/pkg/internal/linux/sockets"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/records"
 )
@@ -35,8 +36,11 @@ type scope struct {
 	// all, unless nil, has every live container compared with the kernel.
 	all *review
 
-	// vacated holds the addresses whose flows all end.
+	// vacated holds the addresses whose flows end, but for those of the open connections.
 	vacated []netip.Addr
+	open    []sockets.Connection
+	// reconnects says that the ADD's container has been sending with no rules of ours.
+	reconnects bool
 	// tookOver says that we now masquerade what a program that has gone left untranslated.
 	tookOver bool
 
@@ -118,6 +122,8 @@ type convergence struct {
 	lost bool
 	// mended is set if rules or paths that had been there were put back.
 	mended bool
+	// unstamped holds the addresses of running containers whose rules the state knew nothing of.
+	unstamped []netip.Addr
 }
 
 // converge is the one way in which the kernel comes to follow the records. It adds what
@@ -140,6 +146,7 @@ func (h *hold) converge(s scope) result {
 	c.closePaths()
 	c.guardAll()
 	c.askAfterRepair()
+	c.endUntranslatedFlows()
 	c.endWrongFlows()
 	return c.result
 }

@@ -7,18 +7,47 @@ import (
 
 	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/store/records"
 )
 
 // vacate comes after the rules, or a stream of packets would bind again as it was. It works in the background.
 func (c *convergence) vacate() {
-	if len(c.scope.vacated) > 0 {
-		c.Kernel.ForgetAddresses(c.scope.vacated)
+	// A few addresses the kernel can pick by itself. For more, one listing is quicker.
+	const few = 4
+	s := c.scope
+	if len(s.vacated) == 0 {
+		return
 	}
+	if len(s.open) == 0 && len(s.vacated) <= few {
+		c.Kernel.ForgetAddresses(s.vacated)
+		return
+	}
+	open := map[conntrack.Tuple]bool{}
+	for _, connection := range s.open {
+		open[conntrack.Tuple{Source: connection.Local, Destination: connection.Remote}] = true
+	}
+	c.Kernel.ForgetFlows(func(f conntrack.Flow) bool {
+		return slices.ContainsFunc(s.vacated, f.Involves) && !open[f.Original] && !open[f.Reply]
+	})
+}
+
+// endUntranslatedFlows is for a running container that was connected again. Its
+// connections from before go on, if they have the source that they would get now.
+func (c *convergence) endUntranslatedFlows() {
+	if !c.scope.reconnects {
+		return
+	}
+	r := c.scope.adding.Record
+	flows := outdated.Between(c.Revisions, []*records.Record{r}, []*records.Record{r})
+	c.Kernel.ForgetFlows(func(f conntrack.Flow) bool {
+		return flows.Has(f) || !f.Answered && slices.Contains(r.Addrs(), f.Original.Source.Addr())
+	})
+	c.Kernel.AwaitFlows()
 }
 
 // endWrongFlows ends those that began while rules were gone, and finds out anew which addresses have older ones.
 func (c *convergence) endWrongFlows() {
-	hadGap, all := c.mended || c.scope.tookOver, c.scope.all
+	hadGap, all := c.mended || c.scope.tookOver || len(c.unstamped) > 0, c.scope.all
 	isSync := all != nil && all.asked
 	if c.readOnly || !hadGap && (!isSync || len(c.State.OlderFlows) == 0) {
 		return
@@ -27,7 +56,9 @@ func (c *convergence) endWrongFlows() {
 		live, _ := c.Live()
 		all = &review{before: live, after: live, older: c.State.OlderFlows}
 	}
-	gap, older := outdated.NewGap(c.Revisions, all.before, all.after, all.older), map[netip.Addr]bool{}
+	// A state that was lost took its list of older flows with it.
+	gap := outdated.NewGap(c.Revisions, all.before, all.after, slices.Concat(all.older, c.unstamped))
+	older := map[netip.Addr]bool{}
 	c.Kernel.ForgetFlows(func(f conntrack.Flow) bool {
 		isOutdated, fromGap := gap.Judge(f)
 		ends := hadGap && fromGap

@@ -246,17 +246,21 @@ func (c *convergence) noteLoss(set backend.RuleSet, loss ruleset.Loss) {
 			network.SweepDue = true
 		}
 	}
+	live, _ := c.Live()
+	live = slices.DeleteFunc(live, func(r *records.Record) bool { return !slices.Contains(r.RuleSets(), set) })
 	if !loss.HadStamp {
+		for _, r := range live {
+			if c.scope.adding == nil || r != c.scope.adding.Record {
+				c.unstamped = append(c.unstamped, r.Addrs()...)
+			}
+		}
 		return
 	}
 	c.noteRepair()
 	// Each network's log is told, whichever call made the repair.
 	repaired := map[logging.Destination]int{}
-	live, _ := c.Live()
 	for _, r := range live {
-		if slices.Contains(r.RuleSets(), set) {
-			repaired[r.Log()]++
-		}
+		repaired[r.Log()]++
 	}
 	for to, count := range repaired {
 		c.Logs.To(to).Warn("the rules had been flushed or replaced, and were put back", "place", set.String(), "containers", count)

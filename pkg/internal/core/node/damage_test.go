@@ -39,7 +39,7 @@ func TestEachVerbMendsTheDamageThatItMeets(t *testing.T) {
 	verbs := map[string]func(f *fixture){
 		"a new ADD":      func(f *fixture) { f.run("new") },
 		"a repeated ADD": func(f *fixture) { f.Expect(f.add("old", 2)).To(Succeed()) },
-		"DEL":            func(f *fixture) { f.node.Del(attachment("leaving")) },
+		"DEL":            func(f *fixture) { f.node.Del(attachment("leaving"), "") },
 		"a repair":       func(f *fixture) { f.Expect(f.node.Repair(attachment("young"))).To(Succeed()) },
 		"sync":           func(f *fixture) { f.sync() },
 		"gc": func(f *fixture) {

@@ -10,15 +10,16 @@ import (
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/core/sweep"
+	"ip-masq/pkg/internal/linux/sockets"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/records"
 )
 
 // Del removes an attachment, and returns its record if it had one. It has no
 // error, because a failed DEL would stop the plugins before us from running
-// theirs. What it cannot do, it leaves to the sweep.
-func (n *Node) Del(a names.Attachment) *records.Record {
-	d := deletion{Attachment: a}
+// theirs. What it cannot do, it leaves to the sweep. netns, the container's, may be "".
+func (n *Node) Del(a names.Attachment, netns string) *records.Record {
+	d := deletion{Attachment: a, usage: sockets.UsageOf(netns)}
 	lockErr := n.changing("DEL "+a.ContainerID, func(h *hold) error {
 		if !d.load(h.Host) {
 			return nil
@@ -43,7 +44,9 @@ type deletion struct {
 	// record is nil if there is none, or if it is damaged.
 	record  *records.Record
 	damaged bool
-	log     *slog.Logger
+	// usage is empty at a real stop. A container that runs on is about to be connected again.
+	usage sockets.Usage
+	log   *slog.Logger
 }
 
 // load is false for a record that must be left alone.
@@ -102,10 +105,15 @@ func (d *deletion) scopeOfRecord(h *hold) (scope, error) {
 		return s, err
 	}
 	s.put = heirs
+	network := h.State.Network(r.Network)
 	if r.BootID == h.State.BootID && !slices.ContainsFunc(heirs, r.IsAliasOf) {
 		s.vacated = own
+		// A twin that has the address back has no ADD at which they could end.
+		if len(heirs) == 0 {
+			s.open = d.usage.Connections
+			s.vacated = append(s.vacated, d.depart(h, network, own)...)
+		}
 	}
-	network := h.State.Network(r.Network)
 	if r.HostPorts || r.Wrapped {
 		// Should portmap's DEL not follow, its rules would lead to the address's next owner.
 		network.Watch(r.Addrs())
@@ -115,6 +123,28 @@ func (d *deletion) scopeOfRecord(h *hold) (scope, error) {
 		s.sweep = &sweep.Request{Network: r.Network, OnlyOurs: err != nil || !rev.Settings.Sweep}
 	}
 	return s, nil
+}
+
+// depart notes the addresses if flows may outlast this DEL. It returns those of
+// earlier DELs that make room, and whose flows must therefore end now.
+func (d *deletion) depart(h *hold, network *records.Network, own []netip.Addr) (expired []netip.Addr) {
+	isWatched := func(addr netip.Addr) bool { return slices.Contains(network.Watched, addr) }
+	// Under the wrapper, portmap's DEL has come before ours.
+	hasPorts := !d.record.Wrapped && (d.record.HostPorts || slices.ContainsFunc(own, isWatched))
+	if !hasPorts && !d.usage.InUse {
+		return nil
+	}
+	for _, dropped := range h.State.Depart(d.Key(), own, d.usage.InUse) {
+		if h.Records.Claimant(dropped.Addr) == "" {
+			expired = append(expired, dropped.Addr)
+		}
+	}
+	if len(expired) == 0 {
+		return nil
+	}
+	// A container that is not ours may have one by now.
+	holders := h.Liveness.TakeCensus().Holders
+	return slices.DeleteFunc(expired, func(addr netip.Addr) bool { return len(holders[addr]) > 0 })
 }
 
 // scopeOfRules looks in every rule set, for an attachment with no record.

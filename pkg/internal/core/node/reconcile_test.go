@@ -107,10 +107,10 @@ func TestALateDelLeavesTheAddressToItsNewOwner(t *testing.T) {
 	f.run("old")
 	f.kill("old")
 	f.Expect(f.start("new", 2)).To(Succeed())
-	f.node.Del(attachment("old"))
+	f.node.Del(attachment("old"), "")
 	f.Expect(f.ruled(nftables)).To(ConsistOf("new"))
 
-	f.node.Del(attachment("new"))
+	f.node.Del(attachment("new"), "")
 	f.Expect(f.table.Contents).To(BeZero())
 	f.Expect(f.recorded()).To(BeEmpty())
 }
@@ -119,7 +119,7 @@ func TestADelThatTheKernelRefusesIsFinishedBySync(t *testing.T) {
 	f := newFixture(t)
 	f.run("a", "b")
 	f.table.Faults = []error{backend.ErrBusy}
-	f.node.Del(attachment("a"))
+	f.node.Del(attachment("a"), "")
 	f.Expect(f.ruled(nftables)).To(ConsistOf("a", "b"))
 	f.Expect(f.check("a")).To(MatchError(ContainSubstring("its DEL has been called")))
 

@@ -6,6 +6,7 @@ import (
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/store/revisions"
+	"ip-masq/pkg/policy"
 )
 
 // Gap judges the flows after a time in which our rules were gone. A keepalive
@@ -40,5 +41,15 @@ func (g Gap) Judge(f conntrack.Flow) (outdated, fromGap bool) {
 	if !g.now.Has(f) {
 		return false, false
 	}
-	return true, !f.Answered || !g.spared[f.Original.Source.Addr()] && g.then.Has(f)
+	return true, !f.Answered || !g.spared[f.Original.Source.Addr()] && g.then.Has(f) && !g.mayHaveYielded(f)
+}
+
+// mayHaveYielded reports whether another rule has translated a TCP connection, which is
+// its right if the first packet had a yieldMark. conntrack does not show that mark. A UDP
+// flow can be ended in doubt, since its next packet is decided again.
+func (g Gap) mayHaveYielded(f conntrack.Flow) bool {
+	source := f.Original.Source.Addr()
+	o := g.now[source]
+	now, _ := o.judge(f)
+	return f.Protocol == policy.TCP && f.Reply.Destination.Addr() != source && o.now.YieldMark != 0 && now.Verdict != policy.Gateway
 }

@@ -86,7 +86,8 @@ func (g *gathering) deathOf(o *attachment) string {
 func (g *gathering) isBlind() bool { return g.unread != nil || len(g.warnings) > 0 }
 
 // judgeOrphans finds the chains that name no address. An ADD makes such a chain
-// before it fills it, so only one that a second look finds unchanged is dead.
+// before it fills it, and may wait long for a lock between. So a running container's
+// stays, and of the others only one that a second look finds unchanged is dead.
 func (g *gathering) judgeOrphans(claims []Judged) (judged []Judged) {
 	const secondLook = 500 * time.Millisecond
 	e := g.evidence
@@ -97,7 +98,7 @@ func (g *gathering) judgeOrphans(claims []Judged) (judged []Judged) {
 		}
 		runs := slices.ContainsFunc(e.Containers, func(r Container) bool { return r.ContainerID == id && r.Death == "" }) ||
 			slices.ContainsFunc(claims, func(other Judged) bool { return other.Owner.ContainerID == id && id != "" && !other.Dead })
-		return !g.inScope(c, nil) || runs && !c.Empty
+		return !g.inScope(c, nil) || runs || e.holdsLeasedAddress(id)
 	})
 	if len(suspects) == 0 {
 		return nil

@@ -67,6 +67,20 @@ func (n Network) mayOwn(c backend.Claim) bool {
 	return c.Owner.Network == n.Name || c.Owner.Network == "" && within(n.Subnets, c.Addr)
 }
 
+// holdsLeasedAddress reports whether a namespace holds an address that is leased to the ID.
+func (e Evidence) holdsLeasedAddress(id string) bool {
+	for _, n := range e.Networks {
+		for _, leases := range n.Stores {
+			for addr, lease := range leases {
+				if id != "" && lease.ContainerID == id && len(e.Census.Holders[addr]) > 0 {
+					return true
+				}
+			}
+		}
+	}
+	return false
+}
+
 // directory lists every container that the evidence names.
 func (e Evidence) directory() *owners.Directory {
 	d := &owners.Directory{}

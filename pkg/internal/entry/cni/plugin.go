@@ -165,7 +165,7 @@ func inVersion(want string, result []byte, have string) ([]byte, error) {
 }
 
 func del(i Invocation) error {
-	i.Node.Del(i.Attachment())
+	i.Node.Del(i.Attachment(), i.Netns)
 	return nil
 }
 

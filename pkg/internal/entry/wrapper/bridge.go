@@ -126,7 +126,7 @@ func (b bridge) add() error {
 // del takes our rules away first, while the address is still the container's.
 func (b bridge) del() error {
 	a := b.Attachment()
-	if r := b.Node.Del(a); r == nil || r.Adopted {
+	if r := b.Node.Del(a, os.Getenv("CNI_NETNS")); r == nil || r.Adopted {
 		warn("cannot remove the rules of bridge's ipMasq; the sweep will", b.Node.DelBridgeRules(a))
 	}
 	return b.inner.pass(b.stdin)

@@ -79,7 +79,7 @@ type Writer interface {
 	// not be there.
 	Add(e *Entry, s Stamp) (Stamp, error)
 	// Remove is the fast path for an attachment that has just these addresses, and
-	// is not the last user of anything. After ErrReadFirst nothing has changed.
+	// is not the last user of anything. After ErrReadFirst it may or may not be gone.
 	Remove(key names.Key, addrs []netip.Addr, s Stamp) (Stamp, error)
 	// Read returns all that is ours.
 	Read() (View, error)

@@ -25,12 +25,20 @@ type table struct {
 
 func (t table) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
 	delete(t.kernel.views, t.set)
-	return t.Table.Add(e, s)
+	next, err := t.Table.Add(e, s)
+	if err == nil && e != nil && t.lacksWitness(s) {
+		return s, backend.ErrReadFirst
+	}
+	return next, err
 }
 
 func (t table) Remove(key names.Key, addrs []netip.Addr, s backend.Stamp) (backend.Stamp, error) {
 	delete(t.kernel.views, t.set)
-	return t.Table.Remove(key, addrs, s)
+	next, err := t.Table.Remove(key, addrs, s)
+	if err == nil && !slices.Contains(addrs, s.Last) && t.lacksWitness(s) {
+		return s, backend.ErrReadFirst
+	}
+	return next, err
 }
 
 func (t table) Read() (backend.View, error) {
@@ -52,7 +60,11 @@ type view struct {
 
 func (v view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 	delete(v.table.kernel.views, v.table.set)
+	witnessed := keepsWitness(v.View, c, s)
 	next, err := v.View.Apply(c, s)
+	if err == nil && witnessed && v.table.lacksWitness(s) {
+		return s, fmt.Errorf("%w: the rules were replaced meanwhile", backend.ErrRefused)
+	}
 	if errors.Is(err, os.ErrNotExist) {
 		err = fmt.Errorf("%w: %w", backend.ErrRefused, err)
 	}

@@ -18,6 +18,8 @@ type Kernel struct {
 	// Claims is other plugins' rules, and Flows the conntrack table.
 	Claims []backend.Claim
 	Flows  []conntrack.Flow
+	// AtCommit, unless nil, is called just before and just after each change to our rules.
+	AtCommit func()
 
 	tables   map[backend.RuleSet]*Table
 	readOnly bool

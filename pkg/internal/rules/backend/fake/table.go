@@ -108,6 +108,10 @@ func (t *Table) commit(next Contents) error {
 		t.Faults = t.Faults[1:]
 		return fault
 	}
+	if t.kernel.AtCommit != nil {
+		t.kernel.AtCommit()
+		defer t.kernel.AtCommit()
+	}
 	t.Contents = next
 	t.Commits++
 	return nil

@@ -1,0 +1,180 @@
+package integration_test
+
+import (
+	"net"
+	"time"
+
+	. "github.com/onsi/ginkgo/v2"
+	. "github.com/onsi/gomega"
+
+	"ip-masq/integration/lab"
+)
+
+// openConnection returns a test of the source that the far end sees of it.
+func openConnection(c *lab.Container, flow lab.Flow) func() (string, error) {
+	GinkgoHelper()
+	conn := must(c.Dial(flow))
+	DeferCleanup(conn.Close)
+	must(conn.Ask())
+	return func() (string, error) {
+		answer, err := conn.Ask()
+		return answer.Source.Addr().String(), err
+	}
+}
+
+// keepTracking stands for a stateful firewall, which goes on tracking while our rules are away.
+func keepTracking(node *lab.Node) {
+	GinkgoHelper()
+	inBothFamilies(node, "$iptables -A FORWARD -m conntrack --ctstate ESTABLISHED -j ACCEPT", nil)
+}
+
+var _ = onEachBackend("Between two steps", func(backend lab.Backend) {
+	var node *lab.Node
+	network := pods(backend, `{}`)
+	BeforeEach(func() {
+		node = newNode(backend)
+		Expect(node.WriteFile(policyFile, exemptingFile)).To(Succeed())
+	})
+
+	It("a client that sends to a host port after our DEL does not reach the address's next owner", func() {
+		network := publishing(backend, "iptables", `{}`)
+		must(node.RunContainer("bystander", network))
+		first := must(node.NewContainer("first")).Publish(lab.UDP, 443)
+		Expect(first.Add(network)).To(Succeed())
+		ownCall(node, "DEL", first, network)()
+		Expect(first.Listen(lab.Port)).To(Succeed())
+		clients := []lab.Flow{
+			{Protocol: lab.UDP, To: lab.NodeV4 + ":443", From: elsewhereV4 + ":40000"},
+			{Protocol: lab.UDP, To: net.JoinHostPort(lab.NodeV6, "443"), From: net.JoinHostPort(elsewhereV6, "40000")},
+		}
+		for _, client := range clients {
+			Expect(node.Outside.Probe(client)).To(HaveField("By", "first"))
+		}
+		Expect(first.Del(network.Without("ip-masq"))).To(Succeed())
+
+		heir := must(node.NewContainer("heir")).Pin(first.V4(), first.V6())
+		Expect(heir.Add(network)).To(Succeed())
+		Expect(heir.Listen(lab.Port)).To(Succeed())
+		Expect(node.Listen(443)).To(Succeed())
+		Expect(node.Sh("ip neigh flush all")).To(Succeed())
+		for _, client := range clients {
+			Expect(node.Outside.Probe(client)).To(HaveField("By", node.Name))
+		}
+	})
+
+	It("a running container that is connected again keeps its connections, and no flow stays untranslated", func() {
+		Expect(node.WriteFile(policyFile, "snat: [{to: 192.0.2.9, protocol: tcp}]\ntoPorts: 2000-2999\nrandomFully: false")).To(Succeed())
+		must(node.RunContainer("bystander", network))
+		web := must(node.RunContainer("web", network))
+		open := openConnection(web, lab.Flow{To: elsewhereV4})
+		ownCall(node, "DEL", web, network)()
+		v4, v6 := openConnection(web, lab.Flow{Protocol: lab.UDP, To: elsewhereV4}), openConnection(web, lab.Flow{Protocol: lab.UDP, To: elsewhereV6})
+		Expect(v4()).To(Equal(web.V4()))
+
+		ownCall(node, "ADD", web, network)()
+		Expect(open()).To(Equal("192.0.2.9"))
+		Expect(v4()).To(Equal(lab.NodeV4))
+		Expect(v6()).To(Equal(lab.NodeV6))
+	})
+
+	It("the connections of a container that ran at its DEL end when another gets its address", func() {
+		must(node.RunContainer("bystander", network))
+		web := must(node.RunContainer("web", network))
+		openConnection(web, lab.Flow{To: elsewhereV4})
+		Expect(web.Del(network)).To(Succeed())
+		Expect(node.Run("conntrack", "--dump", "--orig-src", web.V4())).To(ContainSubstring("tcp"))
+		Expect(must(node.NewContainer("heir")).Pin(web.V4(), web.V6()).Add(network)).To(Succeed())
+		Expect(node.Run("conntrack", "--dump", "--orig-src", web.V4())).NotTo(ContainSubstring("tcp"))
+	})
+
+	It("a repair spares a marked connection that another rule has rightly masqueraded", func() {
+		web := must(node.RunContainer("web", network))
+		restore := must(node.SaveRules(backend))
+		must(node.RunContainer("young", network))
+		const proxy = `nft 'table inet proxy {
+			chain marks { type filter hook prerouting priority -150; iifname cni0 meta mark set 0x4000; }
+			chain out { type nat hook postrouting priority 100; meta mark 0x4000 masquerade fully-random; }; }'`
+		Expect(restore()).To(Succeed())
+		Expect(node.Sh(proxy)).To(Succeed())
+		open := openConnection(web, lab.Flow{To: exemptV4})
+		Expect(node.Tool("sync").Stdout).To(ContainSubstring("Repaired"))
+		Expect(open()).To(Equal(lab.NodeV4))
+	})
+
+	It("uninstall of one network, after old rules were restored, ends the wrong flows of another", func() {
+		other := otherPods(backend, `{}`)
+		Expect(node.WriteFile("/etc/cni/net.d/20-other.conflist", other.JSON())).To(Succeed())
+		must(node.RunContainer("leaving", other))
+		restore := must(node.SaveRules(backend))
+		web := must(node.RunContainer("web", network))
+		Expect(restore()).To(Succeed())
+		keepalive := openConnection(web, lab.Flow{Protocol: lab.UDP, To: elsewhereV4})
+		Expect(keepalive()).To(Equal(podV4))
+		Expect(node.Tool("uninstall", "--conflist", "/etc/cni/net.d/20-other.conflist").Err()).To(Succeed())
+		Expect(keepalive()).To(Equal(lab.NodeV4))
+	})
+
+	It("sync spares the chain of a portmap that is waiting for a lock", needsRealIptables, func() {
+		network := publishing(backend, "iptables", `{}`)
+		network.Plugins[0]["ipMasq"] = false
+		interpose := newInterposer(node)
+		serve(node, "bystander", 80, network)
+		interpose(`case "$*" in *" -C CNI-DN-"*) if mkdir /run/once 2>/dev/null; then env -u CNI_COMMAND `+node.Binary+` sync >/run/once/said; fi;; esac`, "iptables")
+		serve(node, "web", 443, network)
+		Expect(node.ReadFile("/run/once/said")).NotTo(ContainSubstring(portmapChain("pods", "web")))
+		expectServes(node, "web", 443)
+	})
+
+	if backend != lab.Nftables {
+		It("a sync that was killed before it changed the rules spares open connections when it runs again", needsRealIptables, func() {
+			interpose := newInterposer(node)
+			keepTracking(node)
+			web := must(node.RunContainer("web", network))
+			open := openConnection(web, lab.Flow{To: exemptV4})
+			Expect(node.WriteFile(policyFile, "{}")).To(Succeed())
+			undo := interpose("kill -KILL $PPID; exit 1", "iptables-restore")
+			Expect(node.Tool("sync").Err()).To(HaveOccurred())
+			undo()
+			Expect(node.Tool("sync").Stdout).To(ContainSubstring("Repaired"))
+			Expect(web.SeenBy(exemptV4)).To(Equal(lab.NodeV4))
+			Expect(open()).To(Equal(podV4))
+		})
+	}
+
+	if backend == lab.NFT {
+		It("an ADD notices old rules that come back just before its commit", needsRealIptables, func() {
+			interpose := newInterposer(node)
+			must(node.RunContainer("old", network))
+			Expect(node.Sh("iptables-save -t nat >/run/saved")).To(Succeed())
+			young := must(node.RunContainer("young", network))
+			interpose("if mkdir /run/once 2>/dev/null; then $real </run/saved; fi", "iptables-restore")
+			expectExempting(must(node.RunContainer("next", network)))
+			Expect(node.Glob("/run/once")).To(HaveLen(1))
+			expectExempting(young)
+		})
+	}
+})
+
+var _ = Describe("A gateway's paths stay", onGateways, func() {
+	It("with the rules of a container whose record is damaged, and go with them", func() {
+		f := newFleet()
+		job := must(f.w1.RunContainer("job", jobs()))
+		onEach("truncate -s 0 "+lab.DataDir+"/attachments/*", f.w1)
+		Expect(f.w1.Tool("sync").Err()).To(Succeed())
+		expectFleetPolicy(job, f.w1)
+		Expect(job.Del(jobs())).To(Succeed())
+		Expect(f.w1.Paths()).To(BeEmpty())
+	})
+
+	It("when its last container stops and its conflist is in no usual folder, until uninstall", func() {
+		f := newFleet()
+		local, job := must(f.g3.RunContainer("local", jobs())), must(f.w1.RunContainer("job", jobs()))
+		Expect(f.g3.Tool("sync").Err()).To(Succeed())
+		open := openConnection(job, lab.Flow{To: tlsV4, Timeout: 5 * time.Second})
+		Expect(local.Del(jobs())).To(Succeed())
+		Expect(open()).To(Equal("203.0.113.3"))
+		Expect(exitTo(job, lab.Flow{To: tlsV6})).To(Equal(3))
+		Expect(f.g3.Tool("uninstall").Err()).To(Succeed())
+		Expect(f.g3.Leftovers()).To(BeEmpty())
+	})
+})
