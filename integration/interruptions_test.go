@@ -10,8 +10,8 @@ import (
 	"ip-masq/integration/lab"
 )
 
-// openConnection returns a test of the source that the far end sees of it.
-func openConnection(c *lab.Container, flow lab.Flow) func() (string, error) {
+// keepOpen returns a test of the source that the far end sees of it.
+func keepOpen(c *lab.Container, flow lab.Flow) func() (string, error) {
 	GinkgoHelper()
 	conn := must(c.Dial(flow))
 	DeferCleanup(conn.Close)
@@ -63,12 +63,12 @@ var _ = onEachBackend("Between two steps", func(backend lab.Backend) {
 	})
 
 	It("a running container that is connected again keeps its connections, and no flow stays untranslated", func() {
-		Expect(node.WriteFile(policyFile, "snat: [{to: 192.0.2.9, protocol: tcp}]\ntoPorts: 2000-2999\nrandomFully: false")).To(Succeed())
+		Expect(node.WriteFile(policyFile, "snat: [{to: 192.0.2.9, protocol: tcp}]\nrandomFully: true")).To(Succeed())
 		must(node.RunContainer("bystander", network))
 		web := must(node.RunContainer("web", network))
-		open := openConnection(web, lab.Flow{To: elsewhereV4})
+		open := keepOpen(web, lab.Flow{To: elsewhereV4})
 		ownCall(node, "DEL", web, network)()
-		v4, v6 := openConnection(web, lab.Flow{Protocol: lab.UDP, To: elsewhereV4}), openConnection(web, lab.Flow{Protocol: lab.UDP, To: elsewhereV6})
+		v4, v6 := keepOpen(web, lab.Flow{Protocol: lab.UDP, To: elsewhereV4}), keepOpen(web, lab.Flow{Protocol: lab.UDP, To: elsewhereV6})
 		Expect(v4()).To(Equal(web.V4()))
 
 		ownCall(node, "ADD", web, network)()
@@ -80,7 +80,7 @@ var _ = onEachBackend("Between two steps", func(backend lab.Backend) {
 	It("the connections of a container that ran at its DEL end when another gets its address", func() {
 		must(node.RunContainer("bystander", network))
 		web := must(node.RunContainer("web", network))
-		openConnection(web, lab.Flow{To: elsewhereV4})
+		keepOpen(web, lab.Flow{To: elsewhereV4})
 		Expect(web.Del(network)).To(Succeed())
 		Expect(node.Run("conntrack", "--dump", "--orig-src", web.V4())).To(ContainSubstring("tcp"))
 		Expect(must(node.NewContainer("heir")).Pin(web.V4(), web.V6()).Add(network)).To(Succeed())
@@ -96,7 +96,7 @@ var _ = onEachBackend("Between two steps", func(backend lab.Backend) {
 			chain out { type nat hook postrouting priority 100; meta mark 0x4000 masquerade fully-random; }; }'`
 		Expect(restore()).To(Succeed())
 		Expect(node.Sh(proxy)).To(Succeed())
-		open := openConnection(web, lab.Flow{To: exemptV4})
+		open := keepOpen(web, lab.Flow{To: exemptV4})
 		Expect(node.Tool("sync").Stdout).To(ContainSubstring("Repaired"))
 		Expect(open()).To(Equal(lab.NodeV4))
 	})
@@ -108,9 +108,9 @@ var _ = onEachBackend("Between two steps", func(backend lab.Backend) {
 		restore := must(node.SaveRules(backend))
 		web := must(node.RunContainer("web", network))
 		Expect(restore()).To(Succeed())
-		keepalive := openConnection(web, lab.Flow{Protocol: lab.UDP, To: elsewhereV4})
+		keepalive := keepOpen(web, lab.Flow{Protocol: lab.UDP, To: elsewhereV4})
 		Expect(keepalive()).To(Equal(podV4))
-		Expect(node.Tool("uninstall", "--conflist", "/etc/cni/net.d/20-other.conflist").Err()).To(Succeed())
+		Expect(node.Tool("uninstall", "--force", "--conflist", "/etc/cni/net.d/20-other.conflist").Err()).To(Succeed())
 		Expect(keepalive()).To(Equal(lab.NodeV4))
 	})
 
@@ -125,12 +125,31 @@ var _ = onEachBackend("Between two steps", func(backend lab.Backend) {
 		expectServes(node, "web", 443)
 	})
 
+	It("a container that is adopted before libcni has noted its ADD gets its workload's policy at the next sync", func() {
+		Expect(node.WriteFile(policyFile, "workloads: [{match: {K8S_POD_NAMESPACE: billing}, snat: [{to: 192.0.2.9}]}]")).To(Succeed())
+		stock := network.Without("ip-masq")
+		Expect(node.WriteFile("/etc/cni/net.d/10-pods.conflist", stock.JSON())).To(Succeed())
+		web := must(node.NewContainer("web")).Arg("IgnoreUnknown", "1").Arg("K8S_POD_NAMESPACE", "billing")
+		Expect(web.Add(stock)).To(Succeed())
+		const note = "/var/lib/cni/results/pods-web-eth0"
+		Expect(node.Sh("mv " + note + " /run/note")).To(Succeed())
+		Expect(node.Tool("install", "--bin-dir", "/run/bin").Err()).To(Succeed())
+		Expect(web.SeenBy(elsewhereV4)).To(Equal(lab.NodeV4))
+		tellsOfLease := ContainElement(And(HaveField("Level", "fault"), HaveField("Message", ContainSubstring("known only by a lease: web"))))
+		Expect(diagnose(node)).To(tellsOfLease)
+
+		Expect(node.Sh("mv /run/note " + note)).To(Succeed())
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		Expect(web.SeenBy(elsewhereV4)).To(Equal("192.0.2.9"))
+		Expect(diagnose(node)).NotTo(tellsOfLease)
+	})
+
 	if backend != lab.Nftables {
 		It("a sync that was killed before it changed the rules spares open connections when it runs again", needsRealIptables, func() {
 			interpose := newInterposer(node)
 			keepTracking(node)
 			web := must(node.RunContainer("web", network))
-			open := openConnection(web, lab.Flow{To: exemptV4})
+			open := keepOpen(web, lab.Flow{To: exemptV4})
 			Expect(node.WriteFile(policyFile, "{}")).To(Succeed())
 			undo := interpose("kill -KILL $PPID; exit 1", "iptables-restore")
 			Expect(node.Tool("sync").Err()).To(HaveOccurred())
@@ -170,7 +189,7 @@ var _ = Describe("A gateway's paths stay", onGateways, func() {
 		f := newFleet()
 		local, job := must(f.g3.RunContainer("local", jobs())), must(f.w1.RunContainer("job", jobs()))
 		Expect(f.g3.Tool("sync").Err()).To(Succeed())
-		open := openConnection(job, lab.Flow{To: tlsV4, Timeout: 5 * time.Second})
+		open := keepOpen(job, lab.Flow{To: tlsV4, Timeout: 5 * time.Second})
 		Expect(local.Del(jobs())).To(Succeed())
 		Expect(open()).To(Equal("203.0.113.3"))
 		Expect(exitTo(job, lab.Flow{To: tlsV6})).To(Equal(3))

@@ -89,5 +89,9 @@ func KeepWaysOut(next, old *egress.Layout) {
 			next.Uplinks = append(next.Uplinks, u)
 		}
 	}
+	if len(next.Revisions) == 0 {
+		// A layout that is made from no policy is one to remove.
+		next.Revisions = old.Revisions
+	}
 	next.Ends = slices.Compact(slices.SortedFunc(slices.Values(slices.Concat(next.Ends, old.Ends)), netip.Prefix.Compare))
 }

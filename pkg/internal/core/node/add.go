@@ -35,6 +35,8 @@ type Request struct {
 	// Adopt is for a container that is running already. It keeps its flows, and
 	// nothing happens if it has a live record.
 	Adopt bool
+	// Unnamed is set for one that is known only by its lease.
+	Unnamed *records.Unnamed
 	// Ports holds its port mappings, if our entry asks for them, which KnowsPorts says.
 	Ports      []backend.HostPort
 	KnowsPorts bool
@@ -50,6 +52,7 @@ func (n *Node) Add(req Request) error {
 	r := &records.Record{
 		Attachment: names.Attachment{Network: req.Network, ContainerID: req.ContainerID, IfName: req.IfName},
 		Container:  req.Container, Wrapped: req.Wrapped, Adopted: req.Adopt, DecidesTwice: req.Adopt, HostPorts: len(req.Ports) > 0,
+		Unnamed: req.Unnamed,
 	}
 	if len(req.Entry) <= maxSpareEntry {
 		r.Entry = req.Entry

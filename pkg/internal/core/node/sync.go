@@ -268,10 +268,14 @@ func (y *syncing) move(h *hold, r *records.Record) (*records.Record, error) {
 	if rev == nil {
 		return r, nil
 	}
-	told := *r
+	told := *pods.Named(r)
+	if told.Unnamed != nil && rev.Settings.GoesByNames() {
+		y.report.warn(fmt.Sprintf("%s is known only by its lease, so no workload or request applies to it", r.Attachment))
+	}
 	told.Container.Served, told.Relay = y.ask(h, r.Network, rev.Settings).Served, h.State.Relay
 	moved, err := pods.Moved(h.Revisions, &told, rev)
-	if err != nil || moved == &told && told.Container.Served == r.Container.Served && told.Relay == r.Relay {
+	hasNews := told.Container.Served != r.Container.Served || told.Relay != r.Relay || told.Unnamed != r.Unnamed
+	if err != nil || moved == &told && !hasNews {
 		return r, err
 	}
 	h.Revisions.NoteChange(r, moved)

@@ -31,14 +31,21 @@ func newEntry(dataDir, settings string) Plugin {
 
 // Call returns what a runtime that has these capability arguments would send to our entry.
 func (l List) Call(capabilityArgs map[string]json.RawMessage) (config.Call, error) {
-	entry := l.Entry()
+	return CallOf(l.RawEntry(), capabilityArgs)
+}
+
+// RawEntry returns our entry as it is written.
+func (l List) RawEntry() json.RawMessage { return json.RawMessage(l.Entry().value.Raw) }
+
+// CallOf is Call for what RawEntry returned.
+func CallOf(entry json.RawMessage, capabilityArgs map[string]json.RawMessage) (config.Call, error) {
 	var input map[string]json.RawMessage
-	err := json.Unmarshal([]byte(entry.value.Raw), &input)
+	err := json.Unmarshal(entry, &input)
 	if err != nil {
 		return config.Call{}, err
 	}
 	granted := map[string]json.RawMessage{}
-	for name, wanted := range entry.setting("capabilities").ForEach {
+	for name, wanted := range setting(gjson.ParseBytes(entry), "capabilities").ForEach {
 		if value, given := capabilityArgs[name.Str]; given && wanted.Bool() {
 			granted[name.Str] = value
 		}

@@ -67,8 +67,8 @@ func (g *glance) read(set backend.RuleSet, into *backend.Traces) error {
 	}
 	jumps, err := nat.Rules(g.Conn, "POSTROUTING")
 	for _, jump := range jumps {
-		if gist := jump.Gist(); pluginOf(gist.Next) == backend.Bridge {
-			into.Claims = append(into.Claims, backend.Claim{Plugin: backend.Bridge, RuleSet: set, Object: gist.Next, Addr: gist.Source.Addr()})
+		if summary := jump.Summary(); pluginOf(summary.Next) == backend.Bridge {
+			into.Claims = append(into.Claims, backend.Claim{Plugin: backend.Bridge, RuleSet: set, Object: summary.Next, Addr: summary.Source.Addr()})
 		}
 	}
 	return err
@@ -83,12 +83,12 @@ func (g *glance) forwards(nat nft.TableID, chain string, version backend.ChainVe
 	rules, err := nat.Rules(g.Conn, chain)
 	var found []backend.Forward
 	for _, rule := range rules {
-		switch gist := rule.Gist(); {
-		case gist.Next != "":
-		case !gist.To.IsValid() || gist.Port == 0 || gist.Protocol == 0:
+		switch summary := rule.Summary(); {
+		case summary.Next != "":
+		case !summary.To.IsValid() || summary.Port == 0 || summary.Protocol == 0:
 			return nil, errUnclear
 		default:
-			found = append(found, backend.Forward{To: gist.To.Addr(), Port: portOf(gist)})
+			found = append(found, backend.Forward{To: summary.To.Addr(), Port: portOf(summary)})
 		}
 	}
 	// Before Linux 4.16 a table has no handle.
@@ -98,6 +98,6 @@ func (g *glance) forwards(nat nft.TableID, chain string, version backend.ChainVe
 	return found, err
 }
 
-func portOf(g nft.Gist) backend.HostPort {
+func portOf(g nft.Summary) backend.HostPort {
 	return backend.HostPort{Protocol: g.Protocol, Addr: g.Destination.Addr(), Port: g.Port, ContainerPort: g.To.Port()}
 }

@@ -38,7 +38,7 @@ func (s spot) String() string { return s.table.String() + " " + s.chain }
 func (p *Plugins) handles(s spot) (handles []uint64, err error) {
 	rules, err := s.table.Rules(p.Conn, s.chain)
 	for _, rule := range rules {
-		if s.target == "" || rule.Gist().Next == s.target {
+		if s.target == "" || rule.Summary().Next == s.target {
 			handles = append(handles, rule.Handle())
 		}
 	}

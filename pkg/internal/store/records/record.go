@@ -64,10 +64,20 @@ type Record struct {
 	Entry     json.RawMessage  `json:"entry,omitempty"`
 	Container config.Container `json:"container,omitzero"`
 	Wrapped   bool             `json:"wrapped,omitempty"`
+	// Unnamed is set while the container is known only by its lease.
+	Unnamed *Unnamed `json:"unnamed,omitempty"`
 	// Adopted is set if the container was running before it got our rules.
 	Adopted  bool       `json:"adopted,omitempty"`
 	LogFile  string     `json:"logFile,omitempty"`
 	LogLevel slog.Level `json:"logLevel,omitempty"`
+}
+
+// Unnamed says how to learn the names of a container that was adopted before its ADD had ended.
+type Unnamed struct {
+	// Note is the file that libcni then writes.
+	Note string `json:"note"`
+	// Entry is our entry with its capabilities, which say what of the note is for us.
+	Entry json.RawMessage `json:"entry"`
 }
 
 // Addrs returns every address that the attachment was given.

@@ -2,15 +2,17 @@
 package adopt
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"maps"
-	"strings"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/core/pods"
+	"ip-masq/pkg/internal/input/cnicache"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
+	"ip-masq/pkg/internal/store/records"
 )
 
 // Network is a conflist that has our entry, and the node that keeps its records.
@@ -38,9 +40,6 @@ func (n Network) Adopt(containers []Container) error {
 }
 
 func (n Network) adopt(c Container) error {
-	if c.StartedWith == "" {
-		n.Warn(fmt.Sprintf("%s is known only by its lease, so workloads and requests will not apply until it restarts.", names.ShortID(c.ContainerID)))
-	}
 	call, err := n.List.Call(c.capabilityArgs)
 	if err != nil {
 		return err
@@ -48,6 +47,16 @@ func (n Network) adopt(c Container) error {
 	request := node.Request{
 		Network: c.Network, ContainerID: c.ContainerID, IfName: c.IfName,
 		Result: c.result, Entry: call.Entry, Leases: n.List.Network().Store, Adopt: true,
+	}
+	if c.StartedWith == "" {
+		n.Warn(fmt.Sprintf("%s is known only by its lease, so workloads and requests will not apply until it restarts, or a sync finds it in libcni's cache.", names.ShortID(c.ContainerID)))
+		noted := c.Attachment
+		noted.Network = cmp.Or(n.Wrapper, c.Network)
+		request.Unnamed = &records.Unnamed{Note: cnicache.Path(n.Results, noted), Entry: n.List.RawEntry()}
+		if n.Wrapper != "" {
+			// Multus does not pass on a pod's annotations.
+			request.Unnamed.Entry = call.Entry
+		}
 	}
 	if request.Container, err = call.Container(c.cniArgs); err == nil {
 		err = n.Node.Add(request)
@@ -57,22 +66,11 @@ func (n Network) adopt(c Container) error {
 	}
 	// An ADD would fail, but this container runs already and needs its way out.
 	n.Warn(fmt.Sprintf("%s gets the policy without its own request: %v", names.ShortID(c.ContainerID), err))
-	request.Container = namesOnly(c.cniArgs)
+	request.Container = pods.NamesOnly(c.cniArgs)
 	return n.Node.Add(request)
 }
 
 func isBadRequest(err error) bool {
 	var fault *config.Error
 	return errors.As(err, &fault) && fault.File == config.RequestOrigin
-}
-
-// namesOnly returns what is left of a container once each request is dropped.
-func namesOnly(cniArgs string) config.Container {
-	names := config.Container{Args: map[string]string{}}
-	for pair := range strings.SplitSeq(cniArgs, ";") {
-		if one, err := (config.Call{}).Container(pair); err == nil {
-			maps.Copy(names.Args, one.Args)
-		}
-	}
-	return names
 }

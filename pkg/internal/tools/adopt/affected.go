@@ -27,7 +27,7 @@ func (n Network) Affected(containers []Container, untracked []conntrack.Flow, st
 			continue // nor can it be adopted
 		}
 		if r.Container, err = call.Container(c.cniArgs); err != nil {
-			r.Container = namesOnly(c.cniArgs)
+			r.Container = pods.NamesOnly(c.cniArgs)
 		}
 		r.Container.Served = n.Served
 		r.Container, err = pods.Describe(store, settings, r.Container)

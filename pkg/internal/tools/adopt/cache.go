@@ -1,32 +1,19 @@
 package adopt
 
 import (
-	"encoding/json"
 	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"time"
 
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/containernetworking/cni/pkg/types/create"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/input/cnicache"
 )
-
-// cacheEntry is libcni's note of a finished ADD. libcni itself is not
-// imported, because of what it would add to every container's start.
-type cacheEntry struct {
-	ContainerID    string                     `json:"containerId"`
-	IfName         string                     `json:"ifName"`
-	NetworkName    string                     `json:"networkName"`
-	Config         []byte                     `json:"config"`
-	CNIArgs        [][2]string                `json:"cniArgs"`
-	CapabilityArgs map[string]json.RawMessage `json:"capabilityArgs"`
-	Result         json.RawMessage            `json:"result"`
-}
 
 // ReadCache returns the containers that libcni remembers, dead ones too, newest first.
 func ReadCache(dir string) ([]Container, error) {
@@ -47,12 +34,8 @@ func ReadCache(dir string) ([]Container, error) {
 }
 
 func readCacheEntry(path string) (Container, error) {
-	text, err := os.ReadFile(path)
+	entry, err := cnicache.Read(path)
 	if err != nil {
-		return Container{}, err
-	}
-	var entry cacheEntry
-	if err := json.Unmarshal(text, &entry); err != nil {
 		return Container{}, err
 	}
 	versioned, err := create.CreateFromBytes(entry.Result)
@@ -63,10 +46,6 @@ func readCacheEntry(path string) (Container, error) {
 	if err != nil {
 		return Container{}, err
 	}
-	var args []string
-	for _, pair := range entry.CNIArgs {
-		args = append(args, pair[0]+"="+pair[1])
-	}
 	var started time.Time
 	if info, err := os.Stat(path); err == nil {
 		started = info.ModTime()
@@ -74,7 +53,7 @@ func readCacheEntry(path string) (Container, error) {
 	return Container{
 		Attachment:     names.Attachment{Network: entry.NetworkName, ContainerID: entry.ContainerID, IfName: entry.IfName},
 		result:         result,
-		cniArgs:        strings.Join(args, ";"),
+		cniArgs:        entry.Args(),
 		capabilityArgs: entry.CapabilityArgs,
 		StartedWith:    string(entry.Config),
 		started:        started,

@@ -1,10 +1,30 @@
 package doctor
 
 import (
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/core/pods"
 )
 
 const seeDaemonSet = "kubectl -n kube-system get pods -l app.kubernetes.io/name=ip-masq -o wide"
+
+// checkNames is about containers that were adopted by their lease.
+func (e *exam) checkNames() {
+	var unnamed []string
+	remedy := "# restart them"
+	for _, r := range e.Live {
+		if rev, err := e.RevisionOf(r); err != nil || r.Unnamed == nil || !rev.Settings.GoesByNames() {
+			continue
+		}
+		unnamed = append(unnamed, names.ShortID(r.ContainerID))
+		if pods.Named(r) != r {
+			remedy = e.command("sync")
+		}
+	}
+	if len(unnamed) > 0 {
+		e.add(Fault, "policy", "no workload or request applies to "+count(len(unnamed), "container")+" known only by a lease: "+words.Summary(unnamed), remedy)
+	}
+}
 
 // checkCluster says nothing unless a running pod's policy goes by labels or by the cluster's ranges.
 func (e *exam) checkCluster() {

@@ -64,6 +64,7 @@ func Examine(dataDir string, log *slog.Logger) ([]Finding, error) {
 	e.checkConntrack()
 	e.checkTracking()
 	e.checkEffect()
+	e.checkNames()
 	e.checkPolicies()
 	e.checkAuto()
 	e.checkCluster()
