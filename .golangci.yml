@@ -22,6 +22,9 @@ linters:
           files: ["**/pkg/internal/**", "!**/pkg/internal/core/inventory/**", "!$test"]
           deny:
             - {pkg: ip-masq/pkg/internal/rules/netfilter$, desc: take the kernel from the host}
+        plain-core:
+          files: ["**/pkg/internal/{core,store}/**", "!$test"]
+          deny: [{pkg: github.com/containernetworking/cni/, desc: use input/cniresult and base/refusal}]
         below-entry:
           files: ["**/pkg/internal/{kube,tools,core,store,rules,input,linux,base}/**", "!$test"]
           deny: [{pkg: ip-masq/pkg/internal/entry/, desc: layers point down}]

@@ -5,8 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/containernetworking/cni/pkg/types"
-
+	"ip-masq/pkg/internal/base/refusal"
 	"ip-masq/pkg/internal/core/desired"
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/input/config"
@@ -48,7 +47,7 @@ func (k Keeper) Add(r *records.Record, isNew bool) (done bool, err error) {
 		return false, err
 	}
 	if demands() {
-		return false, types.NewError(types.ErrInvalidNetworkConfig, "guardAddresses true cannot work on this node: the kernel lacks "+k.stamp().Lack,
+		return false, refusal.Cannot("guardAddresses true", "the kernel lacks "+k.stamp().Lack,
 			`use a kernel that has it, or set "guardAddresses": "auto" to run containers unguarded`)
 	}
 	return true, nil

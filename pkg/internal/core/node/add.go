@@ -8,13 +8,12 @@ import (
 	"slices"
 	"time"
 
-	"github.com/containernetworking/cni/pkg/types"
-	types100 "github.com/containernetworking/cni/pkg/types/100"
-
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/base/refusal"
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/core/pods"
 	"ip-masq/pkg/internal/core/sweep"
+	"ip-masq/pkg/internal/input/cniresult"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/hostlocal"
 	"ip-masq/pkg/internal/linux/links"
@@ -26,8 +25,8 @@ import (
 
 // Request is an ADD.
 type Request struct {
-	Network, ContainerID, IfName string
-	Result                       *types100.Result
+	names.Attachment
+	Interface cniresult.Interface
 	// Entry is our part of the conflist.
 	Entry     []byte
 	Wrapped   bool
@@ -49,16 +48,11 @@ const maxSpareEntry = 4 << 10
 
 // Add gives an attachment its rules, replacing any that it had.
 func (n *Node) Add(req Request) error {
-	r := &records.Record{
-		Attachment: names.Attachment{Network: req.Network, ContainerID: req.ContainerID, IfName: req.IfName},
-		Container:  req.Container, Wrapped: req.Wrapped, Adopted: req.Adopt, DecidesTwice: req.Adopt, HostPorts: len(req.Ports) > 0,
-		Unnamed: req.Unnamed,
-	}
+	r := records.Of(req.Attachment, req.Interface)
+	r.Container, r.Wrapped, r.HostPorts = req.Container, req.Wrapped, len(req.Ports) > 0
+	r.Adopted, r.DecidesTwice, r.Unnamed = req.Adopt, req.Adopt, req.Unnamed
 	if len(req.Entry) <= maxSpareEntry {
 		r.Entry = req.Entry
-	}
-	if err := r.ReadResult(req.Result); err != nil {
-		return err
 	}
 	a := addition{request: req, record: r}
 	if err := a.awaitPolicy(n.host, &n.waiter); err != nil {
@@ -207,7 +201,7 @@ func (a *addition) findPreviousOwners(h *hold) error {
 		}
 		live := h.Liveness.IsLive(owner)
 		if live && (owner.Network != a.record.Network || a.request.Adopt) {
-			return types.NewError(types.ErrInvalidNetworkConfig, fmt.Sprintf("address %s belongs to live %s", addr, owner.Attachment),
+			return refusal.New(refusal.Unworkable, fmt.Sprintf("address %s belongs to live %s", addr, owner.Attachment),
 				"give the networks subnets that do not overlap; if that container is gone, run ip-masq gc --container "+owner.ContainerID)
 		}
 		i := slices.IndexFunc(a.previousOwners, func(r *records.Record) bool { return r.Key() == owner.Key() })

@@ -8,50 +8,47 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/containernetworking/cni/pkg/types"
-	types100 "github.com/containernetworking/cni/pkg/types/100"
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/base/refusal"
 	"ip-masq/pkg/internal/base/words"
+	"ip-masq/pkg/internal/input/cniresult"
 	"ip-masq/pkg/internal/store/records"
 )
 
 // Check compares the kernel with an attachment's record, and the record with
 // result unless that is nil.
-func (n *Node) Check(a names.Attachment, result *types100.Result) error {
+func (n *Node) Check(a names.Attachment, result *cniresult.Interface) error {
 	if err := n.migrate(a); err != nil {
 		return fmt.Errorf("renewing the rules that an earlier release made for %s: %w", a, err)
 	}
 	return n.Read(func(v *View) error { return v.check(a, result) })
 }
 
-func (v *View) check(a names.Attachment, result *types100.Result) error {
+func (v *View) check(a names.Attachment, result *cniresult.Interface) error {
 	r, err := v.Records.Load(a.Key())
 	if err != nil {
 		return fmt.Errorf("%w; its rules stay until its DEL", err)
 	}
 	const remedy = "restart the container"
 	if r == nil {
-		return types.NewError(types.ErrUnknownContainer, fmt.Sprintf("%s has no record in %s", a, v.Records.Dir), remedy)
+		return refusal.New(refusal.NoContainer, fmt.Sprintf("%s has no record in %s", a, v.Records.Dir), remedy)
 	}
 	if err := v.Liveness.Elsewhere(r); err != nil {
 		return err
 	}
 	if death := v.Liveness.Death(r); death != "" {
-		return types.NewError(types.ErrUnknownContainer, fmt.Sprintf("%s is not live: %s", a, death), remedy)
+		return refusal.New(refusal.NoContainer, fmt.Sprintf("%s is not live: %s", a, death), remedy)
 	}
 	if first := v.FirstName(r); first != nil {
 		r = first
 	}
 	if len(r.Lost) > 0 && len(r.Owned()) == 0 {
-		return types.NewError(types.ErrUnknownContainer, fmt.Sprintf("the address %s of %s was given to another container", r.Lost[0], a), remedy)
+		return refusal.New(refusal.NoContainer, fmt.Sprintf("the address %s of %s was given to another container", r.Lost[0], a), remedy)
 	}
 	if result != nil {
-		now := records.Record{Attachment: a}
-		if err := now.ReadResult(result); err != nil {
-			return err
-		}
+		now := records.Of(a, *result)
 		sorted := func(addrs []netip.Addr) []netip.Addr {
 			return slices.SortedFunc(slices.Values(addrs), netip.Addr.Compare)
 		}
@@ -61,7 +58,7 @@ func (v *View) check(a names.Attachment, result *types100.Result) error {
 	}
 	faults, err := v.Faults(r)
 	if len(faults) > 0 {
-		return types.NewError(types.ErrInternal, fmt.Sprintf("the rules of %s differ from its record: %s", a, words.Summary(faults)), "run ip-masq sync")
+		return refusal.New(refusal.Drift, fmt.Sprintf("the rules of %s differ from its record: %s", a, words.Summary(faults)), "run ip-masq sync")
 	}
 	return err
 }

@@ -8,13 +8,12 @@ import (
 	"path/filepath"
 	"testing"
 
-	types100 "github.com/containernetworking/cni/pkg/types/100"
 	. "github.com/onsi/gomega"
-	"go4.org/netipx"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/core/node"
+	"ip-masq/pkg/internal/input/cniresult"
 	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/linux/links"
 	fakelinks "ip-masq/pkg/internal/linux/links/fake"
@@ -77,12 +76,9 @@ func (f *fixture) start(id string, n int) error {
 }
 
 func (f *fixture) add(id string, n int) error {
-	result := &types100.Result{}
-	for _, own := range []netip.Prefix{netip.PrefixFrom(v4(n), 24), netip.PrefixFrom(v6(n), 64)} {
-		result.IPs = append(result.IPs, &types100.IPConfig{Address: *netipx.PrefixIPNet(own)})
-	}
+	eth0 := cniresult.Interface{Addresses: []netip.Prefix{netip.PrefixFrom(v4(n), 24), netip.PrefixFrom(v6(n), 64)}}
 	entry := fmt.Appendf(nil, `{"configPaths": [%q]}`, f.policyFile)
-	return f.node.Add(node.Request{Network: "pods", ContainerID: id, IfName: "eth0", Result: result, Entry: entry})
+	return f.node.Add(node.Request{Attachment: attachment(id), Interface: eth0, Entry: entry})
 }
 
 // run starts containers at the addresses 2, 3 and so on.

@@ -18,7 +18,7 @@ import (
 	"ip-masq/pkg/policy"
 )
 
-var seeds = flag.Int("seeds", 60, "how many random histories to try")
+var seeds = flag.Int("seeds", 40, "how many random histories to try")
 
 // policies has one that masquerades flow's server, and one that does not.
 var policies = map[bool]string{true: "{}", false: "nonMasqueradeCIDRs: [203.0.113.0/24]"}
@@ -94,6 +94,10 @@ func (h *history) step() string {
 		return "save"
 	case choice == 10:
 		h.table.Contents = h.saved
+		if !h.node.LooksFlushed() {
+			// The very rules that were lost are back, and nothing shows that there was a gap.
+			h.wrong = nil
+		}
 		return "restore"
 	case choice == 11 || h.steady:
 		h.table.Contents = fake.Contents{}

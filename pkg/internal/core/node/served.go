@@ -5,9 +5,6 @@ import (
 	"net/netip"
 	"slices"
 
-	types100 "github.com/containernetworking/cni/pkg/types/100"
-
-	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/core/served"
 	"ip-masq/pkg/internal/input/config"
@@ -20,7 +17,7 @@ type ServedQuestion struct {
 	// Main is the type of the network's main plugin.
 	Network, Main string
 	Settings      *config.Settings
-	// Running holds the containers that have no record. Only their names and Result count.
+	// Running holds the containers that have no record. Only their names and Interface count.
 	Running []Request
 	DryRun  bool
 }
@@ -33,10 +30,7 @@ func (n *Node) AskServed(q ServedQuestion) (served.Status, error) {
 	}
 	var unrecorded []served.Sender
 	for _, req := range q.Running {
-		r := &records.Record{Attachment: names.Attachment{Network: req.Network, ContainerID: req.ContainerID, IfName: req.IfName}}
-		if r.ReadResult(req.Result) == nil {
-			unrecorded = append(unrecorded, served.Sender{Record: r, Path: sandboxOf(req.Result)})
-		}
+		unrecorded = append(unrecorded, served.Sender{Record: records.Of(req.Attachment, req.Interface), Path: req.Interface.Sandbox})
 	}
 	var known facts.Network
 	err := n.changingUnless(q.DryRun, "install "+q.Network, func(h *hold) (err error) {
@@ -96,13 +90,6 @@ func (h *hold) follow(known facts.Network, live []*records.Record) (moved []*rec
 	return moved, nil
 }
 
-func sandboxOf(result *types100.Result) string {
-	if i := slices.IndexFunc(result.Interfaces, func(i *types100.Interface) bool { return i.Sandbox != "" }); i >= 0 {
-		return result.Interfaces[i].Sandbox
-	}
-	return ""
-}
-
 // learnServed tells a new record what is known of its network.
 func (a *addition) learnServed(store facts.Store) {
 	if settings := a.revision.Settings; settings.Auto() {
@@ -119,7 +106,7 @@ func (a *addition) askIfFirst(h *hold) {
 		return
 	}
 	h.State.Network(r.Network).Asked = true
-	sender := served.Sender{Record: r, Path: sandboxOf(a.request.Result), New: !a.request.Adopt}
+	sender := served.Sender{Record: r, Path: a.request.Interface.Sandbox, New: !a.request.Adopt}
 	known, err := h.askAndFollow(served.Question{Network: r.Network, Senders: []served.Sender{sender}})
 	if err != nil {
 		a.log.Warn("cannot pass on whether the network is served", "error", err)

@@ -4,8 +4,7 @@ import (
 	"cmp"
 	"fmt"
 
-	"github.com/containernetworking/cni/pkg/types"
-
+	"ip-masq/pkg/internal/base/refusal"
 	"ip-masq/pkg/internal/core/desired"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/egress"
@@ -18,10 +17,6 @@ type need struct {
 	mask    egress.Mask
 	port    uint16
 	tunnels bool
-}
-
-func cannot(what, why, remedy string) error {
-	return types.NewError(types.ErrInvalidNetworkConfig, what+" cannot work on this node: "+why, remedy)
 }
 
 // Check returns why the node cannot give a container the paths of a policy, or nil.
@@ -37,12 +32,12 @@ func (k *Keeper) Check(network string, s *egress.Settings, p *policy.Policy) err
 		var err error
 		switch {
 		case entry.Gateway == "" && links.Find(entry.Interface) == links.Link{}:
-			return cannot(what, "there is no such interface", "correct the name, or keep the entry from this node")
+			return refusal.Cannot(what, "there is no such interface", "correct the name, or keep the entry from this node")
 		case l.Reaches(s, entry) && l.Mask == s.Mask && l.Port == s.Port:
 			continue
 		case entry.Gateway != "":
 			if n.tunnels, err = s.Gateway(entry.Gateway).Reach(k.stack()); err != nil {
-				return cannot(what, err.Error(), "add this node's address there")
+				return refusal.Cannot(what, err.Error(), "add this node's address there")
 			}
 		}
 		if len(l.Slots()) > 0 && l.Network != network && l.Network != revisions.NodeNetwork {
@@ -59,7 +54,7 @@ func disagreement(l *egress.Layout, s *egress.Settings, network string) error {
 	if s.Port == l.Port && s.Mask == l.Mask {
 		return nil
 	}
-	return cannot(fmt.Sprintf("gatewayPort %d with gatewayMark %#x of network %s", s.Port, s.Mask, network),
+	return refusal.Cannot(fmt.Sprintf("gatewayPort %d with gatewayMark %#x of network %s", s.Port, s.Mask, network),
 		fmt.Sprintf("network %s has %d and %#x", l.Network, l.Port, l.Mask), "give all networks the same")
 }
 
@@ -78,7 +73,7 @@ func (k *Keeper) vet(n need) error {
 func (k *Keeper) checkOwner() error {
 	owner, err := k.Kernel.Paths().Owner()
 	if owner != "" && owner != k.owner() {
-		return cannot("snat's gateway or interface", "a network with another dataDir than "+k.Node.Records.Dir+" has gateways or such entries", "give all networks one dataDir")
+		return refusal.Cannot("snat's gateway or interface", "a network with another dataDir than "+k.Node.Records.Dir+" has gateways or such entries", "give all networks one dataDir")
 	}
 	return err
 }
@@ -87,19 +82,19 @@ func (k *Keeper) checkKernel(n need) error {
 	kernel, old := k.Kernel.Paths(), k.Node.State.Paths
 	lack, err := kernel.Lacks(n.tunnels)
 	if lack != "" {
-		return cannot("snat's gateway or interface", "the kernel lacks "+lack, "use a kernel that has it, or keep such entries from this node's containers")
+		return refusal.Cannot("snat's gateway or interface", "the kernel lacks "+lack, "use a kernel that has it, or keep such entries from this node's containers")
 	}
 	// A rule that came after ours does not take the mark from running containers.
 	if err == nil && (len(old.Slots()) == 0 || old.Mask != n.mask) {
 		var holder string
 		if holder, err = kernel.MarkTaken(n.mask); holder != "" {
-			return cannot(fmt.Sprintf("gatewayMark %#x", n.mask), "it shares bits with "+holder, "choose other bits")
+			return refusal.Cannot(fmt.Sprintf("gatewayMark %#x", n.mask), "it shares bits with "+holder, "choose other bits")
 		}
 	}
 	if err == nil && n.tunnels {
 		var holder string
 		if holder, err = kernel.PortTaken(n.port); holder != "" {
-			return cannot(fmt.Sprintf("gatewayPort %d", n.port), holder+" has that UDP port", "choose another, on every node")
+			return refusal.Cannot(fmt.Sprintf("gatewayPort %d", n.port), holder+" has that UDP port", "choose another, on every node")
 		}
 	}
 	return err

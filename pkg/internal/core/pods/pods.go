@@ -11,8 +11,7 @@ import (
 	"maps"
 	"strings"
 
-	"github.com/containernetworking/cni/pkg/types"
-
+	"ip-masq/pkg/internal/base/refusal"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/store/cluster"
 	"ip-masq/pkg/internal/store/revisions"
@@ -21,20 +20,20 @@ import (
 // NoRanges is what to tell of a container that does without the cluster's ranges.
 const NoRanges = "kubernetes-pods and kubernetes-nodes stand for nothing, until ip-masq-kube has listed the cluster's Nodes"
 
-// ErrUnknown is wrapped, beside CNI code 11, by each error that time may mend.
+// ErrUnknown is wrapped, beside refusal.NotYet, by each error that time may mend.
 var ErrUnknown = errors.New("not known on this node yet")
 
-type unknownError struct{ coded *types.Error }
+type unknownError struct{ refused error }
 
-func (e unknownError) Error() string   { return e.coded.Error() }
-func (e unknownError) Unwrap() []error { return []error{e.coded, ErrUnknown} }
+func (e unknownError) Error() string   { return e.refused.Error() }
+func (e unknownError) Unwrap() []error { return []error{e.refused, ErrUnknown} }
 
 func unknown(what string, cause error) error {
 	remedy := "ip-masq-kube, in the DaemonSet, brings them: check that it runs on this node and reaches the API server"
 	if cause != nil {
 		remedy = cause.Error()
 	}
-	return unknownError{types.NewError(types.ErrTryAgainLater, what+" are "+ErrUnknown.Error(), remedy)}
+	return unknownError{refusal.New(refusal.NotYet, what+" are "+ErrUnknown.Error(), remedy)}
 }
 
 // Describe returns c with all that the settings need of today's cluster. For

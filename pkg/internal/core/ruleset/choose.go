@@ -4,8 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/containernetworking/cni/pkg/types"
-
+	"ip-masq/pkg/internal/base/refusal"
 	"ip-masq/pkg/internal/core/desired"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/backend"
@@ -14,9 +13,8 @@ import (
 	"ip-masq/pkg/policy"
 )
 
-// cannot is the error for a setting that this node is unable to honour.
 func cannot(what string, why error, remedy string) error {
-	return types.NewError(types.ErrInvalidNetworkConfig, fmt.Sprintf("%s cannot work on this node: %v", what, why), remedy)
+	return refusal.Cannot(what, why.Error(), remedy)
 }
 
 // Choose turns the backend setting into a back end, and says why.

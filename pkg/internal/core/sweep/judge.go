@@ -4,8 +4,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/containernetworking/cni/pkg/types"
-
+	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
 )
@@ -170,7 +169,7 @@ func (f facts) judgeLease(c backend.Claim) Verdict {
 }
 
 func (f facts) isListed(c backend.Claim) bool {
-	return slices.ContainsFunc(f.Valid, func(a types.GCAttachment) bool {
+	return slices.ContainsFunc(f.Valid, func(a names.Attachment) bool {
 		return a.ContainerID == c.Owner.ContainerID && (c.Plugin != backend.Ours || a.IfName == c.Owner.IfName)
 	})
 }

@@ -8,8 +8,6 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/containernetworking/cni/pkg/types"
-
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/input/hostlocal"
 	"ip-masq/pkg/internal/linux/links"
@@ -62,7 +60,7 @@ func (m *model) evidence() Evidence {
 		e.Network = network
 		for _, c := range m.running {
 			for _, i := range c.interfaces {
-				e.Valid = append(e.Valid, types.GCAttachment{ContainerID: c.id, IfName: i.IfName})
+				e.Valid = append(e.Valid, names.Attachment{ContainerID: c.id, IfName: i.IfName})
 			}
 		}
 	}

@@ -10,8 +10,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/containernetworking/cni/pkg/types"
-
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/input/hostlocal"
@@ -36,7 +34,7 @@ type Request struct {
 	// OnlyOurs spares other plugins' rules in Network.
 	OnlyOurs bool
 	// Valid is GC's list, if HasValid.
-	Valid    []types.GCAttachment
+	Valid    []names.Attachment
 	HasValid bool
 	// Only names one container: it is removed, and no other is looked at.
 	Only   string

@@ -8,6 +8,7 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
+	"ip-masq/pkg/internal/base/refusal"
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/rules/backend"
 )
@@ -17,11 +18,14 @@ func Coded(err error) error {
 	_, isPath := errors.AsType[*os.PathError](err)
 	_, isLink := errors.AsType[*os.LinkError](err)
 	coded, hasCode := errors.AsType[*types.Error](err)
+	refused, isRefusal := errors.AsType[*refusal.Error](err)
 	switch {
 	case err == nil:
 		return nil
 	case hasCode:
 		return coded
+	case isRefusal:
+		return types.NewError(codeOf(refused.Kind), refused.Message, refused.Remedy)
 	case node.Busy(err):
 		return types.NewError(types.ErrTryAgainLater, err.Error(), "")
 	case errors.Is(err, backend.ErrNoProgram):
@@ -30,6 +34,18 @@ func Coded(err error) error {
 		return types.NewError(types.ErrIOFailure, err.Error(), "make dataDir a writable folder with free space")
 	}
 	return types.NewError(types.ErrInternal, err.Error(), "")
+}
+
+func codeOf(kind refusal.Kind) uint {
+	switch kind {
+	case refusal.Unworkable:
+		return types.ErrInvalidNetworkConfig
+	case refusal.NoContainer:
+		return types.ErrUnknownContainer
+	case refusal.NotYet:
+		return types.ErrTryAgainLater
+	}
+	return types.ErrInternal
 }
 
 // withRemedy completes those of skel's own errors that name no key or remedy.

@@ -19,6 +19,7 @@ import (
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/sweep"
+	"ip-masq/pkg/internal/input/cniresult"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/logging"
@@ -72,10 +73,10 @@ func (i Invocation) Attachment() names.Attachment {
 
 // Request returns the ADD for a main plugin's result.
 func (i Invocation) Request(result []byte) (node.Request, error) {
-	req := node.Request{Network: i.Name, ContainerID: i.ContainerID, IfName: i.IfName, Entry: i.Entry, Ports: i.Ports}
+	req := node.Request{Attachment: i.Attachment(), Entry: i.Entry, Ports: i.Ports}
 	req.KnowsPorts = gjson.GetBytes(i.StdinData, "capabilities.portMappings").Bool()
 	var err error
-	if req.Result, err = ParseResult(result); err == nil {
+	if req.Interface, err = i.Interface(result); err == nil {
 		req.Container, err = i.Container(i.Args)
 	}
 	return req, err
@@ -83,7 +84,11 @@ func (i Invocation) Request(result []byte) (node.Request, error) {
 
 // GCRequest returns what a GC call says about the network's containers.
 func (i Invocation) GCRequest() sweep.Request {
-	return sweep.Request{Network: i.Name, Valid: i.ValidAttachments, HasValid: i.HasValidAttachments}
+	request := sweep.Request{Network: i.Name, HasValid: i.HasValidAttachments}
+	for _, valid := range i.ValidAttachments {
+		request.Valid = append(request.Valid, names.Attachment{Network: i.Name, ContainerID: valid.ContainerID, IfName: valid.IfName})
+	}
+	return request
 }
 
 func verb(run func(Invocation) error) func(*skel.CmdArgs) error {
@@ -104,13 +109,13 @@ func following(run func(Invocation) error) func(Invocation) error {
 	}
 }
 
-// ParseResult reads the fields that every version from 0.3.0 on has in common.
-func ParseResult(data []byte) (*types100.Result, error) {
+// Interface reads, of a result, the fields that every version from 0.3.0 on has in common.
+func (i Invocation) Interface(data []byte) (cniresult.Interface, error) {
 	var result types100.Result
 	if err := json.Unmarshal(data, &result); err != nil {
-		return nil, types.NewError(types.ErrDecodingFailure, fmt.Sprintf("prevResult cannot be read: %v", err), "fix the plugin that runs before ip-masq")
+		return cniresult.Interface{}, types.NewError(types.ErrDecodingFailure, fmt.Sprintf("prevResult cannot be read: %v", err), "fix the plugin that runs before ip-masq")
 	}
-	return &result, nil
+	return cniresult.Read(&result, i.IfName)
 }
 
 func add(i Invocation) error {
@@ -128,7 +133,7 @@ func add(i Invocation) error {
 	if err != nil {
 		return err
 	}
-	reply, err := inVersion(i.CNIVersion, i.PrevResult, req.Result.CNIVersion)
+	reply, err := inVersion(i.CNIVersion, i.PrevResult, gjson.GetBytes(i.PrevResult, "cniVersion").Str)
 	if err != nil {
 		return types.NewError(types.ErrIncompatibleCNIVersion, fmt.Sprintf("prevResult cannot be passed on as version %s: %v", i.CNIVersion, err),
 			"fix the plugin that runs before ip-masq")
@@ -173,11 +178,11 @@ func check(i Invocation) error {
 	if i.PrevResult == nil {
 		return i.Node.Check(i.Attachment(), nil)
 	}
-	result, err := ParseResult(i.PrevResult)
+	result, err := i.Interface(i.PrevResult)
 	if err != nil {
 		return err
 	}
-	return i.Node.Check(i.Attachment(), result)
+	return i.Node.Check(i.Attachment(), &result)
 }
 
 func gc(i Invocation) error { return i.Node.GC(i.GCRequest(), i.Entry, false) }

@@ -114,13 +114,12 @@ const reloadWarning = "a firewall reload will cost the container its rules"
 
 // describe returns the call as it would be made again.
 func (f follower) describe() (call records.Call, makesRules bool) {
-	attachment := records.Record{Attachment: f.call.Attachment()}
-	call = records.Call{Attachment: attachment.Attachment, Plugin: f.inner.name, Input: f.stdin, Ports: f.call.Ports}
-	result, err := cni.ParseResult(f.call.PrevResult)
-	if err != nil || attachment.ReadResult(result) != nil {
+	call = records.Call{Attachment: f.call.Attachment(), Plugin: f.inner.name, Input: f.stdin, Ports: f.call.Ports}
+	link, err := f.call.Interface(f.call.PrevResult)
+	if err != nil {
 		return call, false
 	}
-	call.Addresses, call.HostLink = attachment.Addrs(), attachment.HostLink
+	call.Addresses, call.HostLink = records.Of(call.Attachment, link).Addrs(), link.HostLink
 	call.Path, _ = filepath.Abs(f.inner.path)
 	call.Env = append(slices.DeleteFunc(os.Environ(), func(pair string) bool {
 		return !slices.ContainsFunc([]string{"CNI_", "PATH=", "XTABLES_"}, func(start string) bool { return strings.HasPrefix(pair, start) })

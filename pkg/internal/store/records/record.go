@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/input/cniresult"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
@@ -70,6 +71,11 @@ type Record struct {
 	Adopted  bool       `json:"adopted,omitempty"`
 	LogFile  string     `json:"logFile,omitempty"`
 	LogLevel slog.Level `json:"logLevel,omitempty"`
+}
+
+// Of returns a record with only an attachment's names and its interface.
+func Of(a names.Attachment, i cniresult.Interface) *Record {
+	return &Record{Attachment: a, Addresses: i.Addresses, Routes: i.Routes, HostLink: i.HostLink}
 }
 
 // Unnamed says how to learn the names of a container that was adopted before its ADD had ended.

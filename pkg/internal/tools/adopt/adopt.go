@@ -10,6 +10,7 @@ import (
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/pods"
 	"ip-masq/pkg/internal/input/cnicache"
+	"ip-masq/pkg/internal/input/cniresult"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/store/records"
@@ -44,10 +45,11 @@ func (n Network) adopt(c Container) error {
 	if err != nil {
 		return err
 	}
-	request := node.Request{
-		Network: c.Network, ContainerID: c.ContainerID, IfName: c.IfName,
-		Result: c.result, Entry: call.Entry, Leases: n.List.Network().Store, Adopt: true,
+	link, err := cniresult.Read(c.result, c.IfName)
+	if err != nil {
+		return err
 	}
+	request := node.Request{Attachment: c.Attachment, Interface: link, Entry: call.Entry, Leases: n.List.Network().Store, Adopt: true}
 	if c.StartedWith == "" {
 		n.Warn(fmt.Sprintf("%s is known only by its lease, so workloads and requests will not apply until it restarts, or a sync finds it in libcni's cache.", names.ShortID(c.ContainerID)))
 		noted := c.Attachment

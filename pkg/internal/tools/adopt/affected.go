@@ -5,6 +5,7 @@ import (
 
 	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/core/pods"
+	"ip-masq/pkg/internal/input/cniresult"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/store/records"
@@ -22,10 +23,11 @@ func (n Network) Affected(containers []Container, untracked []conntrack.Flow, st
 		if err != nil {
 			return nil, nil, err
 		}
-		r := &records.Record{Attachment: c.Attachment}
-		if r.ReadResult(c.result) != nil {
+		link, err := cniresult.Read(c.result, c.IfName)
+		if err != nil {
 			continue // nor can it be adopted
 		}
+		r := records.Of(c.Attachment, link)
 		if r.Container, err = call.Container(c.cniArgs); err != nil {
 			r.Container = pods.NamesOnly(c.cniArgs)
 		}

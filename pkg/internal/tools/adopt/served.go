@@ -3,6 +3,7 @@ package adopt
 import (
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/served"
+	"ip-masq/pkg/internal/input/cniresult"
 	"ip-masq/pkg/internal/input/config"
 )
 
@@ -10,7 +11,9 @@ import (
 func (n Network) AskServed(containers []Container, settings *config.Settings, dryRun bool) (served.Status, error) {
 	question := node.ServedQuestion{Network: n.List.Name(), Main: n.List.Main().Type(), Settings: settings, DryRun: dryRun}
 	for _, c := range containers {
-		question.Running = append(question.Running, node.Request{Network: c.Network, ContainerID: c.ContainerID, IfName: c.IfName, Result: c.result})
+		if link, err := cniresult.Read(c.result, c.IfName); err == nil {
+			question.Running = append(question.Running, node.Request{Attachment: c.Attachment, Interface: link})
+		}
 	}
 	return n.Node.AskServed(question)
 }

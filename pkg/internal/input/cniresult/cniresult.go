@@ -1,4 +1,5 @@
-package records
+// Package cniresult reads what a main plugin's result says about one interface.
+package cniresult
 
 import (
 	"fmt"
@@ -6,42 +7,54 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/containernetworking/cni/pkg/types"
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 	"go4.org/netipx"
 
+	"ip-masq/pkg/internal/base/refusal"
 	"ip-masq/pkg/internal/linux/links"
 )
 
 func badResult(format string, index int) error {
-	return types.NewError(types.ErrInvalidNetworkConfig, fmt.Sprintf(format, index), "fix the plugin that runs before ip-masq")
+	return refusal.New(refusal.Unworkable, fmt.Sprintf(format, index), "fix the plugin that runs before ip-masq")
 }
 
-// ReadResult fills in what the main plugin's result says about the attachment.
-func (r *Record) ReadResult(result *types100.Result) error {
+// Interface is a container's, as its main plugin made it.
+type Interface struct {
+	// Addresses have their subnet's length.
+	Addresses, Routes []netip.Prefix
+	// HostLink is the node's end of the veth, if there is one.
+	HostLink links.Link
+	// Sandbox is the runtime's name for the network namespace, if the result gives one.
+	Sandbox string
+}
+
+// Read returns the interface of that name.
+func Read(result *types100.Result, ifName string) (Interface, error) {
+	var r Interface
 	if i := slices.Index(result.Interfaces, nil); i >= 0 {
-		return badResult("prevResult.interfaces[%d] is null", i)
+		return r, badResult("prevResult.interfaces[%d] is null", i)
 	}
-	own := slices.IndexFunc(result.Interfaces, func(i *types100.Interface) bool { return i.Sandbox != "" && i.Name == r.IfName })
+	own := slices.IndexFunc(result.Interfaces, func(i *types100.Interface) bool { return i.Sandbox != "" && i.Name == ifName })
 	r.Addresses = []netip.Prefix{}
 	for i, ip := range result.IPs {
 		if ip == nil {
-			return badResult("prevResult.ips[%d] is null", i)
+			return r, badResult("prevResult.ips[%d] is null", i)
 		}
 		prefix, ok := prefixOf(ip.Address)
 		if !ok {
-			return badResult("prevResult.ips[%d] has no valid address", i)
+			return r, badResult("prevResult.ips[%d] has no valid address", i)
 		}
 		if ip.Interface != nil && *ip.Interface >= len(result.Interfaces) {
-			return badResult("prevResult.ips[%d] names an interface that is not in the list", i)
+			return r, badResult("prevResult.ips[%d] names an interface that is not in the list", i)
 		}
 		addr, onOurs := prefix.Addr(), ip.Interface == nil || *ip.Interface < 0
 		if !onOurs {
 			// Some plugins name no sandbox, as kindnet, or only the node's end.
 			on := result.Interfaces[*ip.Interface]
-			onOurs = on.Sandbox != "" && on.Name == r.IfName || on.Sandbox == "" && (own < 0 || on.Name == r.IfName) && !links.IsLocal(addr)
+			onOurs = on.Sandbox != "" && on.Name == ifName || on.Sandbox == "" && (own < 0 || on.Name == ifName) && !links.IsLocal(addr)
 		}
-		if onOurs && !addr.IsLoopback() && !addr.IsUnspecified() && !slices.Contains(r.Addrs(), addr) {
+		isKnown := func(known netip.Prefix) bool { return known.Addr() == addr }
+		if onOurs && !addr.IsLoopback() && !addr.IsUnspecified() && !slices.ContainsFunc(r.Addresses, isKnown) {
 			r.Addresses = append(r.Addresses, prefix)
 		}
 	}
@@ -53,11 +66,14 @@ func (r *Record) ReadResult(result *types100.Result) error {
 			r.Routes = append(r.Routes, dst)
 		}
 	}
-	r.HostLink = hostLink(result.Interfaces, own, r.IfName)
+	r.HostLink = hostLink(result.Interfaces, own, ifName)
 	if r.HostLink == (links.Link{}) && len(r.Addresses) > 0 {
 		r.HostLink = links.VethTo(r.Addresses[0].Addr())
 	}
-	return nil
+	if i := slices.IndexFunc(result.Interfaces, func(i *types100.Interface) bool { return i.Sandbox != "" }); i >= 0 {
+		r.Sandbox = result.Interfaces[i].Sandbox
+	}
+	return r, nil
 }
 
 // hostLink finds the node's end of the veth. Most plugins list it just before
