@@ -101,10 +101,10 @@ func (b *bench) measureCalls(r *results) {
 
 	log.Printf("Timing %d rounds.", r.rounds)
 	takeTurns(r.rounds, steps)
-	// These come afterwards, or no other ADD would ever be the first of its minute.
+	// These are slow, and so get fewer rounds.
 	steps = nil
 	for v, n := range plain {
-		steps = append(steps, timed(n, v.withKind(firstOfMinute)), timed(n, v.withKind(firstOfHour)))
+		steps = append(steps, timed(n, v.withKind(sweeping)))
 	}
 	takeTurns(max(1, r.rounds/5), steps)
 	for v, n := range plain {

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"time"
 
 	"ip-masq/integration/lab"
 )
@@ -18,8 +17,7 @@ const (
 	firstWithPolicy
 	withHostPort
 	throughWrapper
-	firstOfMinute
-	firstOfHour
+	sweeping
 )
 
 // step returns what times one ADD of a kind, and its DEL.
@@ -52,9 +50,9 @@ func (b *bench) step(n ourNode, k kind, t *timings) func() {
 	case throughWrapper:
 		wrapped := bridgeCall{filepath.Join(n.wrapperDir(), "bridge"), masqueradingBridge(lab.NFT.Name)}
 		return b.addedTo(n.Node, wrapped, t)
-	case firstOfMinute, firstOfHour:
+	case sweeping:
 		return func() {
-			check(n.LetTimePass(map[kind]time.Duration{firstOfMinute: time.Minute, firstOfHour: time.Hour}[k]))
+			check(n.ForgetSweeps())
 			pair(add)
 		}
 	}

@@ -22,8 +22,7 @@ func shares() []share {
 		{"With a host port", withHostPort, addTime, addTime, [2][2]float64{{0.33, 0.1}, {0.5, 0.2}}},
 		{"Through the wrapper", throughWrapper, addTime, addTime, [2][2]float64{{0.4, 0.12}, {0.6, 0.25}}},
 		{"p99 of the usual ADD", usualAdd, slowAdd, addTime, [2][2]float64{{0.5, 0.25}, {0.7, 0.4}}},
-		{name: "The first of a minute", kind: firstOfMinute, ours: addTime, peer: addTime},
-		{name: "The first of an hour, which sweeps", kind: firstOfHour, ours: addTime, peer: addTime},
+		{name: "An ADD that sweeps", kind: sweeping, ours: addTime, peer: addTime},
 		{"DEL", usualAdd, delTime, delTime, [2][2]float64{{0.27, 0.22}, {0.38, 0.35}}},
 	}
 }
