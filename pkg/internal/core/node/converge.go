@@ -146,6 +146,7 @@ func (h *hold) converge(s scope) result {
 	c.closePaths()
 	c.guardAll()
 	c.askAfterRepair()
+	c.dropQueuedPackets()
 	c.endUntranslatedFlows()
 	c.endWrongFlows()
 	return c.result

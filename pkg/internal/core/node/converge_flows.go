@@ -31,6 +31,18 @@ func (c *convergence) vacate() {
 	})
 }
 
+// dropQueuedPackets keeps from an address's new owner what its earlier flows have
+// left waiting for a neighbour to answer.
+func (c *convergence) dropQueuedPackets() {
+	if c.scope.adding == nil {
+		return
+	}
+	for _, addr := range c.scope.vacated {
+		c.Kernel.AwaitFlows()
+		c.Stack.ForgetNeighbour(addr)
+	}
+}
+
 // endUntranslatedFlows is for a running container that was connected again. Its
 // connections from before go on, if they have the source that they would get now.
 func (c *convergence) endUntranslatedFlows() {

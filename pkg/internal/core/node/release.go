@@ -24,6 +24,7 @@ func (n *Node) HandBack(network string) error {
 }
 
 // BareGateways returns the networks that make this node a gateway, and have neither a container nor a conflist in the usual folders.
+// The wrapper's is left to HandBack.
 func (n *Node) BareGateways() (networks []string, err error) {
 	err = n.Peek(func(v *View) error {
 		all, _, err := v.Records.All()
@@ -35,7 +36,8 @@ func (n *Node) BareGateways() (networks []string, err error) {
 			if name == revisions.NodeNetwork {
 				return false
 			}
-			return !v.MakesGateway(name, v.State.Paths) ||
+			rev, err := v.Revisions.LastGood(name)
+			return err != nil || rev.Wrapped || !v.MakesGateway(name, v.State.Paths) ||
 				slices.ContainsFunc(all, func(r *records.Record) bool { return r.Network == name }) ||
 				slices.ContainsFunc(v.Conflists(), func(c conflist.Network) bool { return c.Name == name })
 		})

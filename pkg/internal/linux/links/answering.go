@@ -53,8 +53,16 @@ func (Kernel) Direct(addr netip.Addr) int {
 
 // ForgetNeighbour implements Stack.
 func (Kernel) ForgetNeighbour(addr netip.Addr) {
-	if n, asksByARP, _ := onLink(addr); asksByARP {
-		_ = netlink.NeighDel(n.entry()) // mostly there is none
+	n, asksByARP, _ := onLink(addr)
+	if !asksByARP {
+		return
+	}
+	known, _ := netlink.NeighList(n.link, netlink.FAMILY_ALL)
+	for _, entry := range known {
+		// A permanent one is a network plugin's, and no cache.
+		if entry.IP.Equal(addr.AsSlice()) && entry.State&netlink.NUD_PERMANENT == 0 {
+			_ = netlink.NeighDel(n.entry()) // it may just have expired
+		}
 	}
 }
 
