@@ -50,7 +50,9 @@ var _ = onEachBackend("Between two steps", func(backend lab.Backend) {
 		for _, client := range clients {
 			Expect(node.Outside.Probe(client)).To(HaveField("By", "first"))
 		}
-		Expect(first.Del(network.Without("ip-masq"))).To(Succeed())
+		// Told of TCP, portmap removes its chain and leaves conntrack alone, as older ones always do.
+		delete(first.Capabilities, "portMappings")
+		Expect(first.Publish(lab.TCP, 443).Del(network.Without("ip-masq"))).To(Succeed())
 
 		heir := must(node.NewContainer("heir")).Pin(first.V4(), first.V6())
 		Expect(heir.Add(network)).To(Succeed())
