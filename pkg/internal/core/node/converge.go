@@ -130,15 +130,14 @@ type convergence struct {
 // is missing, removes what is unused, and last ends the flows that contradict the outcome.
 func (h *hold) converge(s scope) result {
 	c := &convergence{hold: h, scope: s}
+	c.vacate()
 	c.compare()
 	for _, step := range []func() error{c.guardOne, c.openPaths, c.changeRules, c.settleRecords} {
 		c.err = step()
 		if c.err != nil {
-			c.vacate()
 			return c.result
 		}
 	}
-	c.vacate()
 	c.checkOtherRuleSets()
 	suspects := c.lookForSuspects()
 	c.sweep(suspects)

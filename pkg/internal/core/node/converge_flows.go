@@ -10,7 +10,7 @@ import (
 	"ip-masq/pkg/internal/store/records"
 )
 
-// vacate comes after the rules, or a stream of packets would bind again as it was. It works in the background.
+// vacate comes first, since it works in the background and takes as long as all the rest of a DEL.
 func (c *convergence) vacate() {
 	// A few addresses the kernel can pick by itself. For more, one listing is quicker.
 	const few = 4
