@@ -10,7 +10,7 @@ import (
 	"ip-masq/integration/lab"
 )
 
-var _ = onBackends([]lab.Backend{lab.Nftables, lab.NFT}, "N16: while another table is reloaded again and again", func(backend lab.Backend) {
+var _ = onBackends([]lab.Backend{lab.Nftables, lab.NFT}, "while another table is reloaded again and again", func(backend lab.Backend) {
 	It("CHECK passes, and ADD finds nothing to repair", slow, func() {
 		node, network := newNode(backend), pods(backend, exempting)
 		// The kernel lists chains in pages, by position. These come before ours, and

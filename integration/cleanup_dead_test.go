@@ -28,14 +28,14 @@ var _ = Describe("Cleanup of the dead:", func() {
 		s.expectWorking(gamma, s.start("beta", 8002), s.start("alpha", 8001))
 		Expect(complaints(s.Node)).NotTo(ContainElement(HaveField("Level", "fault")))
 	}
-	on("C1: IDs that return in another order, after a reboot with saved rules, each get their own port",
+	on("IDs that return in another order, after a reboot with saved rules, each get their own port",
 		func(s *site) { returnInReverse(s, s.start) },
 		allNftables, likeNomad, likeNAS, bridgeOnIptables, ptpOnIptables, likeNAS.withoutCensus(), ptpOnNftables.withoutCensus())
-	on("C1: so do they when the saved rules are older than the plugin",
+	on("so do they when the saved rules are older than the plugin",
 		func(s *site) { returnInReverse(s, s.startStock) },
 		likeNomad, ptpOnNftables, allNftables.withoutCensus(), ptpOnIptables.withoutCensus())
 
-	on("C1: an ID that returns with a new address and no reboot gets its port, and a UDP client follows it", func(s *site) {
+	on("an ID that returns with a new address and no reboot gets its port, and a UDP client follows it", func(s *site) {
 		old := s.start("web", 443)
 		client := lab.Flow{Protocol: lab.UDP, To: lab.NodeV4 + ":443", From: elsewhereV4 + ":40000"}
 		Expect(s.Outside.Probe(client)).To(HaveField("By", "web"))
@@ -48,7 +48,7 @@ var _ = Describe("Cleanup of the dead:", func() {
 		Expect(s.Outside.Probe(client)).To(HaveField("By", "web"))
 	}, bridgeOnIptables, ptpOnNftables, likeNomad.withoutCensus())
 
-	on("C1: an ID that returns with its old address and another port gives up the old port", func(s *site) {
+	on("an ID that returns with its old address and another port gives up the old port", func(s *site) {
 		old := s.start("web", 443)
 		Expect(old.Kill()).To(Succeed())
 		s.wipeLeases()
@@ -58,7 +58,7 @@ var _ = Describe("Cleanup of the dead:", func() {
 		s.expectWorking(web, s.start("successor", 443))
 	}, allNftables, ptpOnIptables, likeNomad, likeNAS)
 
-	on("C1: so does one that returns with no port", func(s *site) {
+	on("so does one that returns with no port", func(s *site) {
 		old := s.start("web", 443)
 		Expect(old.Kill()).To(Succeed())
 		s.wipeLeases()
@@ -68,7 +68,7 @@ var _ = Describe("Cleanup of the dead:", func() {
 		expectExempting(web)
 	}, bridgeOnIptables, likeNomad)
 
-	on("C3: and one that returns with another port after our DEL, which portmap's never followed", func(s *site) {
+	on("and one that returns with another port after our DEL, which portmap's never followed", func(s *site) {
 		old := s.start("web", 443)
 		Expect(old.Kill()).To(Succeed())
 		Expect(s.Plugin(old.Call("DEL", s.network)).Err()).To(Succeed())
@@ -77,7 +77,7 @@ var _ = Describe("Cleanup of the dead:", func() {
 		s.expectFreePort(443)
 	}, allNftables, ptpOnIptables)
 
-	on("C1: also when a sweep takes its dead record between bridge's ADD and ours", func(s *site) {
+	on("also when a sweep takes its dead record between bridge's ADD and ours", func(s *site) {
 		old := s.start("web", 443)
 		Expect(old.Kill()).To(Succeed())
 		s.wipeLeases()
@@ -88,7 +88,7 @@ var _ = Describe("Cleanup of the dead:", func() {
 		s.expectFreePort(443)
 	}, allNftables, ptpOnIptables)
 
-	on("C2: gc frees the port of a container that left its lease, where the plugin never ran", func(s *site) {
+	on("gc frees the port of a container that left its lease, where the plugin never ran", func(s *site) {
 		dead := s.startStock("dead", 443)
 		Expect(dead.Kill()).To(Succeed())
 		successor := s.startStock("successor", 443)
@@ -100,21 +100,21 @@ var _ = Describe("Cleanup of the dead:", func() {
 		Expect(s.ReadFile(leaseDir + "/" + dead.V4())).To(HavePrefix("dead"))
 	}, allNftables, bridgeOnIptables, ptpOnIptables, ptpOnNftables)
 
-	on("C2: so does the successor's own ADD", func(s *site) {
+	on("so does the successor's own ADD", func(s *site) {
 		dead := s.startStock("dead", 443)
 		Expect(dead.Kill()).To(Succeed())
 		s.expectWorking(s.start("successor", 443))
 		s.expectNoRuleFor(dead)
 	}, allNftables, likeNomad, ptpOnIptables)
 
-	on("C2: with no census, its record is proof enough", func(s *site) {
+	on("with no census, its record is proof enough", func(s *site) {
 		dead := s.start("dead", 443)
 		Expect(dead.Kill()).To(Succeed())
 		s.expectWorking(s.start("successor", 443))
 		s.expectNoRuleFor(dead)
 	}, likeNAS.withoutCensus(), ptpOnNftables.withoutCensus())
 
-	on("C2: with no census and no record, it is reported until the operator names it", func(s *site) {
+	on("with no census and no record, it is reported until the operator names it", func(s *site) {
 		s.writeConflist(s.network)
 		dead := s.startStock("ghost", 443)
 		Expect(dead.Kill()).To(Succeed())
@@ -137,18 +137,18 @@ var _ = Describe("Cleanup of the dead:", func() {
 			s.expectWorking(bystander)
 		}
 	}
-	on("C3: gc removes the rules of a container that had our DEL and not portmap's", sweptAfter(func(s *site, dead job) {
+	on("gc removes the rules of a container that had our DEL and not portmap's", sweptAfter(func(s *site, dead job) {
 		Expect(s.Plugin(dead.Call("DEL", s.network)).Err()).To(Succeed())
 	}), allNftables, ptpOnIptables)
-	on("C3: gc removes them when dataDir was deleted", sweptAfter(func(s *site, _ job) {
+	on("gc removes them when dataDir was deleted", sweptAfter(func(s *site, _ job) {
 		Expect(s.Sh("rm -r " + lab.DataDir)).To(Succeed())
 	}), likeNAS, ptpOnNftables)
-	on("C3: gc removes them when the lease is dated in the future", sweptAfter(func(s *site, _ job) {
+	on("gc removes them when the lease is dated in the future", sweptAfter(func(s *site, _ job) {
 		Expect(s.Sh("touch -d tomorrow " + leaseDir + "/*")).To(Succeed())
 	}), likeNomad, allNftables.withoutCensus())
 
 	empty := []string{bridgeChain("pods", "gone"), portmapChain("pods", "gone")}
-	on("C4: gc and sync remove an empty chain that nothing jumps to, if its name is bridge's or portmap's", func(s *site) {
+	on("gc and sync remove an empty chain that nothing jumps to, if its name is bridge's or portmap's", func(s *site) {
 		web := s.start("web", 443)
 		kept := []string{"CNI-ADMIN", "CNI-cafe"}
 		inEachNATTable(s.Node, func(nat *iptables.IPTables) {
@@ -172,7 +172,7 @@ var _ = Describe("Cleanup of the dead:", func() {
 		s.expectWorking(web)
 	}, needsRealIptables, likeNomad, bridgeOnIptables)
 
-	on("C4: gc keeps an empty chain that an ADD fills just after it was read", func(s *site) {
+	on("gc keeps an empty chain that an ADD fills just after it was read", func(s *site) {
 		Expect(s.Sh("iptables -t nat -N " + empty[0])).To(Succeed())
 		fill := fmt.Sprintf("%s -t nat -A %s -d %s -j ACCEPT", filepath.Join(s.Dir, "alternatives/iptables"), empty[0], subnetV4)
 		undo := newInterposer(s.Node)(`$real "$@" || exit; if mkdir /run/filled 2>/dev/null; then `+fill+`; fi; exit`, "iptables-save", "iptables-legacy-save")
@@ -181,7 +181,7 @@ var _ = Describe("Cleanup of the dead:", func() {
 		Expect(s.Run("iptables", "-t", "nat", "-S", empty[0])).To(ContainSubstring("ACCEPT"))
 	}, needsRealIptables, bridgeOnIptables)
 
-	on("C10: where no iptables program is found, gc keeps the record with the rules, and says so", func(s *site) {
+	on("where no iptables program is found, gc keeps the record with the rules, and says so", func(s *site) {
 		dead := s.start("ghost", 443)
 		Expect(dead.Kill()).To(Succeed())
 		undo := hideSbin(s.Node)
@@ -228,9 +228,9 @@ var _ = Describe("Cleanup of the dead:", func() {
 			expectUntranslated(heir)
 		}
 	}
-	on("C11: a container whose result names only a host interface is swept once it is dead", sweptWithResultOf(1),
+	on("a container whose result names only a host interface is swept once it is dead", sweptWithResultOf(1),
 		ptpOnIptables, ptpOnNftables, ptpOnNftables.withoutCensus())
-	on("C11: so is one whose result names no interface", sweptWithResultOf(0), allNftables, ptpOnNftables)
+	on("so is one whose result names no interface", sweptWithResultOf(0), allNftables, ptpOnNftables)
 })
 
 // inEachNATTable runs f in the node for each family, with the node's iptables.

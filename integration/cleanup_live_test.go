@@ -23,7 +23,7 @@ var _ = Describe("Cleanup spares the living:", func() {
 		Expect(gone.Kill()).To(Succeed())
 	}
 
-	on("C5: a lease that leaked in the usual store says nothing of a network that keeps its own elsewhere", func(s *site) {
+	on("a lease that leaked in the usual store says nothing of a network that keeps its own elsewhere", func(s *site) {
 		leakLease(s, s.stock)
 		keepLeasesIn("/var/lib/cni/elsewhere", s.stock)
 		older, newer := s.startStock("older", 443), s.start("newer", 80)
@@ -34,7 +34,7 @@ var _ = Describe("Cleanup spares the living:", func() {
 		}
 	}, allNftables, likeNomad, ptpOnIptables.withoutCensus())
 
-	on("C6: nor does that of an unused network on the same subnet", func(s *site) {
+	on("nor does that of an unused network on the same subnet", func(s *site) {
 		unused, _ := s.networks("default", "cni0", subnetV4, subnetV6)
 		s.writeConflist(unused)
 		s.writeConflist(s.stock)
@@ -65,13 +65,13 @@ var _ = Describe("Cleanup spares the living:", func() {
 		s.expectWorking(first)
 		s.expectFreePort(twin.port)
 	}
-	on("C7: a container works again once a twin, which wiped leases gave its address, is deleted",
+	on("a container works again once a twin, which wiped leases gave its address, is deleted",
 		func(s *site) { outlivesDeletedTwin(s, s.start("first", 443)) },
 		allNftables, likeNAS, bridgeOnIptables, likeNomad.withoutCensus())
-	on("C7: so does one that is older than the plugin",
+	on("so does one that is older than the plugin",
 		func(s *site) { outlivesDeletedTwin(s, s.startStock("first", 443)) },
 		allNftables, likeNomad)
-	on("C7: so does it once the twin has died with no DEL and been swept", func(s *site) {
+	on("so does it once the twin has died with no DEL and been swept", func(s *site) {
 		first := s.start("first", 443)
 		twin := startTwin(s, first)
 		Expect(twin.Kill()).To(Succeed())
@@ -81,7 +81,7 @@ var _ = Describe("Cleanup spares the living:", func() {
 		s.expectFreePort(twin.port)
 	}, allNftables, likeNomad)
 
-	on("C8: a second runtime's container, with the same network name and another store, may miss probes", func(s *site) {
+	on("a second runtime's container, with the same network name and another store, may miss probes", func(s *site) {
 		_, second := s.networks("pods", "cni1", "10.245.1.0/24", "fd00:245:1::/64")
 		keepLeasesIn("/var/lib/cni/second", second)
 		theirs := s.startStockOn(second, "theirs", 443)
@@ -103,7 +103,7 @@ var _ = Describe("Cleanup spares the living:", func() {
 		s.expectWorking(theirs, ours)
 	}, allNftables, likeNomad, ptpOnIptables, bridgeOnIptables.withoutCensus(), ptpOnNftables.withoutCensus())
 
-	on("C9: nothing judges adopted containers from another network namespace", func(s *site) {
+	on("nothing judges adopted containers from another network namespace", func(s *site) {
 		s.writeConflist(s.stock)
 		web := s.startStock("web", 443)
 		s.run("install", "--conflist", "/etc/cni/net.d/10-pods.conflist", "--bin-dir", filepath.Join(s.Dir, "installed"))

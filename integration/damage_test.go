@@ -10,7 +10,7 @@ import (
 	"ip-masq/integration/lab"
 )
 
-var _ = Describe("N14: damage that leaves our rules in the kernel", func() {
+var _ = Describe("damage that leaves our rules in the kernel", func() {
 	const settings = `{"nonMasqueradeCIDRs": ["10.240.0.0/16", "fd00:240::/32"], "dropInvalid": true}`
 
 	// inOurTable runs nft commands, in which T stands for our table.

@@ -66,7 +66,7 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		Entry("for IPv6", "ipv6/conf/all/forwarding", elsewhereV6, "IPv6 forwarding is off"),
 	)
 
-	It("D6: keeps the route that a router advertised", func() {
+	It("keeps the route that a router advertised", func() {
 		route := func() (string, error) { return c.Run("ip", "-6", "route", "show", "default") }
 		learn := func() {
 			GinkgoHelper()
@@ -86,7 +86,7 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		expectExempting(c.web)
 	})
 
-	DescribeTable("D5: opens a forward chain that lets nothing out", func(rules, to, words string) {
+	DescribeTable("opens a forward chain that lets nothing out", func(rules, to, words string) {
 		c.sh(rules)
 		expectNoAnswer(to)
 		c.cure("warning", "filter", words)
@@ -121,7 +121,7 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		Expect(traceOn(c.Node, "jailed", elsewhereV4)).To(HaveField("Outcome", "dropped"))
 	})
 
-	DescribeTable("D5: removes a NOTRACK that breaks NAT", func(rules, to string) {
+	DescribeTable("removes a NOTRACK that breaks NAT", func(rules, to string) {
 		c.sh(rules)
 		seen, _ := c.web.SeenAs(lab.Flow{To: to, Timeout: 200 * time.Millisecond})
 		Expect(seen).To(BeElementOf("", podV4, podV6))
@@ -135,7 +135,7 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		Entry("one for the replies", nativeRaw("iifname eth0 notrack"), elsewhereV4),
 	)
 
-	It("D5: traces a NOTRACK that it cannot read, and deletes nothing", func() {
+	It("traces a NOTRACK that it cannot read, and deletes nothing", func() {
 		c.sh(nativeRaw("ip daddr 169.254.20.10 udp dport 53 notrack; udp dport 53 notrack"))
 		c.expectContent()
 		c.find("ok", "tracking", "not judged")
@@ -143,7 +143,7 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		Expect(c.try(c.find("warning", "tracking", "is not masqueraded"), "").Stdout).To(ContainSubstring("notrack in table inet fast"))
 	})
 
-	DescribeTable("D8: turns br_netfilter on for a Service on the same bridge", func(rules string) {
+	DescribeTable("turns br_netfilter on for a Service on the same bridge", func(rules string) {
 		const service = "10.96.0.11"
 		c.sh(rules)
 		// The clinic's own Service would be proof enough.

@@ -14,7 +14,7 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 	stock := network.Without("ip-masq")
 	const writeExemptions = "mkdir " + lab.PolicyDir + "; echo '" + exempting + "' >" + lab.PolicyDir + "/exempt.json"
 
-	It("D1: says that an unused node is so, and leaves it as it was", func() {
+	It("says that an unused node is so, and leaves it as it was", func() {
 		node := newNode(lab.Nftables)
 		Expect(node.HideInstallations()).To(Succeed())
 		before := must(node.Rules())
@@ -23,18 +23,18 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		Expect(node.Glob("/var/lib/cni/*")).To(BeEmpty())
 	})
 
-	It("D1: asks for the conflist where it finds none", func() {
+	It("asks for the conflist where it finds none", func() {
 		c := newClinic(lab.Nftables, stock, "rm '"+clinicConflist+"'")
 		Expect(c.try(c.find("warning", "install", "is not in use"), "").Stderr).To(ContainSubstring("--conflist"))
 	})
 
-	It("D1: joins a network that has no entry", func() {
+	It("joins a network that has no entry", func() {
 		c := newClinic(lab.Nftables, stock, writeExemptions)
 		c.cure("warning", "install", "has no ip-masq entry")
 		expectExempting(c.web)
 	})
 
-	It("D1: finds a conflist that has lost our entry, and then the containers that started so", func() {
+	It("finds a conflist that has lost our entry, and then the containers that started so", func() {
 		c := newClinic(lab.Nftables, network, writeExemptions)
 		c.write(clinicConflist, stock.JSON())
 		Expect(complaints(c.Node)).To(ConsistOf(beFinding("warning", "install", "has lost its ip-masq entry")))
@@ -44,7 +44,7 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		expectExempting(bare)
 	})
 
-	It("D1: finds them too if the conflist is in no usual folder", func() {
+	It("finds them too if the conflist is in no usual folder", func() {
 		c := newClinic(lab.Nftables, network, writeExemptions, "rm '"+clinicConflist+"'")
 		bare := must(c.RunContainer("bare", stock))
 		c.write("/run/pods.conflist", stock.JSON())
@@ -54,7 +54,7 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		expectExempting(bare)
 	})
 
-	DescribeTable("D1: says that podman uses netavark", func(path, content string) {
+	DescribeTable("says that podman uses netavark", func(path, content string) {
 		c := newClinic(lab.Nftables, network)
 		Expect(c.EmptyFolders("/etc/containers", "/var/lib/containers")).To(Succeed())
 		c.write(path, content)
@@ -122,7 +122,7 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 			}
 		}
 
-		It("D1, D9: finds that cni_path is not set, and is content once it is", func() {
+		It("finds that cni_path is not set, and is content once it is", func() {
 			installWrapper()
 			c.find("warning", "install", "no running allocation has come through it")
 			c.admit()
@@ -142,7 +142,7 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 			c.expectContent()
 		})
 
-		It("D1: puts back a wrapper that has gone", func() {
+		It("puts back a wrapper that has gone", func() {
 			installWrapper()
 			c.CNIPath = []string{"/opt/cni/ip-masq", "/opt/cni/bin"}
 			c.admit()

@@ -69,7 +69,7 @@ var _ = onEachBackend("doctor", func(backend lab.Backend) {
 		c.find("ok", "masqueraders", "no other rule masquerades")
 	})
 
-	It("D2: has no finding for kube-proxy's IPVS rule, wherever its jump stands", func() {
+	It("has no finding for kube-proxy's IPVS rule, wherever its jump stands", func() {
 		addIPSet(c.Node, "KUBE-LOOP-BACK", "hash:ip,port,ip")
 		c.sh("iptables -t nat -I KUBE-POSTROUTING -m set --match-set KUBE-LOOP-BACK dst,dst,src -j MASQUERADE")
 		c.expectContent()
@@ -86,12 +86,12 @@ var _ = onEachBackend("doctor", func(backend lab.Backend) {
 		c.expectContent()
 		Expect(c.find("ok", "masqueraders", "not judged").Message).To(ContainSubstring("ip-masq trace"))
 	},
-		Entry("D2: a hairpin by a set in nftables", nativeNAT(50, "ip saddr . ip daddr { 10.244.1.9 . 10.244.1.9 } masquerade")),
-		Entry("D3: an SNAT on a mark", "iptables -t nat -A POSTROUTING -m mark --mark 0x40 -j SNAT --to-source 192.0.2.77"),
-		Entry("D3: the same in nftables", nativeNAT(100, "meta mark 0x40 snat to 192.0.2.77")),
-		Entry("D4: Calico's sets", `iptables -t nat -N cali-POSTROUTING; iptables -t nat -A POSTROUTING -j cali-POSTROUTING
+		Entry("a hairpin by a set in nftables", nativeNAT(50, "ip saddr . ip daddr { 10.244.1.9 . 10.244.1.9 } masquerade")),
+		Entry("an SNAT on a mark", "iptables -t nat -A POSTROUTING -m mark --mark 0x40 -j SNAT --to-source 192.0.2.77"),
+		Entry("the same in nftables", nativeNAT(100, "meta mark 0x40 snat to 192.0.2.77")),
+		Entry("Calico's sets", `iptables -t nat -N cali-POSTROUTING; iptables -t nat -A POSTROUTING -j cali-POSTROUTING
 			iptables -t nat -A cali-POSTROUTING -m set --match-set pools src -m set ! --match-set pools dst -j MASQUERADE`),
-		Entry("D4: the same in nftables", nativeNAT(110, "ip saddr 10.244.0.0/16 ip daddr != { 10.244.0.0/16, 100.96.0.0/11 } masquerade")),
+		Entry("the same in nftables", nativeNAT(110, "ip saddr 10.244.0.0/16 ip daddr != { 10.244.0.0/16, 100.96.0.0/11 } masquerade")),
 		Entry("a catch-all after an ACCEPT by a set", nativeNAT(50, "ip daddr { 10.0.0.0/8, 100.96.0.0/11 } accept; masquerade")),
 		Entry("a rule for one port", "iptables -t nat -A POSTROUTING -p tcp --dport 25 -j MASQUERADE"),
 	)
@@ -214,7 +214,7 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		Expect(c.Run("nft", "list", "table", "ip", "theirs")).To(Equal(before))
 	})
 
-	DescribeTable("D3: finds connections that contradict the policy, and the rule that takes them", func(to, words string) {
+	DescribeTable("finds connections that contradict the policy, and the rule that takes them", func(to, words string) {
 		fixed := lab.Config{"snat": []lab.Config{{"to": lab.SpareV4, "destinations": []string{"198.18.0.0/24"}}}}.With(exempting)
 		c := newClinic(lab.Nftables, clinicNetwork(lab.Nftables, fixed.JSON()),
 			"iptables -t mangle -A PREROUTING -p udp -j MARK --or-mark 0x40", nativeNAT(50, "meta mark 0x40 oifname eth0 snat to 192.0.2.77"))

@@ -53,7 +53,7 @@ var _ = Describe("install on a node with several networks", Label(lab.Nftables.N
 		site = newInstallSite(lab.Nftables, "10-pods.conflist", stock.JSON())
 	})
 
-	It("N9: joins each --conflist, or none if one is bad", func() {
+	It("joins each --conflist, or none if one is bad", func() {
 		const second = confDir + "20-other.conflist"
 		web, db := must(site.RunContainer("web", stock)), must(site.RunContainer("db", other))
 		Expect(site.WriteFile(second, strings.Replace(other.JSON(), "1.1.0", "0.2.0", 1))).To(Succeed())
@@ -114,7 +114,7 @@ var _ = Describe("install on a node with several networks", Label(lab.Nftables.N
 		expectExempting(web)
 	})
 
-	It("N7: takes a drop-in for our entry, and uninstall sets it aside", func() {
+	It("takes a drop-in for our entry, and uninstall sets it aside", func() {
 		Expect(site.WriteFile(confDir+"pods/50-nat.conf", `{"type": "ip-masq", "nonMasqueradeCIDRs": ["10.128.0.0/16"]}`)).To(Succeed())
 		web := must(site.RunContainer("web", stock))
 		site.mustRun("install")
@@ -128,7 +128,7 @@ var _ = Describe("install on a node with several networks", Label(lab.Nftables.N
 	})
 
 	const withEntry = `{"cniVersion": "1.0.0", "name": "other", "plugins": [{"type": "ptp"}, {"type": "ip-masq"}]}`
-	DescribeTable("N7: uninstall keeps the binary for", func(user, text string) {
+	DescribeTable("uninstall keeps the binary for", func(user, text string) {
 		Expect(site.WriteFile(confDir+"20-other.conflist", other.JSON())).To(Succeed())
 		Expect(site.WriteFile(confDir+user, text)).To(Succeed())
 		site.mustRun("install")
@@ -200,7 +200,7 @@ var _ = Describe("install on a node with several networks", Label(lab.Nftables.N
 		site.mustRun("install")
 	})
 
-	Describe("N3: under Multus", func() {
+	Describe("under Multus", func() {
 		const head, multusFile = `{"cniVersion": "1.0.0", "name": "meta", "type": "multus", `, "00-multus.conf"
 		var web *lab.Container
 		BeforeEach(func() {

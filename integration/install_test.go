@@ -92,7 +92,7 @@ var _ = onEachBackend("install", func(backend lab.Backend) {
 		Expect(older.Del(stock)).To(Succeed())
 	})
 
-	It("S8: run again, puts back recorded containers' rules and removes a killed run's temporary files", func() {
+	It("run again, puts back recorded containers' rules and removes a killed run's temporary files", func() {
 		stock := networkBeforeInstall(`{}`)
 		site := newInstallSite(backend, "10-pods.conflist", stock.JSON())
 		web := must(site.RunContainer("web", stock))
@@ -111,7 +111,7 @@ var _ = onEachBackend("install", func(backend lab.Backend) {
 })
 
 var _ = Describe("install", Label(lab.Legacy.Name), func() {
-	It("S8: killed between a record and its rules, finishes when run again", func() {
+	It("killed between a record and its rules, finishes when run again", func() {
 		stock := networkBeforeInstall(`{}`)
 		site := newInstallSite(lab.Legacy, "10-pods.conflist", stock.JSON())
 		web, db := must(site.RunContainer("web", stock)), must(site.RunContainer("db", stock))
@@ -371,7 +371,7 @@ var _ = onEachBackend("install --nomad", func(backend lab.Backend) {
 
 		wrapper("uninstall")
 		Expect(site.Run("find", site.binDir, "-mindepth", "1", "-printf", "%f %M")).To(HavePrefix("README -rw-"),
-			"N8: Nomad 1.9 finds no plugin after an empty folder")
+			"Nomad 1.9 finds no plugin after an empty folder")
 		Expect(os.ReadDir(site.binDir)).To(HaveLen(1))
 		Expect(site.Leftovers()).To(BeEmpty())
 		Expect(open.Ask()).To(Equal(before))

@@ -168,7 +168,7 @@ func withinBound(node *lab.Node, call lab.Call) lab.Result {
 	return process.Wait()
 }
 
-var _ = Describe("S9: a lock on another device with our lock's inode number", Label("nftables"), func() {
+var _ = Describe("a lock on another device with our lock's inode number", Label("nftables"), func() {
 	It("is not blamed for the wait", slow, func() {
 		node, network := newNode(lab.Nftables), pods(lab.Nftables, exempting)
 		// Each tmpfs numbers its own inodes.

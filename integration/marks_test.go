@@ -24,7 +24,7 @@ func plant(node *lab.Node, backend lab.Backend, table, chain string, rule ...str
 	}
 }
 
-var _ = inEachMode("N1: a marked flow", func(backend lab.Backend) {
+var _ = inEachMode("a marked flow", func(backend lab.Backend) {
 	const shaped = `{"nonMasqueradeCIDRs": ["10.240.0.0/16", "fd00:240::/32"], "masqueradeCIDRs": ["10.240.7.0/24"], "dropInvalid": true,
 		"masqueradeInterfaces": ["eth0"], "snat": [{"to": "192.0.2.9", "destinations": ["10.128.0.0/16"]}]}`
 	var node *lab.Node

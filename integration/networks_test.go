@@ -12,7 +12,7 @@ import (
 	"ip-masq/integration/lab"
 )
 
-var _ = Describe("N6: the wrapper is the real bridge", Label(lab.Nftables.Name), func() {
+var _ = Describe("the wrapper is the real bridge", Label(lab.Nftables.Name), func() {
 	DescribeTable("at cniVersion", func(version string) {
 		node := newNode(lab.Nftables)
 		link := wrapPlugins(node) + "/bridge"
@@ -34,7 +34,7 @@ var _ = Describe("N6: the wrapper is the real bridge", Label(lab.Nftables.Name),
 	}, Entry("0.2.0", "0.2.0"), Entry("0.1.0", "0.1.0"), Entry("none", ""))
 })
 
-var _ = onEachBackend("N2: a result", func(backend lab.Backend) {
+var _ = onEachBackend("a result", func(backend lab.Backend) {
 	var node *lab.Node
 	var web *lab.Container
 	network := lab.NewNetwork("pods", lab.PTP(subnetV4, subnetV6), backend.Plugin(exempting))
@@ -86,7 +86,7 @@ var _ = onEachBackend("N2: a result", func(backend lab.Backend) {
 	})
 })
 
-var _ = onEachBackend("N15: two dataDirs", func(backend lab.Backend) {
+var _ = onEachBackend("two dataDirs", func(backend lab.Backend) {
 	It("share one lock, so an ADD that races the other's last DEL has its rules", func() {
 		node := newNode(backend)
 		first, second := pods(backend, exempting), otherPods(backend, lab.Config{"dataDir": "/var/lib/cni/second"}.With(exempting).JSON())
@@ -110,7 +110,7 @@ var _ = onEachBackend("N15: two dataDirs", func(backend lab.Backend) {
 	})
 })
 
-var _ = inEachMode("N3: an attachment that comes again under a second network name", func(backend lab.Backend) {
+var _ = inEachMode("an attachment that comes again under a second network name", func(backend lab.Backend) {
 	inner := pods(backend, exempting)
 	outer := lab.NewNetwork("multus", backend.Plugin(`{"snat": [{"to": "192.0.2.9"}]}`))
 
@@ -154,7 +154,7 @@ var _ = inEachMode("N3: an attachment that comes again under a second network na
 	})
 })
 
-var _ = onEachBackend("N5: a flow that began between a flush and its repair", func(backend lab.Backend) {
+var _ = onEachBackend("a flow that began between a flush and its repair", func(backend lab.Backend) {
 	var node *lab.Node
 	var web *lab.Container
 	network := pods(backend, `{}`)
@@ -210,7 +210,7 @@ var _ = onEachBackend("N5: a flow that began between a flush and its repair", fu
 	})
 })
 
-var _ = Describe("N4: another program's nat table that iptables cannot read", needsRealIptables, func() {
+var _ = Describe("another program's nat table that iptables cannot read", needsRealIptables, func() {
 	DescribeTable("is a warning, and fails nothing", func(script string) {
 		node, network := newNode(lab.Nftables), pods(lab.Nftables, exempting)
 		web, gone := must(node.RunContainer("web", network)), must(node.RunContainer("gone", network))

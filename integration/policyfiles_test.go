@@ -117,7 +117,7 @@ spec:
 		expectExempting(must(node.RunContainer("cache", network)))
 	},
 		Entry("emptied", ""),
-		Entry("N10: misspelt beyond recognition", "nonMasqCIDRs: [10.240.0.0/16, 'fd00:240::/32']"),
+		Entry("misspelt beyond recognition", "nonMasqCIDRs: [10.240.0.0/16, 'fd00:240::/32']"),
 		Entry("cut short", "nonMasqueradeCIDRs: [10.240.0.0/16, fd00:2"),
 	)
 

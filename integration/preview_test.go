@@ -135,7 +135,7 @@ var _ = Describe("sync --dry-run", Label(lab.Nftables.Name), func() {
 })
 
 var _ = onEachBackend("install --dry-run", func(backend lab.Backend) {
-	It("D4: names the destinations that the network's own masquerader spares and the policy does not", func() {
+	It("names the destinations that the network's own masquerader spares and the policy does not", func() {
 		const spared, service = "100.96.0.9", "10.96.0.1"
 		stock := networkBeforeInstall(`{}`)
 		site := newInstallSite(backend, "10-pods.conflist", stock.JSON())

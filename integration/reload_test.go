@@ -42,7 +42,7 @@ func joinComparisons(op expr.CmpOp, lastPort uint16) error {
 	return errors.New("no rule has a range of ports")
 }
 
-var _ = Describe("N12: a range of ports, as nft 1.1 reloads it,", Label("nftables"), func() {
+var _ = Describe("a range of ports, as nft 1.1 reloads it,", Label("nftables"), func() {
 	DescribeTable("is compared by its meaning", func(op expr.CmpOp, lastPort int, check OmegaMatcher, source string) {
 		node := newNode(lab.Nftables)
 		network := pods(lab.Nftables, `{"snat": [{"to": "192.0.2.9", "protocol": "tcp", "ports": ["8000-8100"]}]}`)

@@ -10,7 +10,7 @@ import (
 	"ip-masq/integration/lab"
 )
 
-var _ = Describe("C12: after a firewall reload, the wrapper", func() {
+var _ = Describe("after a firewall reload, the wrapper", func() {
 	// asNomad gives the site Nomad's conflist: bridge mode's if the setup is
 	// wrapped, else the one with our entry, whose plugins are wrapped all the same.
 	asNomad := func(s *site, subnets ...string) {

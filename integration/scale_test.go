@@ -63,7 +63,7 @@ var _ = onEachBackend("At scale", func(backend lab.Backend) {
 		Expect(node.Leftovers()).To(BeEmpty())
 	})
 
-	It("S10: 2,000 snat entries work with 64 ranges of toPorts and 100 interfaces, and too many addresses are refused", slow, needsRealIptables, func() {
+	It("2,000 snat entries work with 64 ranges of toPorts and 100 interfaces, and too many addresses are refused", slow, needsRealIptables, func() {
 		node := newNode(backend)
 		network := pods(backend, crowdedSNAT(8))
 		web := startWithout(node, "web", network)
@@ -78,7 +78,7 @@ var _ = onEachBackend("At scale", func(backend lab.Backend) {
 		Expect(node.Leftovers()).To(BeEmpty())
 	})
 
-	It("S10: validate refuses too many addresses, and such an edit leaves the last good policy", func() {
+	It("validate refuses too many addresses, and such an edit leaves the last good policy", func() {
 		node, network := newNode(backend), pods(backend, `{}`)
 		Expect(node.WriteFile(policyFile, exempting)).To(Succeed())
 		web := must(node.RunContainer("web", network))

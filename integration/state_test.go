@@ -16,7 +16,7 @@ var _ = Describe("A node's state:", Label(lab.Nftables.Name), func() {
 	backend := lab.Nftables
 	BeforeEach(func() { node = newNode(backend) })
 
-	It("S2: sync --watch is idle although containers run under two versions of our entry", func() {
+	It("sync --watch is idle although containers run under two versions of our entry", func() {
 		web := must(node.RunContainer("web", pods(backend, exempting)))
 		db := must(node.RunContainer("db", pods(backend, `{}`)))
 		must(node.Start(lab.Command{Args: []string{node.Binary, "sync", "--watch"}}))
@@ -37,7 +37,7 @@ var _ = Describe("A node's state:", Label(lab.Nftables.Name), func() {
 		Expect(db.SeenBy(exemptV4)).To(Equal(lab.NodeV4))
 	})
 
-	It("S7: an ADD that a whole sync overtakes gets the new policy", func() {
+	It("an ADD that a whole sync overtakes gets the new policy", func() {
 		network := pods(backend, `{}`)
 		Expect(node.WriteFile(policyFile, swappedFile)).To(Succeed())
 		must(node.RunContainer("first", network))
@@ -56,7 +56,7 @@ var _ = Describe("A node's state:", Label(lab.Nftables.Name), func() {
 		expectExempting(must(node.RunContainer("next", network)))
 	})
 
-	DescribeTable("S4: the log follows its settings alike from", func(inFile bool) {
+	DescribeTable("the log follows its settings alike from", func(inFile bool) {
 		configure := func(settings string) lab.Network {
 			if !inFile {
 				return pods(backend, settings)
@@ -93,7 +93,7 @@ var _ = Describe("A node's state:", Label(lab.Nftables.Name), func() {
 		}
 	}, Entry("the conflist", false), Entry("a policy file", true))
 
-	It("S3: a network with neither conflist nor container, or that is uninstalled, is forgotten", func() {
+	It("a network with neither conflist nor container, or that is uninstalled, is forgotten", func() {
 		expectKnown := func(count string, names ...string) {
 			GinkgoHelper()
 			var known []string

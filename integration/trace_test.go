@@ -152,19 +152,19 @@ Explain:  agrees: keep, as nonMasqueradeCIDRs has 10.240.0.0/16 (network layer, 
 			Expect(web.SeenBy(elsewhereV4)).To(Equal(seenAs))
 		}
 	},
-		Entry("D3: an SNAT on a mark", `iptables -t mangle -A PREROUTING -j MARK --set-mark 0x40
+		Entry("an SNAT on a mark", `iptables -t mangle -A PREROUTING -j MARK --set-mark 0x40
 			iptables -t nat -A POSTROUTING -d 10.0.0.0/8 -j RETURN
 			iptables -t nat -A POSTROUTING -m mark --mark 0x40 -j SNAT --to-source 192.0.2.77`, "left", "192.0.2.77",
 			tracedRule{Table: "ip nat", Chain: "POSTROUTING", Action: "snat", Text: "-m mark --mark 0x40 -j SNAT --to-source 192.0.2.77"}),
-		Entry("D3: the same in nftables", `nft 'table ip vip { chain in { type filter hook prerouting priority mangle; meta mark set 0x40; }
+		Entry("the same in nftables", `nft 'table ip vip { chain in { type filter hook prerouting priority mangle; meta mark set 0x40; }
 			chain out { type nat hook postrouting priority srcnat; meta mark 0x40 snat to 192.0.2.77; }; }'`, "left", "192.0.2.77",
 			tracedRule{Table: "ip vip", Chain: "out", Action: "snat"}),
-		Entry("D5: a FORWARD policy", "iptables -P FORWARD DROP", "dropped", "", tracedRule{Table: "ip filter", Chain: "FORWARD", Action: "drop"}),
-		Entry("D5: a reject in nftables", `nft 'table inet wall { chain on { type filter hook forward priority 0; tcp dport 80 reject; }; }'`,
+		Entry("a FORWARD policy", "iptables -P FORWARD DROP", "dropped", "", tracedRule{Table: "ip filter", Chain: "FORWARD", Action: "drop"}),
+		Entry("a reject in nftables", `nft 'table inet wall { chain on { type filter hook forward priority 0; tcp dport 80 reject; }; }'`,
 			"dropped", "", tracedRule{Table: "inet wall", Chain: "on", Action: "reject"}),
-		Entry("D5: NOTRACK", "iptables -t raw -A PREROUTING -s 10.244.0.0/16 -j CT --notrack", "left", podV4,
+		Entry("NOTRACK", "iptables -t raw -A PREROUTING -s 10.244.0.0/16 -j CT --notrack", "left", podV4,
 			tracedRule{Table: "ip raw", Chain: "PREROUTING", Action: "notrack", Text: "-s 10.244.0.0/16 -j CT --notrack"}),
-		Entry("D5: notrack in nftables", `nft 'table inet fast { chain in { type filter hook prerouting priority raw; notrack; }; }'`,
+		Entry("notrack in nftables", `nft 'table inet fast { chain in { type filter hook prerouting priority raw; notrack; }; }'`,
 			"left", podV4, tracedRule{Table: "inet fast", Chain: "in", Action: "notrack"}),
 	)
 
@@ -211,7 +211,7 @@ Explain:  agrees: keep, as nonMasqueradeCIDRs has 10.240.0.0/16 (network layer, 
 		Expect(heard()).To(BeEmpty())
 	})
 
-	DescribeTable("D7: explain names the source that a listener sees, or none", func(script, to string, named bool) {
+	DescribeTable("explain names the source that a listener sees, or none", func(script, to string, named bool) {
 		Expect(node.Sh(script)).To(Succeed())
 		seen := must(web.SeenBy(to))
 		to = net.JoinHostPort(to, fmt.Sprint(lab.Port))

@@ -34,7 +34,7 @@ var _ = Describe("diagnosis on a kernel that loads its modules", Label("guest"),
 		expectTrace(&guest.Machine, "web", "10.88.0.3", "10.88.0.2")
 	})
 
-	It("D8: loads br_netfilter for a Service on the same bridge", func() {
+	It("loads br_netfilter for a Service on the same bridge", func() {
 		askService := func() (string, error) {
 			return guest.Try(append(slices.Clone(web.enter), "busybox", "nc", "-w", "2", "10.96.0.10", "80")...)
 		}
@@ -51,7 +51,7 @@ var _ = Describe("diagnosis on a kernel that loads its modules", Label("guest"),
 		web.expectExempting("10.88.0.2")
 	})
 
-	It("D7: names no source in a VRF, where trace names the one that is seen", func() {
+	It("names no source in a VRF, where trace names the one that is seen", func() {
 		guest.Sh(`ip=/usr/sbin/ip
 			$ip link add blue up type vrf table 5
 			$ip link set cni0 master blue

@@ -134,7 +134,7 @@ var _ = Describe("a kernel without xt_comment", Label("guest"), func() {
 
 		itRunsNomadsConflist("iptables-legacy")
 
-		DescribeTable("C1: gives IDs that return in another order, after a reboot with saved rules, their own ports",
+		DescribeTable("gives IDs that return in another order, after a reboot with saved rules, their own ports",
 			func(launcher string) {
 				machine := guest.Under(launcher)
 				machine.Run("ip-masq", "install", "--nomad")

@@ -13,7 +13,7 @@ import (
 	"ip-masq/integration/e2e/harness"
 )
 
-var _ = Describe("N11: a kernel without a module that only some policies need", Label("guest"), Ordered, func() {
+var _ = Describe("a kernel without a module that only some policies need", Label("guest"), Ordered, func() {
 	const (
 		twoRanges = `"toPorts": "2000-2999,5000-5999"`
 		snat      = `"snat": [{"to": "192.0.2.9", "destinations": ["198.18.0.0/24"]}]`

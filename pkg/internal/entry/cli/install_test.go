@@ -43,7 +43,7 @@ func TestTheWrapperNeverTakesARealPluginsPlace(t *testing.T) {
 	g.Expect(os.ReadDir(dir)).To(HaveLen(1))
 }
 
-// S5: they once had a reader each.
+// They must read a conflist alike.
 func TestInstallAndValidateAgree(t *testing.T) {
 	const ptp, ours = `{"type": "ptp"}`, `{"type": "ip-masq", "configPaths": [], "dataDir": "DIR"}`
 	for _, c := range []struct{ versions, plugins, dropIn, fault string }{
