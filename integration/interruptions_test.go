@@ -64,7 +64,7 @@ var _ = onEachBackend("Between two steps", func(backend lab.Backend) {
 		}
 	})
 
-	It("a running container that is connected again keeps its connections, and no flow stays untranslated", func() {
+	It("a running container that is connected again keeps its connections, and no flow stays untranslated", needsRandomFully, func() {
 		Expect(node.WriteFile(policyFile, "snat: [{to: 192.0.2.9, protocol: tcp}]\nrandomFully: true")).To(Succeed())
 		must(node.RunContainer("bystander", network))
 		web := must(node.RunContainer("web", network))
