@@ -241,7 +241,7 @@ var _ = onEachBackend("Beside another masquerader", func(backend lab.Backend) {
 			Expect(node.Outside.NFT("table inet count { chain c { type filter hook prerouting priority -400; tcp dport 443 counter; }; }")).To(Succeed())
 			asBefore(must(node.RunContainer("web", pods(backend, auto))))
 			Expect(node.Tool("sync").Err()).To(Succeed())
-			Expect(node.Run("conntrack", "-L")).NotTo(ContainSubstring("dport=443"))
+			Expect(node.Run("conntrack", "-L")).NotTo(ContainSubstring("192.31.196.1"))
 			Expect(node.Run("nft", "list", "tables")).NotTo(ContainSubstring("trace"))
 			Expect(listRules(node.Outside)).To(ContainSubstring("packets 0 "))
 		})
