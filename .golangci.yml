@@ -58,7 +58,7 @@ linters:
       # A report cut short by a closed pipe is no fault of ours.
       exclude-functions: [fmt.Fprint, fmt.Fprintf, fmt.Fprintln]
     staticcheck:
-      dot-import-whitelist: [github.com/onsi/ginkgo/v2, github.com/onsi/gomega]
+      dot-import-whitelist: [ip-masq/integration/fixture, github.com/onsi/ginkgo/v2, github.com/onsi/gomega]
     nolintlint:
       require-explanation: true
       require-specific: true

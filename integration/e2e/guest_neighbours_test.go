@@ -77,7 +77,7 @@ var _ = Describe("Debian's kernel", Label("guest"), Ordered, ContinueOnFailure, 
 			xfrm_user esp4 esp6 gcm ghash-generic ctr seqiv drbg sha512_generic hmac`))
 		outside = harness.NewOutside()
 		guest = outside.NewGuest("guest", harness.GuestSpec{
-			Modules: modules, Iptables: "nft", Programs: []string{"ipvsadm"}, Files: []string{"go.mod", "bin/integration.test"},
+			Modules: modules, Iptables: "nft", Programs: []string{"ipvsadm"}, Files: []string{"go.mod", "bin/specs/policy.test"},
 		})
 		guest.Sh(`cd /checkout/bin; ln -s /opt/cni/bin/ip-masq .; ln -s /opt/cni/bin plugins`)
 		guest.Sh(`modprobe -a esp4 esp6 gcm ghash-generic ctr seqiv drbg sha512_generic hmac ip_vs ip_vs_rr`)
@@ -155,7 +155,7 @@ var _ = Describe("Debian's kernel", Label("guest"), Ordered, ContinueOnFailure, 
 		})
 
 		It("sends packets as policy.Decide says, for random policies under an IPsec policy", func() {
-			Expect(guest.Sh(`cd /checkout/bin; CI=true ./integration.test -ginkgo.no-color -ginkgo.silence-skips -ginkgo.fail-on-empty \
+			Expect(guest.Sh(`cd /checkout/bin; CI=true specs/policy.test -ginkgo.no-color -ginkgo.silence-skips -ginkgo.fail-on-empty \
 				-ginkgo.label-filter="esp && $1" -rapid.checks=3`, backend)).To(ContainSubstring("SUCCESS"))
 		})
 

@@ -3,9 +3,12 @@
 package e2e_test
 
 import (
+	"bytes"
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -33,8 +36,10 @@ var _ = Describe("old iptables", Label("old-iptables"), Serial, func() {
 			if release != "1.6.2" {
 				filter += " && !random-fully"
 			}
-			suite := exec.CommandContext(ctx, harness.ProjectPath(".cache/bin/ginkgo"), "--procs=6", "--no-color",
-				"--fail-on-empty", "--label-filter="+filter, harness.ProjectPath("bin/integration.test"))
+			suites, err := filepath.Glob(harness.ProjectPath("bin/specs") + "/*.test")
+			Expect(err).NotTo(HaveOccurred())
+			args := append([]string{"--procs=6", "--no-color", "--label-filter=" + filter}, suites...)
+			suite := exec.CommandContext(ctx, harness.ProjectPath(".cache/bin/ginkgo"), args...)
 			suite.Env = append(os.Environ(), lab.ShimVariable+"="+string(shim))
 			// An interrupt lets Ginkgo clean up.
 			suite.Cancel = func() error { return suite.Process.Signal(os.Interrupt) }
@@ -64,7 +69,7 @@ var _ = Describe("old iptables", Label("old-iptables"), Serial, func() {
 			}
 			Expect(restores).NotTo(BeZero())
 			Expect(rivalWrites).NotTo(BeZero())
-			summary := out[strings.LastIndex(string(out), "Ran "):]
+			summary := bytes.Join(regexp.MustCompile(`Ran \d+ of .*\n`).FindAll(out, -1), nil)
 			AddReportEntry(string(release), fmt.Sprintf("%d restores, %d writes by the rival\n%s", restores, rivalWrites, summary))
 		})
 	}

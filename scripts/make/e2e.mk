@@ -15,14 +15,11 @@ e2e: build plugins released $(RELEASED_KUBERNETES) e2e-packages .cache/conda/bin
 	$(MAKE) e2e-run
 
 # The specs alone, with what is already built and installed.
-e2e-run:
+e2e-run: suites
 	$(GO_BUILD) -o bin/old-iptables ./integration/e2e/oldiptables/shim
 	$(GO_BUILD) -o bin/old-kernel ./integration/lab/oldkernel/launcher
-	$(GO_BUILD) -o bin/feed ./pkg/internal/testtools/feed
 	$(GO_BUILD) -o bin/metaplugin ./integration/e2e/metaplugin
-	CGO_ENABLED=0 go test -trimpath -c -o bin/integration.test ./integration
 	CGO_ENABLED=0 go test -trimpath -tags e2e -c -o bin/e2e.test ./integration/e2e
-	CGO_ENABLED=0 go build -trimpath -o .cache/bin/ginkgo github.com/onsi/ginkgo/v2/ginkgo
 	$(E2E_SUDO) env PATH="$$PATH:/usr/sbin:/sbin" .cache/bin/ginkgo --procs=$(E2E_PROCS) --timeout=45m -v --silence-skips \
 		--fail-on-empty --label-filter='$(E2E_LABELS)' $(E2E_FLAGS) bin/e2e.test
 

@@ -2,13 +2,15 @@
 TEST_FLAGS ?=
 # Specs spend much of their time waiting for the kernel, so more run than there are cores.
 TEST_PROCS ?= $(shell echo $$((3 * $$(nproc) > 16 ? 16 : 3 * $$(nproc))))
+# The folders of integration/specs to run, such as "gateways repair".
+SUITES ?= $(notdir $(wildcard integration/specs/*))
 SOAK_FLAGS ?=
 
 # Everything is built first and as the user, so sudo needs no Go on its PATH.
 TEST_GO = CGO_ENABLED=0 go
 TEST_SUDO = $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI,IP_MASQ_LAB_SHIM)
 
-.PHONY: demo test test-unit test-integration test-packages released soak soak-short
+.PHONY: demo test test-unit test-integration test-packages suites released soak soak-short
 
 demo: build plugins
 	$(TEST_GO) build -trimpath -o bin/demo ./integration/demo
@@ -24,14 +26,16 @@ demo: build plugins
 test: test-unit test-integration
 
 test-unit: test-packages
-	$(TEST_GO) test -trimpath $$(go list ./... | grep -vx ip-masq/integration)
+	$(TEST_GO) test -trimpath $$(go list ./... | grep -v ^ip-masq/integration/specs/)
 
-test-integration: build plugins released test-packages
+test-integration: build plugins released test-packages suites
+	$(TEST_SUDO) .cache/bin/ginkgo --procs=$(TEST_PROCS) --randomize-all --silence-skips --timeout=30m \
+		$(if $(TEST_FLAGS),,--fail-on-empty) $(TEST_FLAGS) $(SUITES:%=bin/specs/%.test)
+
+suites:
 	$(TEST_GO) build -trimpath -o .cache/bin/ginkgo github.com/onsi/ginkgo/v2/ginkgo
 	$(TEST_GO) build -trimpath -o bin/ ./pkg/internal/testtools/feed
-	$(TEST_GO) test -trimpath -c -o integration/integration.test ./integration
-	$(TEST_SUDO) .cache/bin/ginkgo --procs=$(TEST_PROCS) --randomize-all --fail-on-empty --silence-skips --timeout=30m \
-		$(TEST_FLAGS) integration/integration.test
+	$(TEST_GO) test -trimpath -c -o bin/specs/ $(SUITES:%=./integration/specs/%)
 
 # The binaries that the upgrade specs start from.
 released:

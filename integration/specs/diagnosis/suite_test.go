@@ -1,0 +1,9 @@
+package diagnosis_test
+
+import (
+	"testing"
+
+	"ip-masq/integration/fixture"
+)
+
+func TestSpecs(t *testing.T) { fixture.RunSuite(t, "diagnosis") }

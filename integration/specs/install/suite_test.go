@@ -1,0 +1,9 @@
+package install_test
+
+import (
+	"testing"
+
+	"ip-masq/integration/fixture"
+)
+
+func TestSpecs(t *testing.T) { fixture.RunSuite(t, "install") }

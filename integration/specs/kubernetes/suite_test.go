@@ -1,0 +1,9 @@
+package kubernetes_test
+
+import (
+	"testing"
+
+	"ip-masq/integration/fixture"
+)
+
+func TestSpecs(t *testing.T) { fixture.RunSuite(t, "kubernetes") }
