@@ -8,7 +8,6 @@ import (
 	"fmt"
 
 	"ip-masq/pkg/internal/input/config"
-	"ip-masq/pkg/policy"
 )
 
 // A file is a line that names its format, a body, and a checksum. Files are not
@@ -65,46 +64,4 @@ func decode(data []byte) (*Revision, error) {
 		return nil, fmt.Errorf("it has format version %.10q and this ip-masq reads up to %q; use the version of ip-masq that wrote it", version, formatVersion)
 	}
 	return nil, ErrTorn
-}
-
-// cacheHeader holds the encoding of a blank source, and so changes by itself
-// when the codec gains a field.
-func cacheHeader() []byte {
-	c := codec{data: fmt.Appendf(nil, "ip-masq cache %d\n", config.ParserRevision)}
-	blank := codec{}
-	source(&blank, &config.Source{
-		Files: make([]config.FileSummary, 1), SNAT: make([]policy.SNAT, 1),
-		Workloads: []config.Workload{{Match: make([]config.Condition, 1), Selectors: make([]config.Selector, 1)}},
-	})
-	c.bytes(blank.data)
-	return c.data
-}
-
-func (r *Revision) walk(c *codec) {
-	number(c, &r.storedSize)
-	set(c, &r.Entry, c.bytes(r.Entry))
-	flag(c, &r.Wrapped)
-	set(c, &r.filesDigest, c.bytes(r.filesDigest))
-	source(c, &r.entry)
-	source(c, &r.files)
-}
-
-func (r *Revision) encodeCache() []byte {
-	c := codec{data: cacheHeader()}
-	r.walk(&c)
-	return seal(c.data)
-}
-
-// decodeCache returns nil for a cache that is torn or another release's.
-func decodeCache(data []byte) *Revision {
-	body, ok := unseal(data, cacheHeader())
-	if !ok {
-		return nil
-	}
-	r := &Revision{}
-	c := codec{data: body, reading: true}
-	if r.walk(&c); c.short || len(c.data) > 0 {
-		return nil
-	}
-	return r
 }

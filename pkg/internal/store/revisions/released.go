@@ -25,6 +25,19 @@ func decodeReleased(body []byte) (*Revision, error) {
 	return r, nil
 }
 
+func option[T any](c *codec, o *config.Option[T], value func(*codec, *T)) {
+	if flag(c, &o.Set); o.Set {
+		value(c, &o.Value)
+	}
+}
+
+func ports(c *codec, ranges *[]policy.PortRange) {
+	list(c, ranges, func(c *codec, r *policy.PortRange) {
+		number(c, &r.First)
+		number(c, &r.Last)
+	})
+}
+
 func releasedSNAT(c *codec, s *policy.SNAT) {
 	address(c, &s.To)
 	list(c, &s.Destinations, prefix)

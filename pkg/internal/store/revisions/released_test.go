@@ -59,7 +59,7 @@ func TestAReleasedLastGoodPolicyServesANewEntry(t *testing.T) {
 }
 
 // A new key changes the cache's layout, and nothing else that is stored.
-func TestS1ACacheOfAnotherLayoutLosesNothing(t *testing.T) {
+func TestACacheOfAnotherLayoutLosesNothing(t *testing.T) {
 	s := newSite(t)
 	s.put("a", "nonMasqueradeCIDRs: [10.1.0.0/16]")
 	running := s.add("pods", "")

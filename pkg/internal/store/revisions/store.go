@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"ip-masq/pkg/internal/base/atomicfile"
 	"ip-masq/pkg/internal/store/records"
 )
 
@@ -20,8 +21,6 @@ const (
 	// A network's file holds the ID of its last good revision, a space, and
 	// its name.
 	networkSuffix = ".network"
-	// One name serves, since writers hold the node's lock.
-	temporaryName = ".new"
 )
 
 // NodeNetwork stands for the network of a gateway that has no conflist. CNI allows no such name.
@@ -140,16 +139,7 @@ func (s *Store) Put(r *Revision) error {
 }
 
 func (s *Store) write(path string, data []byte) error {
-	temporary := filepath.Join(filepath.Dir(path), temporaryName)
-	err := os.MkdirAll(filepath.Dir(path), 0o700)
-	if err == nil {
-		err = os.WriteFile(temporary, data, 0o600)
-	}
-	if err == nil {
-		err = os.Rename(temporary, path)
-	}
-	if err != nil {
-		_ = os.Remove(temporary) // on a full disk, give the space back
+	if err := atomicfile.Write(path, data); err != nil {
 		return fmt.Errorf("storing the policy: %w", err)
 	}
 	return nil
@@ -213,7 +203,7 @@ func (s *Store) Prune(all []*records.Record) error {
 			}
 		}
 	}
-	return s.pruneRanges(all)
+	return errors.Join(atomicfile.Tidy(s.Dir), s.pruneRanges(all))
 }
 
 // mark says which revision is a network's last good one.

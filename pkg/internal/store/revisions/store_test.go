@@ -6,12 +6,11 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"reflect"
 	"testing"
 
 	. "github.com/onsi/gomega"
 
-	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/base/atomicfile"
 	"ip-masq/pkg/internal/store/records"
 )
 
@@ -154,7 +153,10 @@ func TestPrune(t *testing.T) {
 	s.Expect(s.Prune(nil)).To(Succeed())
 	unused, used := s.add("b", `,"yieldMark":1`), s.add("b", `,"yieldMark":2`)
 	latest, other := s.add("b", ""), s.add("a", `,"yieldMark":3`)
+	leftover := s.revisionPath(used.ID) + atomicfile.TempSuffix
+	s.Expect(os.WriteFile(leftover, nil, 0o600)).To(Succeed())
 	s.Expect(s.Prune([]*records.Record{{Revision: used.ID}})).To(Succeed())
+	s.Expect(leftover).NotTo(BeAnExistingFile())
 	s.Expect(s.anew().Get(unused.ID)).Error().To(MatchError(fs.ErrNotExist))
 	for _, r := range []*Revision{used, latest, other} {
 		s.Expect(s.anew().Get(r.ID)).To(HaveField("Entry", r.Entry))
@@ -163,35 +165,4 @@ func TestPrune(t *testing.T) {
 
 	s.Expect(s.MarkGood("b", unused)).To(Succeed())
 	s.Expect(s.anew().LastGood("b")).To(HaveField("ID", unused.ID), "pruned between Current and MarkGood")
-}
-
-// A field added to config.Source fails here until the codec stores it.
-func TestTheCodecStoresEveryField(t *testing.T) {
-	g := NewWithT(t)
-	entry, err := config.ParseEntry([]byte(`{"nonMasqueradeCIDRs": "10.0.0.1/8, fd00::/8, kubernetes-pods", "masqueradeCIDRs": "10.1.0.0/16",
-		"masquerade": "auto", "guardAddresses": true, "masqLinkLocal": true, "masqLinkLocalIPv6": false, "enableIPv6": true, "randomFully": false,
-		"toPorts": "1-9,65535", "masqueradeInterfaces": "a,b*", "dropInvalid": true, "backend": "nftables", "comments": "on",
-		"snat": {"to": "192.0.2.9", "destinations": "10.0.0.0/8", "protocol": "sctp", "ports": "9"},
-		"workloads": {"match": {"A": ["b", "c"]}, "allowRequests": {"snatTo": "10.0.0.4", "gateways": "g"},
-			"podSelector": {"matchLabels": {"a": "b"}, "matchExpressions": {"key": "c", "operator": "Exists"}}, "nodeSelector": {},
-			"masqueradeCIDRs": "::/0", "snat": [{"to": "fd00::9", "interface": "a"}, {"gateway": "g"}], "randomFully": true},
-		"allowRequests": {"nonMasqueradeCIDRs": "10.0.0.1", "masqueradeCIDRs": "10.0.0.2", "snatTo": "10.0.0.3", "gateways": "g"},
-		"gateways": {"name": "g", "from": "10.1.0.0/16", "nodes": {"address": "10.2.1.2", "to": "192.0.2.1"}, "check": "192.0.2.7:443"},
-		"gatewayPort": 9, "gatewayMark": "0xf0000000",
-		"yieldMark": "0xffffffff", "sweep": false, "resyncInterval": "9h", "dataDir": "/d", "logFile": "/l", "logLevel": "debug",
-		"configPaths": "/c", "flowLog": "/f", "flowLogMiB": 9}`))
-	g.Expect(err).NotTo(HaveOccurred())
-	entry.Written = []config.Written{{Key: "sweep"}}
-	entry.Files = []config.FileSummary{{Name: "a", Empty: true}}
-	for field, value := range reflect.ValueOf(*entry).Fields() {
-		g.Expect(value.IsZero()).To(BeFalse(), "this test must set "+field.Name)
-	}
-	files, err := config.ParseFiles([]config.File{{Name: "a", Data: []byte("\nmasqueradeCIDRs: 10.2.0.0/16")}})
-	g.Expect(err).NotTo(HaveOccurred())
-
-	got := decodeCache((&Revision{Wrapped: true, entry: *entry, files: *files}).encodeCache())
-	g.Expect(got).NotTo(BeNil())
-	g.Expect(got.entry).To(Equal(*entry))
-	g.Expect(got.files).To(Equal(*files))
-	g.Expect(got.Wrapped).To(BeTrue())
 }
