@@ -3,6 +3,7 @@ package inventory
 import (
 	"slices"
 
+	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
@@ -40,8 +41,8 @@ func NewHost(dataDir string, logs logging.Logs) Host {
 // conflist, or that make this node a gateway. paths may be nil.
 func (h Host) networks(all []*records.Record, paths *egress.Layout) ([]string, error) {
 	marked, err := h.Revisions.Networks()
-	// Nomad's conflist is in no file.
-	inUse := map[string]bool{revisions.NodeNetwork: true}
+	// Nomad's conflist is in no file. An engine has none, and its default network stands for it until uninstall.
+	inUse := map[string]bool{revisions.NodeNetwork: true, names.Docker.DefaultNetwork(): true, names.Podman.DefaultNetwork(): true}
 	if rev, err := h.Revisions.LastGood("nomad"); err == nil {
 		inUse["nomad"] = rev.Wrapped
 	}

@@ -1,9 +1,11 @@
 package pods
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
+	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/store/records"
@@ -15,7 +17,11 @@ import (
 func Moved(store *revisions.Store, r *records.Record, rev *revisions.Revision) (moved *records.Record, err error) {
 	next := *r
 	rev.Assign(&next)
-	if next.Container, err = Describe(store, rev.Settings, r.Container); err != nil {
+	// An earlier release's record lacks NETWORK_NAME.
+	_, network := names.SplitNetwork(r.Network)
+	next.Container.Given.Network = cmp.Or(r.Container.Given.Network, network)
+	next.Container, err = Describe(store, rev.Settings, next.Container)
+	if err != nil {
 		return r, fmt.Errorf("a running pod stays on its policy: %w", err)
 	}
 	// One that started without the ranges loses nothing by going on so.

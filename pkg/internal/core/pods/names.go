@@ -31,6 +31,7 @@ func Named(r *records.Record) *records.Record {
 		named.Container = NamesOnly(note.Args())
 	}
 	named.Container.Served, named.Container.RangesID = r.Container.Served, r.Container.RangesID
+	named.Container.Given = r.Container.Given
 	return &named
 }
 

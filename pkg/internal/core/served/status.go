@@ -18,6 +18,8 @@ type Status struct {
 // Judge returns the status of a network. Unless masquerade is auto, that is the zero value.
 func Judge(known facts.Network, settings *config.Settings) Status {
 	switch {
+	case settings.AlwaysServed:
+		return Status{true, "its engine decides whether to masquerade it"}
 	case !settings.Auto():
 		return Status{}
 	case known.Answer == facts.Masqueraded:

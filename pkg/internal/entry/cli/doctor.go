@@ -40,6 +40,8 @@ The exit status is 1 if there is a fault; warnings leave it 0.`,
 		if findings == nil {
 			return err
 		}
+		ofEngines, unread := examineEngines(dataDir(cmd), stderrLogger(cmd, slog.LevelError))
+		findings, err = append(findings, ofEngines...), errors.Join(err, unread)
 		if *asJSON {
 			err = errors.Join(err, printJSON(cmd.OutOrStdout(), doctorReport{findings}))
 		} else {

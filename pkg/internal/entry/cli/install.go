@@ -41,7 +41,15 @@ conflist cannot be edited.`,
 	for _, other := range []string{"all", "conflist", "nomad"} {
 		cmd.MarkFlagsMutuallyExclusive("upgrade", other)
 	}
+	addEngineFlags(cmd, "all", "conflist", "nomad", "bin-dir", "upgrade")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		e, err := chosenEngine(cmd)
+		if err != nil {
+			return err
+		}
+		if e != nil {
+			return flags.run(cmd, true, func(in install.Installer) error { return in.InstallEngine(e) })
+		}
 		if *upgrade {
 			return flags.run(cmd, false, install.Installer.Upgrade)
 		}
@@ -72,6 +80,9 @@ func addPlaceFlags(cmd *cobra.Command) {
 // newInstaller returns an Installer whose Binary the caller must close.
 func newInstaller(cmd *cobra.Command) (in install.Installer, err error) {
 	in = install.ForThisNode(stderrLogger(cmd, slog.LevelWarn))
+	for _, e := range knownEngines {
+		in.Engines = append(in.Engines, e)
+	}
 	in.All, _ = cmd.Flags().GetBool("all")
 	for _, given := range cmd.Flag("conflist").Value.(pflag.SliceValue).GetSlice() {
 		path, err := absolutePath("conflist", given)

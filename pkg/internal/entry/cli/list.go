@@ -68,7 +68,7 @@ asked for something. A dead container stays listed until it is swept.`,
 		}
 		chosen := node.Records
 		if cmd.Flags().Changed("network") {
-			chosen = slices.DeleteFunc(slices.Clone(chosen), func(r *records.Record) bool { return r.Network != *network })
+			chosen = slices.DeleteFunc(slices.Clone(chosen), func(r *records.Record) bool { return !names.NetworkFits(*network, r.Network) })
 		}
 		if len(args) > 0 {
 			chosen, _ = inventory.Closest(chosen, args[0])

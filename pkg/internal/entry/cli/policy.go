@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/core/served"
@@ -76,7 +77,7 @@ func policiesOf(node *inventory.Snapshot, wanted []string) ([]networkPolicy, err
 	policies, known := []networkPolicy{}, []string{}
 	for _, n := range networks {
 		known = append(known, n.Name)
-		if len(wanted) == 0 || n.Name == wanted[0] {
+		if len(wanted) == 0 || names.NetworkFits(wanted[0], n.Name) {
 			policies = append(policies, policyOf(node, n))
 		}
 	}

@@ -31,7 +31,15 @@ rules that bridge's ipMasq would have made.`,
 	}
 	flags := addInstallFlags(cmd)
 	cmd.Flags().BoolVar(&flags.force, "force", false, "go on although running containers would lose their way out")
+	addEngineFlags(cmd, "all", "conflist", "nomad", "bin-dir")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		e, err := chosenEngine(cmd)
+		if err != nil {
+			return err
+		}
+		if e != nil {
+			return flags.run(cmd, true, func(in install.Installer) error { return in.UninstallEngine(e) })
+		}
 		if flags.nomad {
 			return flags.run(cmd, true, install.Installer.UninstallNomad)
 		}

@@ -64,7 +64,7 @@ func TestSchemaAndReferenceHaveTheCodesKeys(t *testing.T) {
 		section, _, _ = strings.Cut(section, "\n#")
 		g.Expect(captures("(?m)^\\| `(\\w+)` \\|", section)).To(Equal(c.keys))
 	}
-	for _, key := range slices.Concat(annotationKeys[:], argKeys[:]) {
+	for _, key := range slices.Concat(annotationKeys[:], argKeys[:], labelKeys[:]) {
 		g.Expect(reference).To(ContainSubstring("`" + key + "`"))
 	}
 }

@@ -14,12 +14,14 @@ import (
 
 // ParserRevision is part of each stored revision's name. Raise it whenever the
 // same input comes to be read differently, so that stored results are not reused.
-const ParserRevision = 6
+const ParserRevision = 7
 
 const (
 	keyKeep        = "nonMasqueradeCIDRs"
 	keyMasquerade  = "masqueradeCIDRs"
 	keySNATTo      = "snatTo"
+	keyInterface   = "interface"
+	keyInterfaces  = "interfaces"
 	keyConfigPaths = "configPaths"
 
 	// wholeDocument stands for the top level where a message needs a key.
@@ -34,8 +36,8 @@ var (
 		"allowRequests", keyGateways, "gatewayPort", "gatewayMark", keyConfigPaths, "backend", "comments", "yieldMark", "sweep",
 		"resyncInterval", "cidrLimit", "dataDir", "logFile", "logLevel", "flowLog", "flowLogMiB",
 	}
-	snatKeys      = []string{"to", keyGateway, "interface", "destinations", "protocol", "ports"}
-	allowanceKeys = []string{keyKeep, keyMasquerade, keySNATTo, keyGateways}
+	snatKeys      = []string{"to", keyGateway, keyInterface, "destinations", "protocol", "ports"}
+	allowanceKeys = []string{keyKeep, keyMasquerade, keySNATTo, keyGateways, keyInterfaces}
 	workloadKeys  = []string{"match", Pod.Key(), Namespace.Key(), Node.Key(), keyKeep, keyMasquerade, "snat", "randomFully", "allowRequests"}
 )
 
@@ -236,8 +238,18 @@ func (r *reader) readAllowance(f field, allowed *Allowance) error {
 			return r.readPrefixes(f, &allowed.Masquerade)
 		case keyGateways:
 			return r.readAllowedGateways(f, &allowed.Gateways)
+		case keyInterfaces:
+			return r.readAllowedInterfaces(f, &allowed.Interfaces)
 		}
 		return r.readPrefixes(f, &allowed.SNATTo)
+	})
+}
+
+func (r *reader) readAllowedInterfaces(f field, allowed *[]AllowedInterface) error {
+	return r.eachWord(f, func(item field, word string) error {
+		name, err := parseUplink(word)
+		*allowed = append(*allowed, AllowedInterface{name, r.At(item.node)})
+		return err
 	})
 }
 
@@ -264,7 +276,7 @@ func (r *reader) readSNATEntry(item field) (policy.SNAT, error) {
 			return readValue(r, f, &to, parseSourceAddress)
 		case keyGateway:
 			return readValue(r, f, &gateway, parseGatewayName)
-		case "interface":
+		case keyInterface:
 			return readValue(r, f, &uplink, parseUplink)
 		case "protocol":
 			return readValue(r, f, &protocol, ParseProtocol)
@@ -285,10 +297,10 @@ func (r *reader) readSNATEntry(item field) (policy.SNAT, error) {
 	case gateway.Set && (to.Set || uplink.Set):
 		return entry, invalid(at, item.key+` has "gateway" beside "to" or "interface"`, "keep one: a gateway's addresses are in its nodes' own to")
 	case !to.Set && !gateway.Set:
-		return entry, invalid(at, item.key+` has no "to"`, "give the source address, as in to: 192.0.2.9, or name a gateway")
+		return entry, invalid(at, item.key+` has no "to"`, "give the source address, as in to: 192.0.2.9, or name a gateway or an interface")
 	case len(entry.Ports) > 0 && !protocol.Set:
 		return entry, invalid(at, item.key+" has ports but no protocol", "add protocol: tcp, udp or sctp")
-	case gateway.Set:
+	case !to.Set:
 		return entry, nil
 	}
 	return entry, r.keepOwnFamily(item, &entry)

@@ -43,7 +43,7 @@ func Values(entry, files *Source, wrapped bool) []Value {
 	}
 	p, show := s.Base, strconv.FormatBool
 	l.lists("", p.Network)
-	l.single("masquerade", showMasquerade(p), entry.Masquerade.Set, files.Masquerade.Set)
+	l.single("masquerade", showMasquerade(p), entry.Masquerade.Set && !entry.Engine, files.Masquerade.Set)
 	l.single("masqLinkLocal", show(p.MasqLinkLocal), entry.MasqLinkLocal.Set, files.MasqLinkLocal.Set && !entry.MasqLinkLocal.Value)
 	l.single("masqLinkLocalIPv6", show(p.MasqLinkLocalIPv6), entry.MasqLinkLocalIPv6.Set, files.MasqLinkLocalIPv6.Set && !entry.MasqLinkLocalIPv6.Value)
 	l.single("enableIPv6", show(p.EnableIPv6), entry.EnableIPv6.Set, files.EnableIPv6.Set)
@@ -135,10 +135,12 @@ func (l *valueList) snat(parent string, entries []policy.SNAT) {
 	protocols := map[policy.Protocol]string{policy.TCP: "tcp", policy.UDP: "udp", policy.SCTP: "sctp"}
 	for _, e := range entries {
 		text := "{to: " + e.To.String()
-		if e.Gateway != "" {
+		switch {
+		case e.Gateway != "":
 			text = "{gateway: " + e.Gateway
-		}
-		if e.Interface != "" {
+		case !e.To.IsValid():
+			text = "{interface: " + e.Interface
+		case e.Interface != "":
 			text += ", interface: " + e.Interface
 		}
 		if len(e.Destinations) > 0 {
@@ -166,6 +168,9 @@ func (l *valueList) allowance(parent, writtenUnder string, inEntry, inFiles Allo
 	list(keySNATTo, inEntry.SNATTo, inFiles.SNATTo)
 	for _, allowed := range join(inEntry.Gateways, inFiles.Gateways) {
 		l.add(parent+"allowRequests."+keyGateways, allowed.Name, allowed.Origin)
+	}
+	for _, allowed := range join(inEntry.Interfaces, inFiles.Interfaces) {
+		l.add(parent+"allowRequests."+keyInterfaces, allowed.Name, allowed.Origin)
 	}
 }
 

@@ -10,10 +10,11 @@ import (
 	"ip-masq/pkg/internal/input/selector"
 )
 
-// runtimeKeys are those that runtimes put in CNI_ARGS.
+// runtimeKeys are those that runtimes put in CNI_ARGS, and those that we set.
 var runtimeKeys = []string{
 	argPodNamespace, argPodName, argPodUID, "K8S_POD_INFRA_CONTAINER_ID",
 	argNomadNamespace, "NOMAD_JOB_ID", "NOMAD_GROUP_NAME", "NOMAD_ALLOC_ID", "NOMAD_REGION",
+	keyNetworkName, keyContainerName, keyComposeProject, keyComposeService,
 }
 
 func (r *reader) readMatch(match field) ([]Condition, error) {
@@ -26,7 +27,7 @@ func (r *reader) readMatch(match field) ([]Condition, error) {
 	for _, m := range members {
 		// Only the policy's spelling is forgiven. In CNI_ARGS case must count,
 		// or a job could pass off its own nomad_job_id as Nomad's.
-		if hasPrefixFold(m.key, "K8S_") || hasPrefixFold(m.key, "NOMAD_") {
+		if hasPrefixFold(m.key, "K8S_") || hasPrefixFold(m.key, "NOMAD_") || new(Given).field(strings.ToUpper(m.key)) != nil {
 			m.key = strings.ToUpper(m.key)
 		}
 		condition := Condition{Key: m.key}

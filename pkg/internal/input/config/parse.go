@@ -23,6 +23,7 @@ func parseEntryAt(position document.Position, entry []byte) (*Source, error) {
 			return nil, err
 		}
 	}
+	r.source.Engine = string(entry) == engineEntry
 	return r.finish()
 }
 

@@ -26,12 +26,17 @@ const (
 type Container struct {
 	// Args holds CNI_ARGS, less the requests.
 	Args    map[string]string `json:"args,omitempty"`
+	Given   Given             `json:"given,omitzero"`
 	Request Request           `json:"request,omitzero"`
 	// Static is set if an annotation says that the pod is a static one.
 	Static bool `json:"static,omitempty"`
 
 	// Served is set if, under masquerade: auto, another program masquerades the container's network.
 	Served bool `json:"served,omitempty"`
+
+	// RepliesDropped is set if the node drops replies to the container's own address, as Docker 28's rules do.
+	// It then has no exemptions, which would make their ranges unreachable.
+	RepliesDropped bool `json:"repliesDropped,omitempty"`
 
 	// The rest is what the cluster said, as far as the policy needs it.
 	Labels   Labels `json:"labels,omitempty"`
@@ -42,7 +47,7 @@ type Container struct {
 	Ranges *ClusterRanges `json:"-"`
 }
 
-// Identity is a container as people know it: its pod or its job.
+// Identity is a container as people know it: its pod, its job, or its name in an engine.
 type Identity struct {
 	Namespace string `json:"namespace,omitempty"`
 	Name      string `json:"name,omitempty"`
@@ -50,6 +55,9 @@ type Identity struct {
 
 // Identity prefers Nomad's names, since a job may set Kubernetes' keys itself.
 func (c Container) Identity() Identity {
+	if c.Given.Name != "" {
+		return Identity{Name: c.Given.Name}
+	}
 	if namespace, nomad := c.Args[argNomadNamespace]; nomad {
 		return Identity{Namespace: namespace, Name: c.Args["NOMAD_JOB_ID"]}
 	}
@@ -71,21 +79,24 @@ type Request struct {
 	// SNATTo holds at most one address of each family.
 	SNATTo  []netip.Addr `json:"snatTo,omitempty"`
 	Gateway string       `json:"gateway,omitempty"`
+	// Interface names the link by which the container leaves, or not at all.
+	Interface string `json:"interface,omitempty"`
 }
 
-// requestKeys names one channel's keys for Keep, Masquerade, SNATTo and Gateway.
-type requestKeys [4]string
+// requestKeys names one channel's keys for Keep, Masquerade, SNATTo, Gateway and Interface.
+type requestKeys [5]string
 
 var (
-	annotationKeys = requestKeys{"ip-masq/non-masquerade-cidrs", "ip-masq/masquerade-cidrs", "ip-masq/snat-to", "ip-masq/gateway"}
-	argKeys        = requestKeys{"IP_MASQ_NON_MASQUERADE_CIDRS", "IP_MASQ_MASQUERADE_CIDRS", "IP_MASQ_SNAT_TO", "IP_MASQ_GATEWAY"}
-	settingKeys    = requestKeys{keyKeep, keyMasquerade, keySNATTo, keyGateway}
+	annotationKeys = requestKeys{"ip-masq/non-masquerade-cidrs", "ip-masq/masquerade-cidrs", "ip-masq/snat-to", "ip-masq/gateway", "ip-masq/interface"}
+	labelKeys      = requestKeys{"ip-masq.non-masquerade-cidrs", "ip-masq.masquerade-cidrs", "ip-masq.snat-to", "ip-masq.gateway", "ip-masq.interface"}
+	argKeys        = requestKeys{"IP_MASQ_NON_MASQUERADE_CIDRS", "IP_MASQ_MASQUERADE_CIDRS", "IP_MASQ_SNAT_TO", "IP_MASQ_GATEWAY", "IP_MASQ_INTERFACE"}
+	settingKeys    = requestKeys{keyKeep, keyMasquerade, keySNATTo, keyGateway, keyInterface}
 )
 
 // Container joins the requests in CNI_ARGS, pod annotations and args.cni.
 // Whether they are allowed is for Settings.Policy to say.
 func (c Call) Container(cniArgs string) (Container, error) {
-	var container Container
+	container := Container{Given: Given{Network: c.Name}}
 	if err := container.takeArgs(cniArgs); err != nil {
 		return Container{}, err
 	}
@@ -100,7 +111,8 @@ func (c Call) Container(cniArgs string) (Container, error) {
 	}
 	for key, value := range c.args.ForEach {
 		// Other plugins' arguments stand here too, with no prefix to tell them by.
-		if _, ours := nearMiss(key.Str, settingKeys[:]); ours {
+		// A key as common as "interface" may well be one of theirs.
+		if meant, ours := nearMiss(key.Str, settingKeys[:]); ours && meant != keyInterface {
 			if err := container.Request.takeJSON(settingKeys, key.Str, value); err != nil {
 				return Container{}, err
 			}
@@ -160,11 +172,16 @@ func (r *Request) take(keys requestKeys, key, list string) error {
 			r.Masquerade, err = appendRange(r.Masquerade, item)
 		case keySNATTo:
 			r.SNATTo, err = appendSource(r.SNATTo, item)
-		default:
+		case keyGateway:
 			err = r.setGateway(item)
+		default:
+			err = r.setInterface(item)
 		}
 		if err == nil && r.Gateway != "" && len(r.SNATTo) > 0 {
 			err = errors.New("ask for a source address or for a gateway, not for both")
+		}
+		if err == nil && r.Gateway != "" && r.Interface != "" {
+			err = errors.New("ask for an interface or for a gateway, not for both")
 		}
 		if err != nil {
 			return badValue(requestOrigin(), keys[which], item, err.Error())
@@ -202,9 +219,18 @@ func (r *Request) setGateway(item string) error {
 	return err
 }
 
+func (r *Request) setInterface(item string) error {
+	name, err := parseUplink(item)
+	if err == nil && r.Interface != "" && r.Interface != name {
+		return fmt.Errorf("ask for one interface; %s is asked for already", r.Interface)
+	}
+	r.Interface = name
+	return err
+}
+
 // IsZero reports whether nothing is asked for.
 func (r Request) IsZero() bool {
-	return len(r.Keep)+len(r.Masquerade)+len(r.SNATTo)+len(r.Gateway) == 0
+	return len(r.Keep)+len(r.Masquerade)+len(r.SNATTo)+len(r.Gateway)+len(r.Interface) == 0
 }
 
 func (r Request) lists() policy.Lists {
@@ -219,7 +245,11 @@ func (r Request) lists() policy.Lists {
 
 func (r Request) snat() (entries []policy.SNAT) {
 	for _, addr := range r.SNATTo {
-		entries = append(entries, policy.SNAT{To: addr, Layer: policy.RequestLayer, Origin: requestOrigin()})
+		entries = append(entries, policy.SNAT{To: addr, Interface: r.Interface, Layer: policy.RequestLayer, Origin: requestOrigin()})
+	}
+	// A family that has no address of its own must not leave by another link.
+	if r.Interface != "" && len(r.SNATTo) < 2 {
+		entries = append(entries, policy.SNAT{Interface: r.Interface, Layer: policy.RequestLayer, Origin: requestOrigin()})
 	}
 	if r.Gateway != "" {
 		entries = append(entries, policy.SNAT{Gateway: r.Gateway, Layer: policy.RequestLayer, Origin: requestOrigin()})
@@ -236,6 +266,9 @@ func (a Allowance) check(r Request) error {
 	}
 	if r.Gateway != "" && !a.allowsGateway(r.Gateway) {
 		return invalid(requestOrigin(), "gateway "+quote(r.Gateway)+" is not in allowRequests.gateways", "ask for one that is, or have the node's operator add it")
+	}
+	if r.Interface != "" && !slices.ContainsFunc(a.Interfaces, func(allowed AllowedInterface) bool { return allowed.Name == r.Interface }) {
+		return invalid(requestOrigin(), "interface "+quote(r.Interface)+" is not in allowRequests.interfaces", "ask for one that is, or have the node's operator add it")
 	}
 	var sources []netip.Prefix
 	for _, addr := range r.SNATTo {

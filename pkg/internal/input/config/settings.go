@@ -44,6 +44,8 @@ type Settings struct {
 	AllowRequests Allowance
 	Egress        egress.Settings
 
+	// AlwaysServed is set on an engine's network under masquerade: auto.
+	AlwaysServed bool
 	// NamesExemptions is set by a top-level nonMasqueradeCIDRs, even with no items.
 	NamesExemptions bool
 	// NamesDropInvalid is set if dropInvalid is written, and not just the default.
@@ -77,6 +79,7 @@ func Merge(entry, files *Source, wrapped bool) (*Settings, []Warning) {
 		NamesCluster:     entry.NamesCluster || files.NamesCluster,
 		Egress:           mergeEgress(entry, files),
 	}
+	s.AlwaysServed = entry.Engine && s.Base.Auto
 	warnings := join(entry.Warnings, files.Warnings)
 	if files.AgentFile != "" && !s.NamesExemptions {
 		warnings = append(warnings, Warning{
@@ -149,14 +152,18 @@ func (s *Settings) Policy(c Container) (policy.Policy, error) {
 	}
 	p.Request = c.Ranges.inLists(c.Request.lists())
 	p.SNAT = join(c.Request.snat(), p.SNAT)
+	if c.RepliesDropped {
+		p.Request.Keep, p.Workload.Keep, p.Network.Keep = nil, nil, nil
+	}
 	if p.Auto {
-		p.Masquerade, p.Served, p.Pods = !c.Served, c.Served, c.Ranges.podList()
+		p.Served = c.Served || s.AlwaysServed
+		p.Masquerade, p.Pods = !p.Served, c.Ranges.podList()
 	}
 	return p, nil
 }
 
-// Auto reports whether masquerade is auto.
-func (s *Settings) Auto() bool { return s.Base.Auto }
+// Auto reports whether masquerade is auto, and so depends on what the node does with a test packet.
+func (s *Settings) Auto() bool { return s.Base.Auto && !s.AlwaysServed }
 
 // NeedsRanges reports whether the cluster's ranges can matter to c. Under auto the
 // pods' are part of the built-in layer, which on a served network only snat could take.
@@ -175,6 +182,18 @@ func (s *Settings) Guards() bool {
 		return s.Guard == GuardOn
 	}
 	return len(s.Base.SNAT) > 0 || len(s.Workloads) > 0 || !s.AllowRequests.isEmpty() || s.FlowLog != ""
+}
+
+// RequestableUplinks returns the entry that each item of allowRequests.interfaces would give.
+func (s *Settings) RequestableUplinks() (entries []policy.SNAT) {
+	all := slices.Clone(s.AllowRequests.Interfaces)
+	for _, w := range s.Workloads {
+		all = append(all, w.AllowRequests.Interfaces...)
+	}
+	for _, allowed := range all {
+		entries = append(entries, policy.SNAT{Interface: allowed.Name, Layer: policy.RequestLayer, Origin: allowed.Origin})
+	}
+	return entries
 }
 
 // SNATEntries yields the network's entries, and then each workload's.

@@ -56,6 +56,8 @@ type Source struct {
 	NamesExemptions bool
 	// NamesCluster is set if any list has kubernetes-pods or kubernetes-nodes.
 	NamesCluster bool
+	// Engine is set for EngineEntry.
+	Engine bool
 	// AgentFile is the first file with a key that ip-masq-agent has too.
 	AgentFile string
 	// Bytes and Ranges count toward the limits.
@@ -105,14 +107,24 @@ const (
 type Allowance struct {
 	Keep, Masquerade, SNATTo []netip.Prefix
 	Gateways                 []AllowedGateway
+	Interfaces               []AllowedInterface
+}
+
+// AllowedInterface is an item of allowRequests.interfaces.
+type AllowedInterface struct {
+	Name   string
+	Origin policy.Origin
 }
 
 func (a Allowance) isEmpty() bool {
-	return len(a.Keep)+len(a.Masquerade)+len(a.SNATTo)+len(a.Gateways) == 0
+	return len(a.Keep)+len(a.Masquerade)+len(a.SNATTo)+len(a.Gateways)+len(a.Interfaces) == 0
 }
 
 func (a Allowance) joined(b Allowance) Allowance {
-	return Allowance{Keep: join(a.Keep, b.Keep), Masquerade: join(a.Masquerade, b.Masquerade), SNATTo: join(a.SNATTo, b.SNATTo), Gateways: join(a.Gateways, b.Gateways)}
+	return Allowance{
+		Keep: join(a.Keep, b.Keep), Masquerade: join(a.Masquerade, b.Masquerade), SNATTo: join(a.SNATTo, b.SNATTo),
+		Gateways: join(a.Gateways, b.Gateways), Interfaces: join(a.Interfaces, b.Interfaces),
+	}
 }
 
 // CheckTogether reports what is wrong only in the sum of an entry and its files.

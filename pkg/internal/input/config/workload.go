@@ -23,7 +23,7 @@ type Workload struct {
 	Origin        policy.Origin
 }
 
-// Condition holds when CNI_ARGS has Key, with a value that fits one of Globs.
+// Condition holds when the container has Key, with a value that fits one of Globs.
 type Condition struct {
 	Key   string
 	Globs []string
@@ -88,7 +88,7 @@ func (s *Settings) HasSelectors() bool {
 
 // try reports whether what is known rules c out, and if not, a selector that cannot be judged.
 func (w *Workload) try(c Container) (failed bool, doubt *Selector) {
-	if slices.ContainsFunc(w.Match, func(condition Condition) bool { return !condition.holds(c.Args) }) {
+	if slices.ContainsFunc(w.Match, func(condition Condition) bool { return !condition.holds(&c) }) {
 		return true, nil
 	}
 	for i, s := range w.Selectors {
@@ -102,8 +102,8 @@ func (w *Workload) try(c Container) (failed bool, doubt *Selector) {
 	return false, doubt
 }
 
-func (c Condition) holds(args map[string]string) bool {
-	value, present := args[c.Key]
+func (c Condition) holds(container *Container) bool {
+	value, present := container.value(c.Key)
 	return present && slices.ContainsFunc(c.Globs, func(glob string) bool {
 		matched, _ := matchGlob(glob, value) // the glob was checked when it was read
 		return matched
@@ -120,7 +120,8 @@ func matchGlob(glob, value string) (bool, error) {
 func (w *Workload) Reasons(c Container) []string {
 	reasons := []string{}
 	for _, condition := range w.Match {
-		reasons = append(reasons, condition.Key+" is "+strconv.Quote(c.Args[condition.Key]))
+		value, _ := c.value(condition.Key)
+		reasons = append(reasons, condition.Key+" is "+strconv.Quote(value))
 	}
 	for _, s := range w.Selectors {
 		if len(s.Requirements) == 0 {

@@ -60,19 +60,27 @@ func (n Network) adopt(c Container) error {
 			request.Unnamed.Entry = call.Entry
 		}
 	}
-	if request.Container, err = call.Container(c.cniArgs); err == nil {
+	request.Container, err = c.described(call)
+	if err == nil {
 		err = n.Node.Add(request)
 	}
-	if !isBadRequest(err) {
+	if !config.IsRefusedRequest(err) {
 		return err
 	}
 	// An ADD would fail, but this container runs already and needs its way out.
 	n.Warn(fmt.Sprintf("%s gets the policy without its own request: %v", names.ShortID(c.ContainerID), err))
-	request.Container = pods.NamesOnly(c.cniArgs)
+	request.Container = c.namesOnly()
 	return n.Node.Add(request)
 }
 
-func isBadRequest(err error) bool {
-	var fault *config.Error
-	return errors.As(err, &fault) && fault.File == config.RequestOrigin
+// described returns c as its ADD would have, had our entry been there.
+func (c Container) described(call config.Call) (config.Container, error) {
+	call.Name = c.Network
+	return call.Container(c.cniArgs)
+}
+
+func (c Container) namesOnly() config.Container {
+	container := pods.NamesOnly(c.cniArgs)
+	container.Given.Network = c.Network
+	return container
 }

@@ -2,7 +2,10 @@ package adopt
 
 import (
 	"cmp"
+	"slices"
 
+	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/core/pods"
 	"ip-masq/pkg/internal/input/cniresult"
@@ -16,25 +19,38 @@ import (
 // source once they are adopted. It changes nothing. unjudged holds those whose
 // labels or ranges are not known yet, which is an error too.
 func (n Network) Affected(containers []Container, untracked []conntrack.Flow, store *revisions.Store, settings *config.Settings) (groups []outdated.Group, unjudged []Container, err error) {
-	flows := outdated.Flows{}
-	var unknown error
+	var requests []node.Request
 	for _, c := range containers {
 		call, err := n.List.Call(c.capabilityArgs)
 		if err != nil {
 			return nil, nil, err
 		}
-		link, err := cniresult.Read(c.result, c.IfName)
+		req := node.Request{Attachment: c.Attachment}
+		req.Interface, err = cniresult.Read(c.result, c.IfName)
 		if err != nil {
 			continue // nor can it be adopted
 		}
-		r := records.Of(c.Attachment, link)
-		if r.Container, err = call.Container(c.cniArgs); err != nil {
-			r.Container = pods.NamesOnly(c.cniArgs)
+		req.Container, err = c.described(call)
+		if err != nil {
+			req.Container = c.namesOnly()
 		}
-		r.Container.Served = n.Served
-		r.Container, err = pods.Describe(store, settings, r.Container)
+		req.Container.Served = n.Served
+		requests = append(requests, req)
+	}
+	groups, unknown, err := Affected(requests, untracked, store, settings)
+	isJudged := func(c Container) bool { return !slices.Contains(unknown, c.Attachment) }
+	return groups, slices.DeleteFunc(slices.Clone(containers), isJudged), err
+}
+
+// Affected is Network.Affected for containers whose ADD is known.
+func Affected(requests []node.Request, untracked []conntrack.Flow, store *revisions.Store, settings *config.Settings) (groups []outdated.Group, unjudged []names.Attachment, err error) {
+	flows := outdated.Flows{}
+	var unknown error
+	for _, req := range requests {
+		r := records.Of(req.Attachment, req.Interface)
+		r.Container, err = pods.Describe(store, settings, req.Container)
 		if err = cmp.Or(err, pods.RequireRanges(store, settings, r.Container)); err != nil {
-			unknown, unjudged = err, append(unjudged, c)
+			unknown, unjudged = err, append(unjudged, req.Attachment)
 			continue
 		}
 		p, refused := settings.Policy(r.Container)

@@ -10,6 +10,7 @@ import (
 	"go4.org/netipx"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/linux/links"
 )
 
@@ -24,6 +25,15 @@ type Container struct {
 	// StartedWith is the text of the conflist of its ADD.
 	StartedWith string
 	started     time.Time
+}
+
+// ContainerOf returns the container of an ADD that no CNI runtime made.
+func ContainerOf(req node.Request) Container {
+	result := &types100.Result{Interfaces: []*types100.Interface{{Name: req.IfName, Sandbox: req.Interface.Sandbox}}}
+	for _, own := range req.Interface.Addresses {
+		result.IPs = append(result.IPs, &types100.IPConfig{Address: *netipx.AddrIPNet(own.Addr())})
+	}
+	return Container{Attachment: req.Attachment, result: result}
 }
 
 func (c Container) addresses() (addresses []netip.Addr) {

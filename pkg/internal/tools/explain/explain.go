@@ -105,7 +105,7 @@ func (a *Answer) compareWithToday(n *inventory.Snapshot, r *records.Record) {
 	given := n.Policies().WithRanges(r.Container)
 	a.addWorkload(rev.Settings, given)
 	a.addGateway(&rev.Settings.Egress, n)
-	a.addStatus(served.Judge(n.Facts(r.Network), rev.Settings), r.Container)
+	a.addStatus(served.Judge(n.Facts(r.Network), rev.Settings), r.Container.Served || rev.Settings.AlwaysServed)
 	if _, err := rev.Settings.Policy(given); err != nil {
 		a.note("the container's request is no longer allowed, and is not in force: %v", err)
 	}
@@ -129,7 +129,8 @@ func (a *Answer) compareWithToday(n *inventory.Snapshot, r *records.Record) {
 func WhatIf(network *conflist.Loaded, known facts.Network, own netip.Prefix, c config.Container, flow policy.Flow) (*Answer, error) {
 	known.Main = network.Main
 	status := served.Judge(known, network.Settings)
-	c.Served = status.Served
+	c.Served, c.Given.Network = status.Served, network.Name
+	c.TrustArgs()
 	p, err := network.Settings.Policy(c)
 	if err != nil {
 		return nil, err
@@ -142,7 +143,7 @@ func WhatIf(network *conflist.Loaded, known facts.Network, own netip.Prefix, c c
 	a.Network, a.Identity = network.Name, c.Identity()
 	a.addWorkload(network.Settings, c)
 	a.addGateway(&network.Settings.Egress, nil)
-	a.addStatus(status, c)
+	a.addStatus(status, c.Served)
 	if network.Settings.HasSelectors() && !c.IsPod() {
 		a.note("selectors match only pods; describe one with --pod-label, --namespace-label or --node-label")
 	}
@@ -159,10 +160,10 @@ func WhatIf(network *conflist.Loaded, known facts.Network, own netip.Prefix, c c
 }
 
 // addStatus says which case of masquerade: auto holds.
-func (a *Answer) addStatus(status served.Status, c config.Container) {
+func (a *Answer) addStatus(status served.Status, isServed bool) {
 	switch {
 	case status == served.Status{}:
-	case status.Served == c.Served:
+	case status.Served == isServed:
 		a.note("%s", status.Describe(a.Network))
 	default:
 		a.note("%s; this container follows with ip-masq sync", status.Describe(a.Network))

@@ -66,8 +66,8 @@ func (in Installer) findFirst() (conflist.File, error) {
 }
 
 func (in Installer) noConflist() error {
-	err := fmt.Errorf("no conflist is in %s; name one with --conflist, or use --nomad for Nomad's bridge mode",
-		strings.Join(in.Layout.ConfDirs(), ", "))
+	err := fmt.Errorf("no conflist is in %s; name one with --conflist, or use --nomad for Nomad's bridge mode%s",
+		strings.Join(in.Layout.ConfDirs(), ", "), in.engineAdvice())
 	if in.Layout.Podman.UsesNetavark() {
 		return fmt.Errorf("%w; %s", err, conflist.NetavarkNote)
 	}

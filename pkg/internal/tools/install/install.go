@@ -9,9 +9,11 @@ import (
 	"slices"
 	"sync"
 
+	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/pods"
 	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/store/nodelock"
+	"ip-masq/pkg/internal/store/revisions"
 	"ip-masq/pkg/internal/tools/adopt"
 )
 
@@ -68,7 +70,8 @@ func (in Installer) Install() (paths []string, err error) {
 			return nil, fmt.Errorf("the plugin is installed, but containers fail to start: %w", err)
 		}
 		if !j.source {
-			failures = append(failures, in.repairRecorded(j.network), in.adoptRunning(j, rev.Settings, tracked))
+			isJoined := func(network string) bool { return network == j.Name() }
+			failures = append(failures, in.repairRecorded(j.network.node, isJoined), in.adoptRunning(j, rev.Settings, tracked))
 		}
 		if errors.Is(errors.Join(failures...), pods.ErrUnknown) {
 			paths = append(paths, j.network.policies.Cluster().StampPath())
@@ -105,27 +108,32 @@ func (in Installer) checkJoin(j join) error {
 	return nil
 }
 
-// prepare makes sure that an ADD would work. It stores the policy as the last
-// good one, so that a bad edit before the first ADD cannot stop containers.
 func (in Installer) prepare(n network) error {
 	call, err := n.list.Call(nil)
-	if err != nil {
-		return err
+	if err == nil {
+		_, err = in.storeLastGood(n.node, n.list.Name(), call.Entry)
 	}
+	return err
+}
+
+// storeLastGood makes sure that an ADD would work. It stores the policy as the last
+// good one, so that a bad edit before the first ADD cannot stop containers.
+func (in Installer) storeLastGood(n *node.Node, network string, entry []byte) (*revisions.Revision, error) {
+	host := n.Host()
 	// A dry run may lack the right to try the kernel.
 	if !in.DryRun {
-		if err := n.node.Status(n.list.Name(), call.Entry, false); err != nil {
-			return err
+		if err := n.Status(network, entry, false); err != nil {
+			return nil, err
 		}
-		lock, err := nodelock.Take(n.dataDir, "install")
+		lock, err := nodelock.Take(host.Records.Dir, "install")
 		if err != nil {
-			return err
+			return nil, err
 		}
 		defer lock.Release()
 	}
-	rev, err := n.resolve()
+	rev, err := host.Revisions.Current(network, entry, false)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	if rev.Fault != nil {
 		in.Report.Warn("The last good policy stays in force: " + rev.Fault.Error())
@@ -134,9 +142,9 @@ func (in Installer) prepare(n network) error {
 		in.Report.Warn(warning.String())
 	}
 	if in.DryRun {
-		return nil
+		return rev, nil
 	}
-	return n.policies.MarkGood(n.list.Name(), rev)
+	return rev, host.Revisions.MarkGood(network, rev)
 }
 
 // placeEntry returns the path that the list has afterwards.

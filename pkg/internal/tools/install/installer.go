@@ -33,6 +33,8 @@ type Installer struct {
 
 	Binary *Binary
 	Layout conflist.Layout
+	// Engines are those to name when there is no conflist.
+	Engines []Engine
 	// WrapperDir is where Nomad's wrapper goes by default.
 	WrapperDir string
 	// CopiesFile lists the folders outside Layout that hold the plugin.

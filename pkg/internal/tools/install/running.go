@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/store/facts"
@@ -121,17 +122,17 @@ func (in Installer) reportNameless(addrs []netip.Addr) error {
 
 // repairRecorded puts back the rules of containers that have a record: an
 // install that is killed, or a firewall reload, leaves the one without the other.
-func (in Installer) repairRecorded(n network) error {
+func (in Installer) repairRecorded(n *node.Node, isJoined func(network string) bool) error {
 	// A dry run may lack the right to read the rules.
 	if in.DryRun || in.Watched {
 		return nil
 	}
-	known, err := n.node.Inventory()
+	known, err := n.Inventory()
 	if err != nil {
 		return err
 	}
 	lacking := slices.DeleteFunc(known.Live, func(r *records.Record) bool {
-		return r.Network != n.list.Name() || n.node.Check(r.Attachment, nil) == nil
+		return !isJoined(r.Network) || n.Check(r.Attachment, nil) == nil
 	})
 	if len(lacking) == 0 {
 		return nil
@@ -139,7 +140,7 @@ func (in Installer) repairRecorded(n network) error {
 	return in.change("Putting back the rules of "+countContainers(len(lacking)), "", func() error {
 		var failures []error
 		for _, r := range lacking {
-			if err := n.node.Repair(r.Attachment); err != nil {
+			if err := n.Repair(r.Attachment); err != nil {
 				failures = append(failures, fmt.Errorf("repairing %s: %w", names.ShortID(r.ContainerID), err))
 			}
 		}
