@@ -8,6 +8,10 @@ type Kind int
 const (
 	// Unworkable is for settings or input that cannot work on this node.
 	Unworkable Kind = iota
+	// Undecodable is for a call whose input is not in the form that its protocol asks for.
+	Undecodable
+	// Unreadable is for a file that could not be read.
+	Unreadable
 	// NoContainer is for an attachment that is unknown, or not live.
 	NoContainer
 	// NotYet is for what time may mend.
@@ -30,4 +34,9 @@ func Cannot(setting, why, remedy string) error {
 	return New(Unworkable, setting+" cannot work on this node: "+why, remedy)
 }
 
-func (e *Error) Error() string { return e.Message + "; " + e.Remedy }
+func (e *Error) Error() string {
+	if e.Remedy == "" {
+		return e.Message
+	}
+	return e.Message + "; " + e.Remedy
+}

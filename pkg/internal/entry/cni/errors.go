@@ -40,6 +40,10 @@ func codeOf(kind refusal.Kind) uint {
 	switch kind {
 	case refusal.Unworkable:
 		return types.ErrInvalidNetworkConfig
+	case refusal.Undecodable:
+		return types.ErrDecodingFailure
+	case refusal.Unreadable:
+		return types.ErrIOFailure
 	case refusal.NoContainer:
 		return types.ErrUnknownContainer
 	case refusal.NotYet:

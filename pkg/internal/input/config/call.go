@@ -6,9 +6,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/containernetworking/cni/pkg/types"
 	"github.com/tidwall/gjson"
 
+	"ip-masq/pkg/internal/base/refusal"
 	"ip-masq/pkg/policy"
 )
 
@@ -29,7 +29,7 @@ type Call struct {
 	Entry           []byte
 	HasPortMappings bool
 	// HasValidAttachments is set when the key is present, even as null.
-	ValidAttachments    []types.GCAttachment
+	ValidAttachments    []ValidAttachment
 	HasValidAttachments bool
 
 	annotations, args gjson.Result
@@ -93,7 +93,7 @@ func (c *Call) take(key, value gjson.Result) error {
 func (c *Call) takeValidAttachments(value gjson.Result) error {
 	c.HasValidAttachments = true
 	err := json.Unmarshal([]byte(value.Raw), &c.ValidAttachments)
-	if err != nil || slices.ContainsFunc(c.ValidAttachments, func(a types.GCAttachment) bool { return a.ContainerID == "" }) {
+	if err != nil || slices.ContainsFunc(c.ValidAttachments, func(a ValidAttachment) bool { return a.ContainerID == "" }) {
 		return undecodable("invalid "+keyValidAttachments+" "+quote(value.Raw), `use a list of {"containerID": ..., "ifname": ...}`)
 	}
 	return nil
@@ -118,8 +118,14 @@ func member(object gjson.Result, name string) gjson.Result {
 	return gjson.Result{}
 }
 
+// ValidAttachment is an item of GC's list.
+type ValidAttachment struct {
+	ContainerID string `json:"containerID"`
+	IfName      string `json:"ifname"`
+}
+
 func undecodable(message, remedy string) error {
-	return &Error{Origin: policy.Origin{File: ConflistOrigin}, Message: message, Remedy: remedy, Code: types.ErrDecodingFailure}
+	return &Error{Origin: policy.Origin{File: ConflistOrigin}, Message: message, Remedy: remedy, Kind: refusal.Undecodable}
 }
 
 // EntryPaths returns an entry's configPaths without reading the rest of it.

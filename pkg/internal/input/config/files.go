@@ -12,8 +12,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/containernetworking/cni/pkg/types"
-
+	"ip-masq/pkg/internal/base/refusal"
 	"ip-masq/pkg/policy"
 )
 
@@ -72,7 +71,7 @@ func unreadable(err error) error {
 		return err
 	}
 	return &Error{
-		Origin: policy.Origin{File: pathErr.Path}, Code: types.ErrIOFailure,
+		Origin: policy.Origin{File: pathErr.Path}, Kind: refusal.Unreadable,
 		Message: "cannot be read: " + pathErr.Err.Error(), Remedy: "check its name, its permissions and where it links to",
 	}
 }

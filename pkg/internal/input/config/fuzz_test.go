@@ -10,18 +10,17 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/containernetworking/cni/pkg/types"
-
+	"ip-masq/pkg/internal/base/refusal"
 	"ip-masq/pkg/policy"
 )
 
-// checkRefusal fails unless err is fit to show: a CNI error with a remedy, on
+// checkRefusal fails unless err is fit to show: a refusal with a remedy, on
 // one line, with nothing that a terminal would act on.
 func checkRefusal(t *testing.T, err error) {
 	t.Helper()
-	var cniErr *types.Error
-	if !errors.As(err, &cniErr) || cniErr.Details == "" {
-		t.Fatalf("not a CNI error with a remedy: %v", err)
+	var refused *refusal.Error
+	if !errors.As(err, &refused) || refused.Remedy == "" {
+		t.Fatalf("not a refusal with a remedy: %v", err)
 	}
 	checkInert(t, err.Error())
 }

@@ -6,28 +6,27 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"github.com/containernetworking/cni/pkg/types"
-
+	"ip-masq/pkg/internal/base/refusal"
 	"ip-masq/pkg/policy"
 )
 
-// Error is input that cannot be used. It unwraps to the CNI's error type.
+// Error is input that cannot be used. It unwraps to a refusal.
 type Error struct {
 	policy.Origin
-	Message string `json:"message"`
-	Remedy  string `json:"remedy"`
-	Code    uint   `json:"-"`
+	Message string       `json:"message"`
+	Remedy  string       `json:"remedy"`
+	Kind    refusal.Kind `json:"-"`
 }
 
 func (e *Error) Error() string { return e.Unwrap().Error() }
 
-// Unwrap puts everything inside the *types.Error, as skel prints nothing else.
+// Unwrap puts the origin into the message.
 func (e *Error) Unwrap() error {
-	return types.NewError(e.Code, located(e.Origin, e.Message), e.Remedy)
+	return refusal.New(e.Kind, located(e.Origin, e.Message), e.Remedy)
 }
 
 func invalid(at policy.Origin, message, remedy string) *Error {
-	return &Error{Origin: at, Message: message, Remedy: remedy, Code: types.ErrInvalidNetworkConfig}
+	return &Error{Origin: at, Message: message, Remedy: remedy}
 }
 
 func badValue(at policy.Origin, key, value, remedy string) *Error {

@@ -7,9 +7,9 @@ import (
 	"net/netip"
 	"testing"
 
-	"github.com/containernetworking/cni/pkg/types"
 	. "github.com/onsi/gomega"
 
+	"ip-masq/pkg/internal/base/refusal"
 	"ip-masq/pkg/policy"
 )
 
@@ -48,7 +48,7 @@ func TestBadSettingsDoNotStopADel(t *testing.T) {
 
 func TestValidAttachments(t *testing.T) {
 	g := NewWithT(t)
-	for list, want := range map[string][]types.GCAttachment{
+	for list, want := range map[string][]ValidAttachment{
 		`null`: nil, `[]`: {}, `[{"containerID": "a", "ifname": "eth0"}]`: {{ContainerID: "a", IfName: "eth0"}},
 	} {
 		call := mustParseCall(t, `{"cni.dev/valid-attachments": `+list+`}`)
@@ -57,7 +57,7 @@ func TestValidAttachments(t *testing.T) {
 	}
 	for _, stdin := range []string{``, `[]`, `{"a":`, `{"cni.dev/valid-attachments": "a"}`, `{"cni.dev/valid-attachments": [{"id": "a"}]}`} {
 		_, err := ParseCall([]byte(stdin))
-		g.Expect(err).To(HaveField("Code", types.ErrDecodingFailure), stdin)
+		g.Expect(err).To(HaveField("Kind", refusal.Undecodable), stdin)
 	}
 }
 

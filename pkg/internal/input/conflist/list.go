@@ -10,7 +10,6 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/utils"
 	"github.com/tidwall/gjson"
 
@@ -164,7 +163,7 @@ func lineAt(text string, offset int) int {
 }
 
 func invalid(at policy.Origin, message, remedy string) error {
-	return &config.Error{Origin: at, Message: message, Remedy: remedy, Code: types.ErrInvalidNetworkConfig}
+	return &config.Error{Origin: at, Message: message, Remedy: remedy}
 }
 
 // member returns the last value of a list's key, which is the one that Go decodes.
