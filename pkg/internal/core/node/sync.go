@@ -12,6 +12,8 @@ import (
 	"ip-masq/pkg/internal/core/served"
 	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/linux/nfnetlink"
 	"ip-masq/pkg/internal/store/facts"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/store/revisions"
@@ -74,9 +76,11 @@ func (n *Node) newSync() *syncing {
 func (n *Node) Sync(flushFlows bool) (SyncReport, error) {
 	y := n.newSync()
 	err := n.changing("sync", y.run)
-	if err == nil && flushFlows {
-		y.report.Affected, y.report.FlushedFlows, err = outdated.Between(n.host.Revisions, y.before, y.after).Flush()
-	} else if err == nil && len(y.report.Moved) > 0 {
+	switch {
+	case err != nil:
+	case flushFlows:
+		err = y.flushAffected()
+	case len(y.report.Moved) > 0:
 		y.listAffected()
 	}
 	return y.report, err
@@ -98,6 +102,16 @@ func (y *syncing) listAffected() {
 	if err != nil {
 		y.report.warn("cannot tell which open connections are affected: " + err.Error())
 	}
+}
+
+// flushAffected needs no lock, and so lets ADDs go on while it walks the table.
+func (y *syncing) flushAffected() (err error) {
+	var conn nfnetlink.Conn
+	defer conn.Close()
+	tally := outdated.Between(y.today.Store, y.before, y.after).Tally()
+	y.report.FlushedFlows, err = conntrack.Delete(&conn, tally.Take)
+	y.report.Affected = tally.Groups()
+	return err
 }
 
 func (y *syncing) run(h *hold) error {

@@ -94,15 +94,19 @@ func Summary(groups []Group) string {
 	return Heading(groups) + " " + words.Summary(lines)
 }
 
-type grouping struct {
+// Tally collects outdated flows into groups.
+type Tally struct {
 	owners Flows
 	groups map[Change]*Group
 }
 
-// take keeps a flow if it is outdated, and reports whether it is.
-func (g *grouping) take(f conntrack.Flow) bool {
+// Tally returns an empty one.
+func (owners Flows) Tally() *Tally { return &Tally{owners, map[Change]*Group{}} }
+
+// Take keeps a flow if it is outdated, and reports whether it is.
+func (t *Tally) Take(f conntrack.Flow) bool {
 	own := f.Original.Source.Addr()
-	o := g.owners[own]
+	o := t.owners[own]
 	if o == nil {
 		return false
 	}
@@ -114,18 +118,19 @@ func (g *grouping) take(f conntrack.Flow) bool {
 	if now.Verdict == policy.Keep {
 		change.NewSeenAs = own
 	}
-	group := g.groups[change]
+	group := t.groups[change]
 	if group == nil {
 		group = &Group{Change: change, Identity: inventory.IdentityOf(o.record)}
-		g.groups[change] = group
+		t.groups[change] = group
 	}
 	group.Connections = append(group.Connections, Connection{f.ProtocolName(), f.Original.Source, f.Original.Destination, f.Reply.Destination, f.Closed})
 	return true
 }
 
-func (g *grouping) sorted() []Group {
-	groups := make([]Group, 0, len(g.groups))
-	for _, group := range g.groups {
+// Groups returns what was kept, in order.
+func (t *Tally) Groups() []Group {
+	groups := make([]Group, 0, len(t.groups))
+	for _, group := range t.groups {
 		slices.SortFunc(group.Connections, func(a, b Connection) int {
 			return cmp.Or(a.Source.Compare(b.Source), a.Destination.Compare(b.Destination), cmp.Compare(a.Protocol, b.Protocol))
 		})

@@ -1,5 +1,5 @@
 // Package outdated finds the open connections whose source is not the one that
-// the policy would give them now.
+// the policy would give them now. It ends none.
 package outdated
 
 import (
@@ -10,7 +10,6 @@ import (
 	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/linux/links"
-	"ip-masq/pkg/internal/linux/nfnetlink"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/store/revisions"
 	"ip-masq/pkg/policy"
@@ -88,21 +87,18 @@ func (o *owner) judge(f conntrack.Flow) (now policy.Decision, outdated bool) {
 	return now, outdated && !links.IsLocal(flow.Destination)
 }
 
-// List returns them, and changes nothing.
-func (owners Flows) List() ([]Group, error) {
-	found := grouping{owners, map[Change]*Group{}}
-	err := conntrack.Each(func(f conntrack.Flow) { found.take(f) })
-	return found.sorted(), err
+// ListWith returns those in conntrack, and those among some flows that it does not hold.
+func (owners Flows) ListWith(untracked []conntrack.Flow) ([]Group, error) {
+	tally := owners.Tally()
+	for _, f := range untracked {
+		tally.Take(f)
+	}
+	err := conntrack.Each(func(f conntrack.Flow) { tally.Take(f) })
+	return tally.Groups(), err
 }
 
-// Flush deletes from conntrack what List would return. It returns that, and the number deleted.
-func (owners Flows) Flush() ([]Group, int, error) {
-	var conn nfnetlink.Conn
-	defer conn.Close()
-	found := grouping{owners, map[Change]*Group{}}
-	deleted, err := conntrack.Delete(&conn, found.take)
-	return found.sorted(), deleted, err
-}
+// List is ListWith for a node that tracks all its flows.
+func (owners Flows) List() ([]Group, error) { return owners.ListWith(nil) }
 
 func (o *owner) differs(f conntrack.Flow, old, now policy.Decision) bool {
 	if old.Verdict != now.Verdict || old.To != now.To || old.Gateway != now.Gateway || old.Interface != now.Interface || !slices.Equal(old.Ports, now.Ports) {
