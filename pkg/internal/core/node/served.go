@@ -49,20 +49,30 @@ func (h *hold) ask(q served.Question) (facts.Network, error) {
 	return known, err
 }
 
-// askAndFollow puts the recorded containers ahead of the question's senders, and has them follow the answer.
-func (h *hold) askAndFollow(q served.Question) (facts.Network, error) {
+// askAndMove puts the recorded containers ahead of the question's senders. It
+// gives their records the answer, and returns those that changed.
+func (h *hold) askAndMove(q served.Question) (known facts.Network, moved []*records.Record, err error) {
 	live, _ := h.Live() // what cannot be read sends nothing
 	q.Senders = append(served.Senders(live, q.Network), q.Senders...)
-	known, err := h.ask(q)
+	known, err = h.ask(q)
 	if errors.Is(err, served.ErrNoContainer) {
 		err = nil
 	}
 	if h.readOnly {
-		return known, err
+		return known, nil, err
 	}
 	moved, followErr := h.follow(known, live)
+	return known, moved, errors.Join(err, followErr)
+}
+
+// askAndFollow is askAndMove for a verb, and has the kernel follow too.
+func (h *hold) askAndFollow(q served.Question) (facts.Network, error) {
+	known, moved, err := h.askAndMove(q)
+	if len(moved) == 0 {
+		return known, err
+	}
 	tookOver := slices.ContainsFunc(moved, func(r *records.Record) bool { return !r.Container.Served })
-	return known, errors.Join(err, followErr, h.converge(scope{put: moved, tookOver: tookOver}).allErrors())
+	return known, errors.Join(err, h.converge(scope{put: moved, tookOver: tookOver}).allErrors())
 }
 
 // follow gives a network's live records what has become known of it, and returns
@@ -128,9 +138,7 @@ func (c *convergence) askAfterRepair() {
 			continue
 		}
 		asked[r.Network] = true
-		known, err := c.ask(served.Question{Network: r.Network, Senders: served.Senders(live, r.Network)})
-		c.trouble(err)
-		moved, err := c.follow(known, live)
+		_, moved, err := c.askAndMove(served.Question{Network: r.Network})
 		c.trouble(err)
 		c.trouble(c.reconcile(ruleset.Goal{Records: moved}, ruleSetsOf(moved)...))
 	}
