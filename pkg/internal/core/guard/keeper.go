@@ -17,7 +17,7 @@ import (
 // Place names the guard where a repair is reported.
 const Place = "address guard"
 
-// Keeper is the guard, for one hold of the node lock. Of the state it writes only the guard's stamp.
+// Keeper is the guard, for one hold of the node lock.
 type Keeper struct {
 	Kernel guard.Kernel
 	Node   *inventory.Inventory
@@ -27,30 +27,28 @@ func (k Keeper) stamp() guard.Stamp { return k.Node.State.Guard }
 
 func (k Keeper) hasTables() bool { return k.stamp().Inet != 0 }
 
-// Add follows the saving of an ADD's record. isNew says that nothing was known of the
-// attachment or its addresses. It fails only a container that is to be guarded; for
-// another it may leave the work to Tidy, and is then not done.
-func (k Keeper) Add(r *records.Record, isNew bool) (done bool, err error) {
-	settings := k.settingsOf(r)
-	if !settings.Guards() {
-		// Its veth is checked if others are guarded.
-		return !k.hasTables() || isNew && k.addQuickly(r), nil
+// Guards reports whether a record's policy has the guard on.
+func (k Keeper) Guards(r *records.Record) bool { return k.settingsOf(r).Guards() }
+
+// QuickAdd follows the saving of an ADD's record, and is not done where it takes
+// Reconcile. isNew says that nothing was known of the attachment or its addresses.
+func (k Keeper) QuickAdd(r *records.Record, isNew bool) (done bool) {
+	switch {
+	case !k.hasTables() && !k.Guards(r):
+		return true
+	case !k.hasTables() && k.stamp().Lack != "" && k.settingsOf(r).Guard == config.GuardAuto:
+		return true // a sync asks the kernel again
 	}
-	if k.stamp().Lack != "" && !k.hasTables() && settings.Guard == config.GuardAuto {
-		return true, nil // a sync asks the kernel again
+	return isNew && k.Refusal(r) == nil && k.addQuickly(r)
+}
+
+// Refusal is nil unless a record's policy demands what the kernel was found to lack.
+func (k Keeper) Refusal(r *records.Record) error {
+	if k.settingsOf(r).Guard != config.GuardOn || Covers(k.stamp(), r.HostLink) {
+		return nil
 	}
-	demands := func() bool { return settings.Guard == config.GuardOn && !Covers(k.stamp(), r.HostLink) }
-	if isNew && !demands() && k.addQuickly(r) {
-		return true, nil
-	}
-	if err := k.Converge(); err != nil {
-		return false, err
-	}
-	if demands() {
-		return false, refusal.Cannot("guardAddresses true", "the kernel lacks "+k.stamp().Lack,
-			`use a kernel that has it, or set "guardAddresses": "auto" to run containers unguarded`)
-	}
-	return true, nil
+	return refusal.Cannot("guardAddresses true", "the kernel lacks "+k.stamp().Lack,
+		`use a kernel that has it, or set "guardAddresses": "auto" to run containers unguarded`)
 }
 
 func (k Keeper) addQuickly(r *records.Record) bool {
@@ -66,7 +64,7 @@ func Covers(s guard.Stamp, veth links.Link) bool {
 	return s.Lack == "" || s.Inet != 0 && !veth.IsBridgePort()
 }
 
-// QuickRemove is not done where it takes Tidy.
+// QuickRemove is not done where it takes Reconcile.
 func (k Keeper) QuickRemove(r *records.Record) (done bool) {
 	if !k.hasTables() || r.Shares || len(r.Lost) > 0 {
 		return false
@@ -75,32 +73,29 @@ func (k Keeper) QuickRemove(r *records.Record) (done bool) {
 	return len(want) == 0 || k.Kernel.Remove(want[0], k.stamp()) == nil
 }
 
-// Tidy is Converge for a node that has the tables. It makes none.
-func (k Keeper) Tidy() error {
-	if !k.hasTables() {
-		// A call that was killed may have made tables, and saved no state.
-		if present, err := k.Kernel.Present(); !present {
-			return err
-		}
+// Present reports whether the node has the tables.
+func (k Keeper) Present() (bool, error) {
+	if k.hasTables() {
+		return true, nil
 	}
-	return k.Converge()
+	// A call that was killed may have made tables, and saved no state.
+	return k.Kernel.Present()
 }
 
-// Converge gives the kernel what the live records need, and nothing else.
-func (k Keeper) Converge() error {
+// Reconcile gives the kernel what the live records need, and nothing else. It returns the next stamp.
+func (k Keeper) Reconcile() (guard.Stamp, error) {
 	all, _, err := k.Node.Records.All()
 	if err != nil {
-		return err
+		return guard.Stamp{}, err
 	}
 	if k.Node.Liveness.AtHome(all) != nil {
-		return nil // the tables, and so the stamp, are another namespace's
+		return k.stamp(), nil // the tables, and so the stamp, are another namespace's
 	}
 	stamp, err := k.Kernel.Converge(k.desired(k.Node.Liveness.Live(all)))
 	if err != nil {
-		return fmt.Errorf("guardAddresses: %w", err)
+		return guard.Stamp{}, fmt.Errorf("guardAddresses: %w", err)
 	}
-	k.Node.State.Guard = stamp
-	return nil
+	return stamp, nil
 }
 
 // Faults names what the kernel lacks of some live records. While the stamp has no
@@ -122,7 +117,7 @@ func (k Keeper) LooksFlushed() bool { return k.hasTables() && !k.Kernel.Holds(k.
 // Unguarded returns those live records that are to be guarded, and whose veths go unchecked.
 func (k Keeper) Unguarded(live []*records.Record) []*records.Record {
 	return slices.DeleteFunc(slices.Clone(live), func(r *records.Record) bool {
-		return !k.settingsOf(r).Guards() || k.hasTables() && Covers(k.stamp(), r.HostLink)
+		return !k.Guards(r) || k.hasTables() && Covers(k.stamp(), r.HostLink)
 	})
 }
 

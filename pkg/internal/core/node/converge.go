@@ -118,6 +118,8 @@ type convergence struct {
 	guardFaults []string
 	// guarded is set if the guard has followed the one attachment that comes or goes.
 	guarded bool
+	// hasSwept is set if a sweep came to remove.
+	hasSwept bool
 	// lost is set if a rule set was not as its stamp says, or had none.
 	lost bool
 	// mended is set if rules or paths that had been there were put back.
@@ -153,7 +155,5 @@ func (h *hold) converge(s scope) result {
 
 // removes reports whether something may have lost its last user.
 func (c *convergence) removes() bool {
-	return len(c.scope.remove)+len(c.scope.evict) > 0 || c.scope.undone || c.hasSwept()
+	return len(c.scope.remove)+len(c.scope.evict) > 0 || c.scope.undone || c.hasSwept
 }
-
-func (c *convergence) hasSwept() bool { return c.swept.MayRemain != nil }

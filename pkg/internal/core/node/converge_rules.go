@@ -5,8 +5,6 @@ import (
 	"slices"
 
 	"ip-masq/pkg/internal/base/words"
-	"ip-masq/pkg/internal/core/guard"
-	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/logging"
@@ -30,89 +28,6 @@ func (c *convergence) compare() {
 	faults, err := c.Guard.Faults(all.before...)
 	c.trouble(err)
 	c.guardFaults = faults
-}
-
-func (c *convergence) guardOne() (err error) {
-	switch s := c.scope; {
-	case s.adding != nil:
-		c.guarded, err = c.Guard.Add(s.adding.Record, s.isNew)
-	case s.leaving != nil:
-		c.guarded = c.Guard.QuickRemove(s.leaving)
-	}
-	return err
-}
-
-func (c *convergence) guardAll() {
-	var err error
-	switch s := c.scope; {
-	case c.readOnly:
-	case c.lost || s.all != nil:
-		err = c.Guard.Converge()
-	case c.hasSwept() || !c.guarded && (c.removes() || s.adding != nil || s.migrating != nil):
-		err = c.Guard.Tidy()
-	}
-	c.trouble(err)
-	if err != nil || len(c.guardFaults) == 0 {
-		return
-	}
-	drift := words.Summary(c.guardFaults)
-	c.repairs = append(c.repairs, Repair{guard.Place, drift})
-	if !c.readOnly {
-		c.State.DriftRepairs++
-		c.Logs.Own.Warn("the "+guard.Place+" had been changed, and was put back", "drift", drift)
-	}
-}
-
-// openPaths comes before the rules that lead to them. It fails an ADD only if that container needs one.
-func (c *convergence) openPaths() error {
-	switch s := c.scope; {
-	case s.all != nil:
-		c.trouble(c.settlePaths())
-	case s.migrating != nil:
-		if m := c.Members(s.migrating)[0]; paths.Uses(&m.Policy) || c.State.Paths != nil {
-			return c.settlePaths()
-		}
-	case s.adding != nil && !c.Paths.Ready(*s.adding):
-		err := c.settlePaths()
-		if err != nil && paths.Uses(&s.adding.Policy) && !c.Paths.Ready(*s.adding) {
-			return err
-		}
-		c.trouble(err)
-	}
-	return nil
-}
-
-// closePaths takes a path away with its last user, whichever way that went.
-func (c *convergence) closePaths() {
-	if !c.readOnly && (c.removes() || c.lost) && !c.Paths.Settled(c.lost) {
-		c.trouble(c.settlePaths())
-	}
-}
-
-func (c *convergence) settlePaths() error {
-	faults, err := c.Paths.Faults()
-	if err != nil {
-		return err
-	}
-	if !c.readOnly {
-		remarked, err := c.Paths.Settle()
-		if remarked {
-			err = errors.Join(err, c.reconcile(ruleset.Goal{Live: true}, backend.RuleSet{Backend: backend.NFTables}))
-		}
-		if err != nil {
-			return err
-		}
-	}
-	if len(faults) == 0 {
-		return nil
-	}
-	drift := words.Summary(faults)
-	c.repairs = append(c.repairs, Repair{paths.Place, drift})
-	if !c.readOnly {
-		c.noteRepair()
-		c.Logs.Own.Warn("the "+paths.Place+" had been changed, and were put back", "drift", drift)
-	}
-	return nil
 }
 
 // goal returns the scope's own change to the rules, and where it applies.
@@ -146,14 +61,11 @@ func (c *convergence) changeRules() error {
 	}
 	goal, sets := s.goal()
 	for _, set := range sets {
-		err := backend.ErrReadFirst
+		stamp, err := c.changeQuickly(set)
 		switch {
-		case s.isNew:
-			err = c.Rules.QuickAdd(set, s.adding.Record)
-		case s.leaving != nil && len(s.put) == 0:
-			err = c.Rules.QuickRemove(set, s.leaving)
-		}
-		if errors.Is(err, backend.ErrReadFirst) {
+		case err == nil:
+			c.State.SetStamp(stamp)
+		case errors.Is(err, backend.ErrReadFirst):
 			err = c.reconcile(goal, set)
 		}
 		if err != nil {
@@ -161,6 +73,16 @@ func (c *convergence) changeRules() error {
 		}
 	}
 	return nil
+}
+
+func (c *convergence) changeQuickly(set backend.RuleSet) (backend.Stamp, error) {
+	switch s := c.scope; {
+	case s.isNew:
+		return c.Rules.QuickAdd(set, s.adding.Record)
+	case s.leaving != nil && len(s.put) == 0:
+		return c.Rules.QuickRemove(set, s.leaving)
+	}
+	return backend.Stamp{}, backend.ErrReadFirst
 }
 
 // changeAllRules does not let one rule set hold up another.
@@ -227,12 +149,18 @@ func (c *convergence) checkStamps(done []backend.RuleSet) {
 
 func (c *convergence) reconcile(goal ruleset.Goal, sets ...backend.RuleSet) error {
 	for _, set := range sets {
-		loss, err := c.Rules.Reconcile(set, goal)
+		outcome, err := c.Rules.Reconcile(set, goal)
 		if err != nil {
 			return err
 		}
-		if loss != nil {
-			c.noteLoss(set, *loss)
+		c.State.SetStamp(outcome.Stamp)
+		for _, e := range outcome.Put {
+			for _, a := range e.Addresses {
+				c.Records.Reindex(e.Key, a.Addr)
+			}
+		}
+		if outcome.Loss != nil {
+			c.noteLoss(set, *outcome.Loss)
 		}
 	}
 	return nil

@@ -2,12 +2,12 @@ package node
 
 import (
 	"net/netip"
+	"sync"
 
 	"ip-masq/pkg/internal/core/guard"
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/core/ruleset"
-	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/internal/store/nodelock"
@@ -37,11 +37,6 @@ func (v *View) Faults(r *records.Record) ([]string, error) {
 		}
 	}
 	return all, nil
-}
-
-// DrySweep says what a sweep would remove.
-func (v *View) DrySweep(request sweep.Request) (sweep.Report, error) {
-	return sweep.Run(sweep.Node{Inventory: v.Inventory, Kernel: v.Kernel}, request)
 }
 
 // hold is one hold of the node lock.
@@ -97,6 +92,7 @@ func (n *Node) holding(lock *nodelock.Lock, readOnly bool, work func(*hold) erro
 		lock.Release()
 		return err
 	}
+	inv.Conflists = sync.OnceValue(inv.Conflists)
 	kernel := inv.OpenKernel(backend.Access{
 		Probes: &inv.State.Probes, Lock: lock.Files(), ReadOnly: readOnly,
 		Warn: func(message string, err error) { inv.Logs.Own.Warn(message, "error", err) },

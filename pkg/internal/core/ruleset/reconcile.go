@@ -31,45 +31,54 @@ type Loss struct {
 	HadRules bool
 }
 
+// Outcome is what Reconcile has done.
+type Outcome struct {
+	Stamp backend.Stamp
+	// Put holds the entries that the rule set was given, or found to have.
+	Put []backend.Entry
+	// Loss is nil if it was as its old stamp says.
+	Loss *Loss
+}
+
 // Reconcile brings a rule set to the goal, in one transaction. If its rules were
 // flushed, restored or pushed out of place, that also puts back every live container's.
-func (rs *Rules) Reconcile(set backend.RuleSet, goal Goal) (loss *Loss, err error) {
+func (rs *Rules) Reconcile(set backend.RuleSet, goal Goal) (outcome Outcome, err error) {
 	// Other programs may change or flush rules between our reading and writing.
 	const attempts = 3
 	for range attempts {
-		loss, err = rs.reconcileOnce(set, goal)
+		outcome, err = rs.reconcileOnce(set, goal)
 		if !errors.Is(err, backend.ErrRefused) {
 			break
 		}
 	}
 	if err != nil {
-		return nil, fmt.Errorf("changing the %s rules: %w", set, err)
+		return Outcome{}, fmt.Errorf("changing the %s rules: %w", set, err)
 	}
-	return loss, nil
+	return outcome, nil
 }
 
-func (rs *Rules) reconcileOnce(set backend.RuleSet, goal Goal) (*Loss, error) {
+func (rs *Rules) reconcileOnce(set backend.RuleSet, goal Goal) (Outcome, error) {
 	table, stamp := rs.Kernel.Table(set), rs.Node.State.Stamp(set)
 	want := rs.Desired(goal.Records...)
 	for _, m := range want.Members {
 		if m.Lost != nil {
-			return nil, m.Lost
+			return Outcome{}, m.Lost
 		}
 	}
 	if !goal.Live && !slices.Contains(want.RuleSets(), set) {
 		if present, err := table.Present(); !present || err != nil {
-			return nil, err
+			return Outcome{Stamp: stamp}, err
 		}
 	}
 	view, err := table.Read()
 	if err != nil {
-		return nil, err
+		return Outcome{}, err
 	}
 	intact, inPlace := view.Intact(stamp), view.InPlace()
 	if goal.Live || !intact || !inPlace {
 		others, err := rs.otherLive(goal)
 		if err != nil {
-			return nil, err
+			return Outcome{}, err
 		}
 		want.Members = append(rs.Node.Members(others...), want.Members...)
 	}
@@ -81,23 +90,17 @@ func (rs *Rules) reconcileOnce(set backend.RuleSet, goal Goal) (*Loss, error) {
 	}
 	change := want.Rules(set)
 	change.Remove, change.Thorough = append(change.Remove, goal.Remove...), goal.Thorough || !intact
-	for _, e := range change.Put {
-		for _, a := range e.Addresses {
-			rs.Node.Records.Reindex(e.Key, a.Addr)
-		}
-	}
-	next, err := view.Apply(change, stamp)
-	if err != nil {
-		return nil, err
-	}
-	rs.Node.State.SetStamp(next)
-	if !intact {
-		return &Loss{HadStamp: stamp.Epoch != "", HadRules: len(view.Installed()) > 0}, nil
-	}
-	if !inPlace {
+	outcome := Outcome{Put: change.Put}
+	outcome.Stamp, err = view.Apply(change, stamp)
+	switch {
+	case err != nil:
+		return Outcome{}, err
+	case !intact:
+		outcome.Loss = &Loss{HadStamp: stamp.Epoch != "", HadRules: len(view.Installed()) > 0}
+	case !inPlace:
 		rs.Node.Logs.Own.Debug("our jumps were out of place, and were put back", "place", set.String())
 	}
-	return nil, nil
+	return outcome, nil
 }
 
 // otherLive returns the live records that a goal does not mention.
@@ -110,36 +113,31 @@ func (rs *Rules) otherLive(goal Goal) ([]*records.Record, error) {
 	return slices.DeleteFunc(live, func(r *records.Record) bool { return mentioned[r.Key()] }), err
 }
 
-// The quick changes list nothing that grows with the node. Each returns
-// backend.ErrReadFirst where it takes Reconcile.
+// The quick changes list nothing that grows with the node. Each returns the
+// next stamp, or backend.ErrReadFirst where it takes Reconcile.
 
 // QuickAdd gives rules to an attachment that has none and whose addresses are free.
-func (rs *Rules) QuickAdd(set backend.RuleSet, r *records.Record) error {
-	want := rs.Desired(r)
+func (rs *Rules) QuickAdd(set backend.RuleSet, r *records.Record) (backend.Stamp, error) {
+	want, stamp := rs.Desired(r), rs.Node.State.Stamp(set)
 	e := want.Entry(want.Members[0], set)
 	if e == nil {
-		return want.Members[0].Lost
+		return stamp, want.Members[0].Lost
 	}
-	return rs.keep(rs.Kernel.Table(set).Add(e, rs.Node.State.Stamp(set)))
+	return rs.Kernel.Table(set).Add(e, stamp)
 }
 
 // QuickRemove takes a record's rules away.
-func (rs *Rules) QuickRemove(set backend.RuleSet, r *records.Record) error {
+func (rs *Rules) QuickRemove(set backend.RuleSet, r *records.Record) (backend.Stamp, error) {
 	addrs := slices.DeleteFunc(r.Owned(), func(addr netip.Addr) bool { return !r.Uses(set, plan.FamilyOf(addr)) })
-	if rs.keep(rs.Kernel.Table(set).Remove(r.Key(), addrs, rs.Node.State.Stamp(set))) != nil {
-		return backend.ErrReadFirst
+	next, err := rs.Kernel.Table(set).Remove(r.Key(), addrs, rs.Node.State.Stamp(set))
+	if err != nil {
+		return next, backend.ErrReadFirst
 	}
-	return nil
+	return next, nil
 }
 
 // QuickCheck looks whether the latest change is still in the kernel.
 func (rs *Rules) QuickCheck(set backend.RuleSet) error {
-	return rs.keep(rs.Kernel.Table(set).Add(nil, rs.Node.State.Stamp(set)))
-}
-
-func (rs *Rules) keep(stamp backend.Stamp, err error) error {
-	if err == nil {
-		rs.Node.State.SetStamp(stamp)
-	}
+	_, err := rs.Kernel.Table(set).Add(nil, rs.Node.State.Stamp(set))
 	return err
 }

@@ -12,7 +12,7 @@ import (
 	"ip-masq/pkg/internal/store/records"
 )
 
-// Rules is our rules, for one hold of the node lock. Of the state it writes only the stamps.
+// Rules is our rules, for one hold of the node lock. It returns each new stamp for the caller to keep.
 type Rules struct {
 	Kernel backend.Kernel
 	Node   *inventory.Inventory

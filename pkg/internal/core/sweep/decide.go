@@ -10,24 +10,24 @@ import (
 )
 
 // judge returns the claims in scope with their verdicts.
-func (g *gathering) judge() []Judged {
+func (s *Sweep) judge() []Judged {
 	var adding []backend.Claim
-	if o := g.ours[g.evidence.Adding.Key]; o != nil {
+	if o := s.ours[s.evidence.Adding.Key]; o != nil {
 		for _, addr := range o.addrs {
-			for _, port := range append([]backend.HostPort{{}}, g.evidence.Adding.Ports...) {
+			for _, port := range append([]backend.HostPort{{}}, s.evidence.Adding.Ports...) {
 				adding = append(adding, backend.Claim{Addr: addr, Port: port})
 			}
 		}
 	}
-	judged := g.decide(slices.DeleteFunc(slices.Clone(g.evidence.Claims), func(c backend.Claim) bool { return !g.inScope(c, adding) }))
-	g.settle(judged)
-	return append(judged, g.judgeOrphans(judged)...)
+	judged := s.decide(slices.DeleteFunc(slices.Clone(s.evidence.Claims), func(c backend.Claim) bool { return !s.inScope(c, adding) }))
+	s.settle(judged)
+	return append(judged, s.judgeOrphans(judged)...)
 }
 
 // decide is Judge, with the probes that it asks for.
-func (g *gathering) decide(claims []backend.Claim) []Judged {
-	g.findRoutes(claims)
-	judged, wanted := Judge(claims, g.evidence), map[netip.Addr]int{}
+func (s *Sweep) decide(claims []backend.Claim) []Judged {
+	s.findRoutes(claims)
+	judged, wanted := Judge(claims, s.evidence), map[netip.Addr]int{}
 	for _, c := range judged {
 		if c.Probes > 0 {
 			wanted[c.Addr] = max(wanted[c.Addr], c.Probes)
@@ -36,15 +36,15 @@ func (g *gathering) decide(claims []backend.Claim) []Judged {
 	if len(wanted) == 0 {
 		return judged
 	}
-	g.probe(wanted)
+	s.probe(wanted)
 	// That took a while, and bridge and portmap do not wait for our lock.
-	g.look()
-	g.findRoutes(claims)
-	return Judge(claims, g.evidence)
+	s.look()
+	s.findRoutes(claims)
+	return Judge(claims, s.evidence)
 }
 
 // settle gives each of our attachments one fate, since it goes as a whole.
-func (g *gathering) settle(judged []Judged) {
+func (s *Sweep) settle(judged []Judged) {
 	doubts, othersKept := map[string]Verdict{}, map[string]bool{}
 	for _, c := range judged {
 		if !c.Dead && c.Plugin == backend.Ours {
@@ -57,55 +57,55 @@ func (g *gathering) settle(judged []Judged) {
 		if c.Plugin != backend.Ours {
 			continue
 		}
-		o := g.ours[names.Key(c.Object)]
+		o := s.ours[names.Key(c.Object)]
 		doubt, doubted := doubts[c.Object]
-		needless := len(o.sets) == 0 && g.unread == nil && g.evidence.Only == "" && !othersKept[c.Owner.ContainerID]
+		needless := len(o.sets) == 0 && s.unread == nil && s.evidence.Only == "" && !othersKept[c.Owner.ContainerID]
 		switch {
 		case o.untouchable != nil:
 			judged[i].Verdict = kept("%v", o.untouchable)
 		case needless && o.record == nil:
 			judged[i].Verdict = dead("its record is damaged, and it has no rules")
-		case needless && doubted && g.deathOf(o) != "":
-			judged[i].Verdict = dead("%s, and it has no rules", g.deathOf(o))
+		case needless && doubted && s.deathOf(o) != "":
+			judged[i].Verdict = dead("%s, and it has no rules", s.deathOf(o))
 		case doubted:
 			judged[i].Verdict = doubt
-		case o.hasRecord && len(o.sets) == 0 && g.isBlind():
+		case o.hasRecord && len(o.sets) == 0 && s.isBlind():
 			judged[i].Verdict = kept("%s, but a table that may hold its rules cannot be read", c.Reason)
 		}
 	}
 }
 
-func (g *gathering) deathOf(o *attachment) string {
-	if o.record.Key() == g.evidence.Adding.Key {
+func (s *Sweep) deathOf(o *attachment) string {
+	if o.record.Key() == s.evidence.Adding.Key {
 		return ""
 	}
-	return g.node.Liveness.Death(o.record)
+	return s.node.Liveness.Death(o.record)
 }
 
 // isBlind reports whether some table could not be read.
-func (g *gathering) isBlind() bool { return g.unread != nil || len(g.warnings) > 0 }
+func (s *Sweep) isBlind() bool { return s.unread != nil || len(s.warnings) > 0 }
 
 // judgeOrphans finds the chains that name no address. An ADD makes such a chain
 // before it fills it, and may wait long for a lock between. So a running container's
 // stays, and of the others only one that a second look finds unchanged is dead.
-func (g *gathering) judgeOrphans(claims []Judged) (judged []Judged) {
+func (s *Sweep) judgeOrphans(claims []Judged) (judged []Judged) {
 	const secondLook = 500 * time.Millisecond
-	e := g.evidence
-	suspects := slices.DeleteFunc(slices.Clone(g.orphans), func(c backend.Claim) bool {
+	e := s.evidence
+	suspects := slices.DeleteFunc(slices.Clone(s.orphans), func(c backend.Claim) bool {
 		id := c.Owner.ContainerID
 		if e.Only != "" || e.Adding.Key != "" {
 			return e.Only == "" || id != e.Only
 		}
 		runs := slices.ContainsFunc(e.Containers, func(r Container) bool { return r.ContainerID == id && r.Death == "" }) ||
 			slices.ContainsFunc(claims, func(other Judged) bool { return other.Owner.ContainerID == id && id != "" && !other.Dead })
-		return !g.inScope(c, nil) || runs || e.holdsLeasedAddress(id)
+		return !s.inScope(c, nil) || runs || e.holdsLeasedAddress(id)
 	})
 	if len(suspects) == 0 {
 		return nil
 	}
 	time.Sleep(secondLook)
-	g.node.Kernel.Refresh()
-	now, _ := g.node.Kernel.Others().Read()
+	s.node.Kernel.Refresh()
+	now, _ := s.node.Others.Read()
 	for _, c := range suspects {
 		if slices.ContainsFunc(now.Orphans, func(o backend.Claim) bool {
 			return o.RuleSet == c.RuleSet && o.Object == c.Object && o.Empty == c.Empty

@@ -181,3 +181,22 @@ func (f facts) heirByLease(c backend.Claim) string {
 	}
 	return heir
 }
+
+// isReturning reports whether the claim's ID has the lease of another address
+// that is in use, and no live record yet.
+func (f facts) isReturning(c backend.Claim) bool {
+	if c.Owner.ContainerID == "" || len(f.homesOf(c)) > 0 {
+		return false
+	}
+	for _, n := range f.Networks {
+		for _, leases := range n.Stores {
+			for addr, lease := range leases {
+				mayBeHeld := len(f.holders[addr]) > 0 || f.Census.Fault != nil
+				if n.mayOwn(c) && lease.ContainerID == c.Owner.ContainerID && addr.Is6() && addr != c.Addr && mayBeHeld {
+					return true
+				}
+			}
+		}
+	}
+	return false
+}

@@ -15,10 +15,9 @@ import (
 	"ip-masq/pkg/internal/store/records"
 )
 
-// gathering is what one sweep has read.
-type gathering struct {
+// Sweep is what one sweep has read, and its verdicts.
+type Sweep struct {
 	node       Node
-	others     backend.Others
 	conflists  []conflist.Network
 	records    []*records.Record
 	unreadable []records.Unreadable
@@ -28,12 +27,11 @@ type gathering struct {
 	leftovers []backend.RuleSet
 	evidence  Evidence
 	networks  map[string]settings
+	judged    []Judged
 
 	// unread names our own rule sets that could not be read, and warnings others'.
 	unread   error
 	warnings []error
-	// incomplete says why the ADD's host ports may still lack a rule.
-	incomplete error
 }
 
 // attachment is what the node has of ours under one key.
@@ -48,66 +46,53 @@ type attachment struct {
 }
 
 // gather reads the claims, each table once, and then the evidence.
-func gather(node Node, request Request) (*gathering, error) {
+func gather(node Node, request Request) (*Sweep, error) {
 	all, unreadable, err := node.All()
 	if err != nil && request.Adding.Key == "" {
 		return nil, err
 	}
-	g := &gathering{
-		node: node, others: node.Kernel.Others(), conflists: node.Conflists(), records: all, unreadable: unreadable,
+	s := &Sweep{
+		node: node, conflists: node.Conflists(), records: all, unreadable: unreadable,
 		ours: map[names.Key]*attachment{}, networks: map[string]settings{},
 		evidence: Evidence{Request: request, Answers: map[netip.Addr]bool{}},
 	}
-	g.readOurs()
-	if adding := g.ours[request.Adding.Key]; adding != nil && adding.record != nil {
-		g.learnLeaseStore(adding.record)
-		g.incomplete = completePorts(node.Kernel, adding.record, request)
-	}
+	s.readOurs()
 	if !request.OnlyOurs {
-		traces, unread := g.others.Read()
-		g.evidence.Claims, g.orphans, g.warnings = append(g.evidence.Claims, traces.Claims...), traces.Orphans, unread
+		traces, unread := node.Others.Read()
+		s.evidence.Claims, s.orphans, s.warnings = append(s.evidence.Claims, traces.Claims...), traces.Orphans, unread
 	}
-	g.look()
-	directory := g.evidence.directory()
+	s.look()
+	directory := s.evidence.directory()
 	// Without the file, the records and leases still name most owners.
 	mapping, _ := node.Records.Mapping()
 	for _, owner := range mapping {
 		directory.Add(owner, netip.Addr{})
 	}
-	directory.Name(g.evidence.Claims)
-	directory.Name(g.orphans)
-	return g, nil
+	directory.Name(s.evidence.Claims)
+	directory.Name(s.orphans)
+	return s, nil
 }
 
-// learnLeaseStore goes by the lease of the container being added, whose store is certain to be the network's.
-func (g *gathering) learnLeaseStore(r *records.Record) {
-	network := g.node.State.Network(r.Network)
-	stores := append([]hostlocal.Store{g.evidence.Adding.Leases, hostlocal.Store(network.LeaseDir)}, hostlocal.UsualStores(r.Network)...)
-	if store := hostlocal.Leasing(stores, r.ContainerID, r.Addrs()); store != "" {
-		network.LeaseDir = string(store)
-	}
-}
-
-func (g *gathering) readOurs() {
+func (s *Sweep) readOurs() {
 	at := func(key names.Key) *attachment {
-		if g.ours[key] == nil {
-			g.ours[key] = &attachment{}
+		if s.ours[key] == nil {
+			s.ours[key] = &attachment{}
 		}
-		return g.ours[key]
+		return s.ours[key]
 	}
-	for _, r := range g.records {
-		*at(r.Key()) = attachment{names: r.Attachment, addrs: r.Addrs(), record: r, hasRecord: true, untouchable: g.node.Liveness.Elsewhere(r)}
+	for _, r := range s.records {
+		*at(r.Key()) = attachment{names: r.Attachment, addrs: r.Addrs(), record: r, hasRecord: true, untouchable: s.node.Liveness.Elsewhere(r)}
 	}
-	for _, u := range g.unreadable {
+	for _, u := range s.unreadable {
 		if at(u.Key).hasRecord = true; !errors.Is(u.Err, records.ErrCorrupt) {
 			at(u.Key).untouchable = u.Err
 		}
 	}
-	found, err := ruleset.Find(g.node.Kernel, g.node.State, g.records)
-	g.unread = err
+	found, err := ruleset.Find(s.node.Kernel, s.node.State, s.records)
+	s.unread = err
 	for _, f := range found {
 		if f.HasOrphans {
-			g.leftovers = append(g.leftovers, f.RuleSet)
+			s.leftovers = append(s.leftovers, f.RuleSet)
 		}
 		for _, installed := range f.Installed {
 			o := at(installed.Key)
@@ -117,24 +102,24 @@ func (g *gathering) readOurs() {
 			}
 		}
 	}
-	for _, key := range slices.Sorted(maps.Keys(g.ours)) {
-		o := g.ours[key]
+	for _, key := range slices.Sorted(maps.Keys(s.ours)) {
+		o := s.ours[key]
 		for i := range max(1, len(o.addrs)) {
 			claim := backend.Claim{Plugin: backend.Ours, Object: string(key), Owner: o.names}
 			if i < len(o.addrs) {
 				claim.Addr = o.addrs[i]
 			}
-			g.evidence.Claims = append(g.evidence.Claims, claim)
+			s.evidence.Claims = append(s.evidence.Claims, claim)
 		}
 	}
 }
 
 // look takes the census, and reads what else can change while we work.
-func (g *gathering) look() {
-	e := &g.evidence
-	e.Census, e.Direct = g.node.Liveness.TakeCensus(), map[netip.Addr]int{}
-	e.Networks = g.describeNetworks()
-	e.Containers = e.describeContainers(g.records, g.node.Liveness)
+func (s *Sweep) look() {
+	e := &s.evidence
+	e.Census, e.Direct = s.node.Liveness.TakeCensus(), map[netip.Addr]int{}
+	e.Networks = s.describeNetworks()
+	e.Containers = e.describeContainers(s.records, s.node.Liveness)
 }
 
 func (e Evidence) describeContainers(all []*records.Record, live *records.Liveness) (containers []Container) {
@@ -154,22 +139,22 @@ func (e Evidence) describeContainers(all []*records.Record, live *records.Livene
 	return containers
 }
 
-func (g *gathering) findRoutes(claims []backend.Claim) {
-	e := &g.evidence
+func (s *Sweep) findRoutes(claims []backend.Claim) {
+	e := &s.evidence
 	if !slices.ContainsFunc(slices.Collect(maps.Values(e.Census.Veths)), func(v links.Veth) bool { return v.Empty }) {
 		return
 	}
 	for _, c := range claims {
 		if _, known := e.Direct[c.Addr]; !known && c.Addr.IsValid() && len(e.Census.Holders[c.Addr]) == 0 {
-			e.Direct[c.Addr] = g.node.Stack.Direct(c.Addr)
+			e.Direct[c.Addr] = s.node.Stack.Direct(c.Addr)
 		}
 	}
 }
 
 // describeNetworks joins the conflists with what records and rules have shown
 // during this boot, and reads the certain stores.
-func (g *gathering) describeNetworks() []Network {
-	state, census := g.node.State, g.evidence.Census
+func (s *Sweep) describeNetworks() []Network {
+	state, census := s.node.State, s.evidence.Census
 	all := map[string]*Network{}
 	at := func(name string) *Network {
 		if all[name] == nil {
@@ -180,32 +165,26 @@ func (g *gathering) describeNetworks() []Network {
 	learn := func(name string, veths bool, subnets []netip.Prefix, bridge int, store hostlocal.Store) {
 		n := at(name)
 		n.Veths, n.Bridges = n.Veths || veths, appendNew(n.Bridges, bridge)
-		for _, subnet := range subnets {
-			if !subnet.IsSingleIP() {
-				n.Subnets = appendNew(n.Subnets, subnet.Masked())
-			}
-		}
+		n.Subnets = withSubnets(n.Subnets, subnets)
 		if _, read := n.Stores[store]; store == "" || read {
 			return
 		}
 		if leases, err := store.Leases(); leases != nil {
 			n.Stores[store] = leases
-		} else if err != nil && !slices.ContainsFunc(g.warnings, func(e error) bool { return e.Error() == err.Error() }) {
-			g.warnings = append(g.warnings, err)
+		} else if err != nil && !slices.ContainsFunc(s.warnings, func(e error) bool { return e.Error() == err.Error() }) {
+			s.warnings = append(s.warnings, err)
 		}
 	}
-	for _, c := range g.conflists {
+	for _, c := range s.conflists {
 		learn(c.Name, c.Veths, c.Subnets, census.Bridges[c.Bridge], c.Store)
 	}
 	for _, known := range state.Networks {
 		learn(known.Name, known.Veths, known.Subnets, 0, hostlocal.Store(known.LeaseDir))
 	}
-	for _, r := range g.records {
+	for _, r := range s.records {
 		learn(r.Network, r.HostLink != links.Link{}, r.Addresses, census.Veths[int(r.HostLink.Index)].Bridge, "")
-		known := state.Network(r.Network)
-		known.Veths, known.Subnets = all[r.Network].Veths, all[r.Network].Subnets
 	}
-	for _, c := range slices.Concat(g.evidence.Claims, g.orphans, []backend.Claim{{Owner: names.Attachment{Network: g.evidence.Network}}}) {
+	for _, c := range slices.Concat(s.evidence.Claims, s.orphans, []backend.Claim{{Owner: names.Attachment{Network: s.evidence.Network}}}) {
 		if c.Owner.Network != "" {
 			at(c.Owner.Network).Veths = at(c.Owner.Network).Veths || c.Plugin == backend.Bridge
 		}
@@ -222,27 +201,27 @@ type settings struct {
 	UsesUs, OnlyOurs bool
 }
 
-func (g *gathering) settings(network string) settings {
-	s, known := g.networks[network]
+func (s *Sweep) settings(network string) settings {
+	of, known := s.networks[network]
 	if !known {
-		if rev, err := g.node.Revisions.LastGood(network); err == nil {
-			s = settings{UsesUs: true, OnlyOurs: !rev.Settings.Sweep}
+		if rev, err := s.node.Revisions.LastGood(network); err == nil {
+			of = settings{UsesUs: true, OnlyOurs: !rev.Settings.Sweep}
 		}
-		if network == g.evidence.Network && network != "" {
-			s.OnlyOurs = g.evidence.OnlyOurs
+		if network == s.evidence.Network && network != "" {
+			of.OnlyOurs = s.evidence.OnlyOurs
 		}
-		s.UsesUs = s.UsesUs || slices.ContainsFunc(g.records, func(r *records.Record) bool { return r.Network == network })
-		g.networks[network] = s
+		of.UsesUs = of.UsesUs || slices.ContainsFunc(s.records, func(r *records.Record) bool { return r.Network == network })
+		s.networks[network] = of
 	}
-	return s
+	return of
 }
 
 // probe asks each address as often as a verdict wants, or until it answers.
-func (g *gathering) probe(wanted map[netip.Addr]int) {
+func (s *Sweep) probe(wanted map[netip.Addr]int) {
 	for round := 1; len(wanted) > 0; round++ {
-		answering := g.node.Stack.Answering(slices.Collect(maps.Keys(wanted)))
+		answering := s.node.Stack.Answering(slices.Collect(maps.Keys(wanted)))
 		for addr, probes := range wanted {
-			if g.evidence.Answers[addr] = answering[addr]; answering[addr] || round >= probes {
+			if s.evidence.Answers[addr] = answering[addr]; answering[addr] || round >= probes {
 				delete(wanted, addr)
 			}
 		}

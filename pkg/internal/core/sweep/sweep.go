@@ -1,10 +1,8 @@
-// Package sweep removes what dead containers have left, in three steps: it
-// gathers evidence, judges each claim by it, and removes those proven dead. In
-// doubt it keeps, and says why.
+// Package sweep finds what dead containers have left: it gathers evidence, and judges
+// each claim by it. In doubt it keeps, and says why. It changes nothing itself.
 package sweep
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -17,12 +15,11 @@ import (
 	"ip-masq/pkg/internal/store/records"
 )
 
-// Node is what a sweep reads and removes from. Of the state it writes only what it learns of each network.
+// Node is what a sweep reads.
 type Node struct {
 	*inventory.Inventory
 	Kernel backend.Kernel
-	// RemoveRules takes away our rules of some attachments. Without it the sweep is a dry run.
-	RemoveRules func([]backend.RuleSet, []names.Key) error
+	Others backend.OthersReader
 }
 
 // Request says what to sweep, and what the caller knows for certain.
@@ -85,30 +82,32 @@ type Report struct {
 	Networks []Network
 	// Decide judges host-local's leases by the same evidence, for as long as the lock is held.
 	Decide func([]backend.Claim) []Judged
-	// MayRemain tests whether a chain can still be in the kernel. It is nil unless the sweep came to remove.
-	MayRemain func(chain string) bool
 }
 
-// Run sweeps. A dry run only says what would go.
-func Run(node Node, request Request) (Report, error) {
-	g, err := gather(node, request)
+// Run gathers the evidence, and judges the claims that the request covers.
+func Run(node Node, request Request) (*Sweep, error) {
+	s, err := gather(node, request)
 	if err != nil {
-		return Report{}, err
+		return nil, err
 	}
-	report := Report{Claims: g.judge(), Networks: g.evidence.Networks, Decide: g.decide}
-	if node.RemoveRules != nil {
-		err = g.remove(report.Claims)
-		report.MayRemain = g.mayRemain(report.Claims)
+	s.judged = s.judge()
+	return s, nil
+}
+
+// Report gives the verdicts as they stand. The error names those of our rule sets that could not be read.
+func (s *Sweep) Report() (Report, error) {
+	report := Report{
+		Findings: s.findings(s.judged), Claims: s.judged, Warnings: s.warnings,
+		NoCensus: s.evidence.Census.Fault, Networks: s.evidence.Networks, Decide: s.decide,
 	}
-	report.Findings, report.Warnings, report.NoCensus = g.findings(report.Claims), g.warnings, g.evidence.Census.Fault
-	if request.Adding.Key == "" && !request.OnlyOurs {
-		report.Warnings = append(report.Warnings, g.others.Unparsed()...)
+	if s.evidence.Adding.Key == "" && !s.evidence.OnlyOurs {
+		report.Warnings = append(report.Warnings, s.node.Others.Unparsed()...)
 	}
-	return report, errors.Join(g.unread, g.incomplete, err)
+	return report, s.unread
 }
 
 // findings has a line for each object and fate, and for ours one for each attachment.
-func (g *gathering) findings(claims []Judged) []Finding {
+func (s *Sweep) findings(claims []Judged) []Finding {
 	type line struct {
 		plugin     backend.Plugin
 		object, id string
@@ -120,7 +119,7 @@ func (g *gathering) findings(claims []Judged) []Finding {
 		if c.Reason == "" {
 			continue
 		}
-		l := line{c.Plugin, g.describe(c.Claim), c.Owner.ContainerID, c.Dead}
+		l := line{c.Plugin, s.describe(c.Claim), c.Owner.ContainerID, c.Dead}
 		i, met := lines[l]
 		if !met {
 			i, lines[l] = len(findings), len(findings)
@@ -133,12 +132,12 @@ func (g *gathering) findings(claims []Judged) []Finding {
 	return findings
 }
 
-func (g *gathering) describe(c backend.Claim) string {
+func (s *Sweep) describe(c backend.Claim) string {
 	if c.Plugin != backend.Ours {
 		return fmt.Sprintf("%s (%s)", c.Object, c.RuleSet)
 	}
 	var parts []string
-	o := g.ours[names.Key(c.Object)]
+	o := s.ours[names.Key(c.Object)]
 	for _, set := range o.sets {
 		parts = append(parts, set.String())
 	}
@@ -150,21 +149,21 @@ func (g *gathering) describe(c backend.Claim) string {
 
 // inScope reports whether the request covers a claim. An ADD also takes on what
 // another network has on its container's addresses and ports.
-func (g *gathering) inScope(c backend.Claim, adding []backend.Claim) bool {
+func (s *Sweep) inScope(c backend.Claim, adding []backend.Claim) bool {
 	var owners []string
-	for _, n := range g.evidence.Networks {
+	for _, n := range s.evidence.Networks {
 		if n.mayOwn(c) {
 			owners = append(owners, n.Name)
 		}
 	}
-	spared := slices.ContainsFunc(owners, func(name string) bool { return g.settings(name).OnlyOurs })
-	switch request := g.evidence.Request; {
+	spared := slices.ContainsFunc(owners, func(name string) bool { return s.settings(name).OnlyOurs })
+	switch request := s.evidence.Request; {
 	case spared && c.Plugin != backend.Ours && request.Only == "":
 		return false
 	case request.Everywhere:
 		return true
 	case request.Network == "":
-		return len(owners) == 0 && c.Empty || slices.ContainsFunc(owners, func(name string) bool { return g.settings(name).UsesUs })
+		return len(owners) == 0 && c.Empty || slices.ContainsFunc(owners, func(name string) bool { return s.settings(name).UsesUs })
 	case slices.Equal(owners, []string{request.Network}):
 		return true
 	}

@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/policy"
 )
 
@@ -20,10 +21,18 @@ const (
 	HostLocal Plugin = "host-local"
 )
 
-// Others is the per-container rules of the reference plugins, in every rule set.
-type Others interface {
+// OthersReader is the part of Others that a sweep gathers its evidence by.
+type OthersReader interface {
 	// Read returns what it could, and an error for each rule set that it could not.
 	Read() (Traces, []error)
+	// Unparsed names the tables that Read had no need of, and could not have read.
+	Unparsed() []error
+}
+
+// Others is the per-container rules of the reference plugins, in every rule set.
+// A claim can be changed only through the value that has read it.
+type Others interface {
+	OthersReader
 	// Glance is a quicker Read, whose claims cannot be removed. Of an iptables
 	// chain's owner it may give only the chain. It updates the cache, and reads the
 	// chain named fresh whatever that says.
@@ -32,11 +41,13 @@ type Others interface {
 	Landmarks() []Landmark
 	// Unmoved reports whether they prove that there has been no reload since.
 	Unmoved([]Landmark) bool
-	// Unparsed names the tables that Read had no need of, and could not have read.
-	Unparsed() []error
 	// Remove deletes just the rules that were read for these claims, and each
 	// chain that no claim needs afterwards. It flushes none.
 	Remove([]Claim) error
+	// RemoveForwards is Remove, but leaves each chain with its jumps and hairpin rules for CompletePorts.
+	RemoveForwards([]Claim) error
+	// CompletePorts adds the rules that portmap has skipped in a container's chain, if that exists.
+	CompletePorts(chain string, to netip.Addr, ports []HostPort) error
 	// PutBack undoes Remove.
 	PutBack([]Claim) error
 	// Admits reports whether the firewall plugin's rules let an address through.
@@ -44,6 +55,9 @@ type Others interface {
 	// Masquerade gives a container the rules that bridge's ipMasq would make.
 	Masquerade(names.Attachment, []netip.Prefix) error
 }
+
+// SkipsPorts returns the rule set in which portmap can take a returning ID's old rule for its new one, and so add none.
+func SkipsPorts() RuleSet { return RuleSetOf(IPTablesLegacy, plan.IPv6) }
 
 // Landmark holds the handles of a chain's table, and of its rules at one time.
 type Landmark struct {

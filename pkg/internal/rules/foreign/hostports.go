@@ -9,7 +9,6 @@ import (
 
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/xtables"
 )
 
@@ -18,13 +17,7 @@ import (
 // old rule in a returning ID's chain passes for the new one, whatever its port
 // and DNAT address. Removing the old rule alone would leave the port with none.
 
-// MayLackPorts reports whether portmap can have skipped rules in a rule set.
-func (p *Plugins) MayLackPorts(set backend.RuleSet) bool { return set == legacyIPv6() }
-
-func legacyIPv6() backend.RuleSet { return backend.RuleSetOf(backend.IPTablesLegacy, plan.IPv6) }
-
-// RemoveForwards is Remove, but leaves the chain with its jumps and hairpin rules
-// for CompletePorts.
+// RemoveForwards implements backend.Others.
 func (p *Plugins) RemoveForwards(claims []backend.Claim) error {
 	return p.change(claims, p.removeNative, func(claims []rules, now map[string]*chain) []byte {
 		var script xtables.Script
@@ -39,10 +32,9 @@ func (p *Plugins) RemoveForwards(claims []backend.Claim) error {
 	})
 }
 
-// CompletePorts adds the rules that portmap has skipped in a container's chain.
-// It does nothing where that chain does not exist.
+// CompletePorts implements backend.Others.
 func (p *Plugins) CompletePorts(chainName string, to netip.Addr, ports []backend.HostPort) error {
-	set := legacyIPv6()
+	set := backend.SkipsPorts()
 	if may, err := p.MayHaveChains(set); !may || err != nil {
 		return err
 	}

@@ -99,6 +99,10 @@ func (o others) Remove(claims []backend.Claim) error {
 	return nil
 }
 
+func (o others) RemoveForwards(claims []backend.Claim) error { return o.Remove(claims) }
+
+func (others) CompletePorts(string, netip.Addr, []backend.HostPort) error { return nil }
+
 func (o others) PutBack(claims []backend.Claim) error {
 	o.kernel.Claims = append(o.kernel.Claims, claims...)
 	return nil

@@ -1,0 +1,78 @@
+package node
+
+import (
+	"fmt"
+	"slices"
+
+	"ip-masq/pkg/internal/core/desired"
+	"ip-masq/pkg/internal/core/wrapped"
+	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/store/records"
+)
+
+// replay brings back portmap's and firewall's rules after a firewall reload.
+func (c *convergence) replay(suspects suspicion) {
+	if !c.scope.replay || suspects == notLooked {
+		return
+	}
+	if suspects == noSuspect && c.Kernel.Others().Unmoved(c.State.Landmarks) {
+		return
+	}
+	lost, err := c.lostCalls()
+	c.trouble(err)
+	if !c.readOnly {
+		lost = c.callAgain(lost)
+	}
+	for _, call := range lost {
+		c.repairs = append(c.repairs, Repair{string(call.Plugin), "the rules of " + call.String() + " were gone"})
+	}
+}
+
+func (c *convergence) lostCalls() ([]records.Call, error) {
+	// Cleared first, since the next reload may come while we work.
+	wasDue, earlier := c.State.ReplayDue, c.State.Landmarks
+	c.State.ReplayDue, c.State.Landmarks = false, nil
+	stored := c.Records.Calls(c.State.BootID)
+	if len(stored) == 0 {
+		return nil, nil
+	}
+	live, err := c.Live()
+	calls := slices.DeleteFunc(desired.Calls(live, stored), func(call records.Call) bool { return c.Stack.Gone(call.HostLink) })
+	if len(calls) == 0 {
+		return nil, err
+	}
+	// What has been read may be from before a reload that the landmarks come after.
+	landmarks := c.Kernel.Others().Landmarks()
+	if wasDue || !c.Kernel.Others().Unmoved(earlier) && len(landmarks) > 0 {
+		c.Kernel.Refresh()
+	}
+	lost, err := wrapped.Lost(c.Kernel.Others(), calls, func(call records.Call) bool { return wasDue || call.Key() == c.scope.checked })
+	if err == nil && len(lost) == 0 {
+		c.State.Landmarks = landmarks
+	}
+	return lost, err
+}
+
+func (c *convergence) callAgain(lost []records.Call) (made []records.Call) {
+	for _, call := range lost {
+		// On a full node this takes a while, and those who wait should see it move.
+		c.lock.Note(fmt.Sprintf("%s for %s", call.Plugin, call.ContainerID))
+		err := wrapped.Replay(call, c.lock.Files())
+		if err == nil {
+			made = append(made, call)
+			continue
+		}
+		c.State.ReplayDue = true
+		c.trouble(fmt.Errorf("putting back %s's rules of %s: %w", call.Plugin, call.Attachment, err))
+		if backend.Stalled(err) {
+			break
+		}
+	}
+	if len(made) > 0 {
+		// portmap puts its jump ahead of ours.
+		c.Kernel.Refresh()
+		c.checkStamps(nil)
+		c.State.DriftRepairs++
+	}
+	return made
+}
