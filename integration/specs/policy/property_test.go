@@ -1,7 +1,6 @@
 package policy_test
 
 import (
-	"flag"
 	"slices"
 
 	. "github.com/onsi/ginkgo/v2"
@@ -13,15 +12,6 @@ import (
 	"ip-masq/integration/lab/generate"
 	"ip-masq/pkg/policy"
 )
-
-// The same few cases on every run. -rapid.seed and -rapid.checks explore more.
-func init() {
-	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "30", "rapid.nofailfile": "true"} {
-		if err := flag.Set(name, value); err != nil {
-			panic(err)
-		}
-	}
-}
 
 var _ = OnEachBackend("Random policies", func(backend lab.Backend) {
 	// A rival that takes whatever reaches it tells keep from yield, and an early
