@@ -43,8 +43,17 @@ func (c *kubeCluster) helmInstall(values string) {
 func (c *kubeCluster) helmRemove() {
 	GinkgoHelper()
 	c.helm(helmUpgrade("uninstall=true,forceUninstall=true")...)
-	Expect(c.tryHelm("uninstall", "ip-masq", "--wait", "--cascade=foreground")).Error().NotTo(HaveOccurred())
+	c.helmUninstall()
 	c.kubectl("--namespace=kube-system", "delete", "configmap/ip-masq", "--ignore-not-found")
+}
+
+// helmUninstall does its own waiting. Helm's takes an object that it has not seen yet
+// for gone, and the next install would then adopt one that is about to be deleted.
+func (c *kubeCluster) helmUninstall() {
+	GinkgoHelper()
+	Expect(c.tryHelm("uninstall", "ip-masq", "--cascade=foreground")).Error().NotTo(HaveOccurred())
+	Eventually(c.tryKubectl, "2m", "500ms").WithArguments("--namespace=kube-system", "get", "--output=name",
+		"--selector=app.kubernetes.io/name=ip-masq", "daemonsets,pods,serviceaccounts,clusterroles,clusterrolebindings").Should(BeEmpty())
 }
 
 // importReleased gives the nodes an earlier release's image, and returns its deploy folder.
