@@ -5,6 +5,7 @@ package inventory
 import (
 	"slices"
 
+	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/store/revisions"
 	"ip-masq/pkg/policy"
@@ -70,7 +71,9 @@ func (inv *Inventory) FirstName(r *records.Record) *records.Record {
 type Member struct {
 	Record   *records.Record
 	Revision *revisions.Revision
-	Policy   policy.Policy
+	// Policy is for making rules. Its lists may have names, which stand for Ranges.
+	Policy policy.Policy
+	Ranges *config.ClusterRanges
 	// Lost says why there is neither a revision nor a policy.
 	Lost error
 }
@@ -79,8 +82,8 @@ type Member struct {
 func (inv *Inventory) Members(some ...*records.Record) []Member {
 	members := slices.Grow([]Member(nil), len(some))
 	for _, r := range some {
-		m := Member{Record: r}
-		m.Policy, m.Lost = inv.Revisions.PolicyOf(r)
+		m := Member{Record: r, Ranges: inv.Revisions.WithRanges(r.Container).Ranges}
+		m.Policy, m.Lost = inv.Revisions.NamedPolicyOf(r)
 		if m.Lost == nil {
 			m.Revision, m.Lost = inv.Revisions.Of(r)
 		}

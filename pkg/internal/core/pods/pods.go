@@ -1,8 +1,8 @@
 // Package pods tells a container's policy what only the cluster knows: the labels
 // of its pod, namespace and node, and the ranges of all Nodes.
 //
-// What a container was told goes into its record, so its rules can be checked
-// and made again whatever the cluster has become.
+// The labels go into its record, and the ranges into a copy that the node's containers
+// share, so its rules can be checked and made again whatever the cluster has become.
 package pods
 
 import (
@@ -13,7 +13,7 @@ import (
 
 	"ip-masq/pkg/internal/base/refusal"
 	"ip-masq/pkg/internal/input/config"
-	"ip-masq/pkg/internal/store/cluster"
+	"ip-masq/pkg/internal/store/facts"
 	"ip-masq/pkg/internal/store/revisions"
 )
 
@@ -50,14 +50,14 @@ func Describe(store *revisions.Store, s *config.Settings, c config.Container) (c
 	from, name := store.Cluster(), c.Identity()
 	labels, faults := config.Labels{}, map[config.Object]error{}
 	maps.Copy(labels, c.Labels)
-	for object, read := range map[config.Object]func() (cluster.Labels, error){
-		config.Pod: func() (cluster.Labels, error) {
-			return from.Pod(cluster.PodID{UID: c.PodUID(), Namespace: name.Namespace, Name: name.Name})
+	for object, read := range map[config.Object]func() (facts.Labels, error){
+		config.Pod: func() (facts.Labels, error) {
+			return from.Pod(facts.PodID{UID: c.PodUID(), Namespace: name.Namespace, Name: name.Name})
 		},
-		config.Namespace: func() (cluster.Labels, error) { return from.Namespace(name.Namespace) },
+		config.Namespace: func() (facts.Labels, error) { return from.Namespace(name.Namespace) },
 		config.Node:      from.Node,
 	} {
-		var today cluster.Labels
+		var today facts.Labels
 		if today, faults[object] = read(); today != nil {
 			labels[object] = today
 		}
@@ -71,7 +71,7 @@ func Describe(store *revisions.Store, s *config.Settings, c config.Container) (c
 }
 
 // recognize makes a pod of a container that has only a pod's name, on a node of a cluster.
-func recognize(from cluster.Store, c config.Container) config.Container {
+func recognize(from facts.Cluster, c config.Container) config.Container {
 	if !c.HasOnlyPodName() || !from.HasKube() {
 		return c
 	}

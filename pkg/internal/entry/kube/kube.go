@@ -24,7 +24,7 @@ import (
 	"ip-masq/pkg/internal/kube/events"
 	"ip-masq/pkg/internal/kube/labels"
 	"ip-masq/pkg/internal/kube/taint"
-	"ip-masq/pkg/internal/store/cluster"
+	"ip-masq/pkg/internal/store/facts"
 	"ip-masq/pkg/internal/store/nodestatus"
 )
 
@@ -124,7 +124,7 @@ func (o options) isInstalled() bool {
 
 // hasRanges is true too of a policy that needs none of the cluster's.
 func (o options) hasRanges() bool {
-	store := cluster.Open(o.dataDir)
+	store := facts.Store{Dir: o.dataDir}.Cluster()
 	if !store.RangesWanted() {
 		return true
 	}

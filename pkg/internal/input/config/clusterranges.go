@@ -46,14 +46,73 @@ func (l *RangeList) UnmarshalJSON(data []byte) error {
 	return err
 }
 
+// RangesInForce is the RangesID of a container that has the ranges which all on its node share.
+const RangesInForce = "in-force"
+
 // ClusterRanges is what kubernetes-pods and kubernetes-nodes stood for at one
 // time. With none, they stand for nothing.
 type ClusterRanges struct {
-	// ID is a digest of the rest.
+	// ID is a digest of Pods and Nodes. Those three are set once the ranges are Loaded.
 	ID          string
 	Pods, Nodes []netip.Prefix
+	// Pinned ranges stay with a container, whatever its RangesID has come to name.
+	Pinned bool
 
+	load func() *ClusterRanges
 	pods []policy.Range
+}
+
+// LazyRanges returns ranges that call load when they are first needed. It may return nil for none.
+func LazyRanges(load func() *ClusterRanges) *ClusterRanges { return &ClusterRanges{load: load} }
+
+// Loaded returns c, with its ranges read.
+func (c *ClusterRanges) Loaded() *ClusterRanges {
+	if c.load == nil {
+		return c
+	}
+	if read := c.load(); read != nil {
+		c.ID, c.Pods, c.Nodes = read.ID, read.Pods, read.Nodes
+	}
+	c.load = nil
+	return c
+}
+
+// Pin returns a pinned copy of the ranges as they are now.
+func (c *ClusterRanges) Pin() *ClusterRanges {
+	pinned := *c.Loaded()
+	pinned.Pinned = true
+	return &pinned
+}
+
+// NamedPolicy is Policy for making rules. For a container that has the ranges in force,
+// it leaves their names in the lists, and so neither reads them nor changes with them.
+func (s *Settings) NamedPolicy(c Container) (policy.Policy, error) {
+	ranges := c.Ranges
+	if c.RangesID != RangesInForce || ranges == nil {
+		return s.Policy(c)
+	}
+	// Each name stands for itself.
+	named := *s
+	named.NamesCluster = false
+	c.Ranges = &ClusterRanges{Pods: []netip.Prefix{podsStandIn}, Nodes: []netip.Prefix{nodesStandIn}}
+	p, err := named.Policy(c)
+	if err == nil {
+		return p, nil
+	}
+	// The request may be for a part of what is allowed by name.
+	if w := s.Workload(c); w != nil {
+		named.AllowRequests = named.AllowRequests.joined(w.AllowRequests)
+	}
+	named.AllowRequests = ranges.inAllowance(named.AllowRequests)
+	return named.Policy(c)
+}
+
+// ExpandLists returns a layer's lists with the ranges in place of their names.
+func (c *ClusterRanges) ExpandLists(lists policy.Lists) policy.Lists { return c.inLists(lists) }
+
+// Expand returns a list with the ranges in place of their names.
+func (c *ClusterRanges) Expand(list []netip.Prefix) []netip.Prefix {
+	return slices.DeleteFunc(slices.Clone(c.beside(list)), isStandIn)
 }
 
 // podList gives the same slice each time, so that it is flattened once.
@@ -72,9 +131,9 @@ func (c *ClusterRanges) of(standIn netip.Prefix) []netip.Prefix {
 	case c == nil:
 		return nil
 	case standIn == podsStandIn:
-		return c.Pods
+		return c.Loaded().Pods
 	}
-	return c.Nodes
+	return c.Loaded().Nodes
 }
 
 // WithRanges returns the settings with the cluster's ranges in place of their names.
@@ -94,7 +153,9 @@ func (s *Settings) WithRanges(ranges *ClusterRanges) *Settings {
 		w := &e.Workloads[i]
 		w.Lists, w.SNAT, w.AllowRequests = ranges.inLists(w.Lists), ranges.inSNAT(w.SNAT), ranges.inAllowance(w.AllowRequests)
 	}
-	if s.expanded == nil {
+	// A sync compares two versions. A watcher must not keep all that it has seen.
+	const mostVersions = 3
+	if s.expanded == nil || len(s.expanded) >= mostVersions {
 		s.expanded = map[*ClusterRanges]*Settings{}
 	}
 	s.expanded[ranges] = &e
@@ -154,8 +215,8 @@ func (c *ClusterRanges) inAllowance(a Allowance) Allowance {
 func (c *ClusterRanges) inSNAT(entries []policy.SNAT) (expanded []policy.SNAT) {
 	for _, entry := range entries {
 		if slices.ContainsFunc(entry.Destinations, isStandIn) {
-			entry.Destinations = slices.DeleteFunc(c.beside(entry.Destinations), func(p netip.Prefix) bool {
-				return isStandIn(p) || entry.To.IsValid() && p.Addr().Is4() != entry.To.Is4()
+			entry.Destinations = slices.DeleteFunc(c.Expand(entry.Destinations), func(p netip.Prefix) bool {
+				return entry.To.IsValid() && p.Addr().Is4() != entry.To.Is4()
 			})
 			if len(entry.Destinations) == 0 {
 				continue

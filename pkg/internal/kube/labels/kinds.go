@@ -14,7 +14,7 @@ import (
 	corev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/cache"
 
-	"ip-masq/pkg/internal/store/cluster"
+	"ip-masq/pkg/internal/store/facts"
 )
 
 // nodesPerPage bounds memory: a whole Node, with its images and managed fields, is tens of KiB.
@@ -30,8 +30,8 @@ type kind[T any] struct {
 }
 
 type labelled struct {
-	id     cluster.PodID
-	labels cluster.Labels
+	id     facts.PodID
+	labels facts.Labels
 }
 
 func labelledKind(client corev1.CoreV1Interface, name, resource string, example runtime.Object, which fields.Selector) kind[labelled] {
@@ -41,7 +41,7 @@ func labelledKind(client corev1.CoreV1Interface, name, resource string, example 
 		keep: func(o metav1.Object) labelled {
 			// The runtime knows a static pod by the UID that kubelet made up, not by its mirror's.
 			uid := cmp.Or(o.GetAnnotations()[v1.MirrorPodAnnotationKey], string(o.GetUID()))
-			return labelled{cluster.PodID{UID: uid, Namespace: o.GetNamespace(), Name: o.GetName()}, o.GetLabels()}
+			return labelled{facts.PodID{UID: uid, Namespace: o.GetNamespace(), Name: o.GetName()}, o.GetLabels()}
 		},
 		equal: func(a, b labelled) bool { return a.id == b.id && maps.Equal(a.labels, b.labels) },
 	}
@@ -59,8 +59,8 @@ func oneNode(client corev1.CoreV1Interface, name string) kind[labelled] {
 	return labelledKind(client, "this Node", "nodes", &v1.Node{}, fields.OneTermEqualSelector("metadata.name", name))
 }
 
-func allNodes(client corev1.CoreV1Interface) kind[cluster.Ranges] {
-	return kind[cluster.Ranges]{
+func allNodes(client corev1.CoreV1Interface) kind[facts.Ranges] {
+	return kind[facts.Ranges]{
 		name: "all Nodes", example: &v1.Node{},
 		source: &cache.ListWatch{
 			WatchFuncWithContext: client.Nodes().Watch,
@@ -68,8 +68,8 @@ func allNodes(client corev1.CoreV1Interface) kind[cluster.Ranges] {
 				return listBareNodes(ctx, client.Nodes())
 			},
 		},
-		keep:  func(o metav1.Object) cluster.Ranges { return rangesOf(o.(*v1.Node)) },
-		equal: func(a, b cluster.Ranges) bool { return slices.Equal(a.Pods, b.Pods) && slices.Equal(a.Nodes, b.Nodes) },
+		keep:  func(o metav1.Object) facts.Ranges { return rangesOf(o.(*v1.Node)) },
+		equal: func(a, b facts.Ranges) bool { return slices.Equal(a.Pods, b.Pods) && slices.Equal(a.Nodes, b.Nodes) },
 	}
 }
 
@@ -97,10 +97,10 @@ func listBareNodes(ctx context.Context, client corev1.NodeInterface) (*v1.NodeLi
 }
 
 // rangesOf skips what is no address: the API server does not check a Node's status.
-func rangesOf(node *v1.Node) (r cluster.Ranges) {
+func rangesOf(node *v1.Node) (r facts.Ranges) {
 	for _, text := range append([]string{node.Spec.PodCIDR}, node.Spec.PodCIDRs...) {
 		prefix, _ := netip.ParsePrefix(text)
-		if prefix = prefix.Masked(); cluster.IsUsable(prefix) && !slices.Contains(r.Pods, prefix) {
+		if prefix = prefix.Masked(); facts.IsUsable(prefix) && !slices.Contains(r.Pods, prefix) {
 			r.Pods = append(r.Pods, prefix)
 		}
 	}

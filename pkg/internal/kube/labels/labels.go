@@ -1,4 +1,4 @@
-// Package labels follows the API server and keeps the node's store/cluster up
+// Package labels follows the API server and keeps the node's store/facts up
 // to date: the labels of this node, its pods and all namespaces, and the ranges
 // of all Nodes while they can matter.
 package labels
@@ -16,7 +16,7 @@ import (
 	corev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 
-	"ip-masq/pkg/internal/store/cluster"
+	"ip-masq/pkg/internal/store/facts"
 )
 
 // poll is how often it looks whether the ranges are wanted, and tries a failed write again.
@@ -49,24 +49,24 @@ func Run(ctx context.Context, o Options) error {
 	if err != nil {
 		return fmt.Errorf("making a client for the API server: %w", err)
 	}
-	f := &follower{Options: o, store: cluster.Open(o.DataDir), client: client, changed: make(chan struct{}, 1)}
+	f := &follower{Options: o, store: facts.Store{Dir: o.DataDir}.Cluster(), client: client, changed: make(chan struct{}, 1)}
 	f.run(logr.NewContextWithSlogLogger(ctx, o.Log))
 	return nil
 }
 
 type follower struct {
 	Options
-	store   cluster.Store
+	store   facts.Cluster
 	client  corev1.CoreV1Interface
 	changed chan struct{}
 	watches sync.WaitGroup
 
 	pods, namespaces, node *mirror[labelled]
 	// nodes is nil while the ranges are not wanted.
-	nodes     *mirror[cluster.Ranges]
+	nodes     *mirror[facts.Ranges]
 	stopNodes context.CancelFunc
 
-	writer    *cluster.Writer
+	writer    *facts.Writer
 	ready     bool
 	lastFault string
 }
@@ -156,7 +156,7 @@ func (f *follower) writeNode(nodes []labelled) error {
 }
 
 func (f *follower) writeNamespaces(all []labelled) error {
-	byName := make(map[string]cluster.Labels, len(all))
+	byName := make(map[string]facts.Labels, len(all))
 	for _, namespace := range all {
 		byName[namespace.id.Name] = namespace.labels
 	}
@@ -164,15 +164,15 @@ func (f *follower) writeNamespaces(all []labelled) error {
 }
 
 func (f *follower) writePods(all []labelled) error {
-	byID := make(map[cluster.PodID]cluster.Labels, len(all))
+	byID := make(map[facts.PodID]facts.Labels, len(all))
 	for _, pod := range all {
 		byID[pod.id] = pod.labels
 	}
 	return f.writer.SetPods(byID)
 }
 
-func (f *follower) writeRanges(nodes []cluster.Ranges) error {
-	var all cluster.Ranges
+func (f *follower) writeRanges(nodes []facts.Ranges) error {
+	var all facts.Ranges
 	for _, node := range nodes {
 		all.Pods, all.Nodes = append(all.Pods, node.Pods...), append(all.Nodes, node.Nodes...)
 	}

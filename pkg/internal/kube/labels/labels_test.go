@@ -19,17 +19,17 @@ import (
 	"k8s.io/client-go/rest"
 
 	"ip-masq/integration/fakeapi"
-	"ip-masq/pkg/internal/store/cluster"
+	"ip-masq/pkg/internal/store/facts"
 )
 
-type set = cluster.Labels
+type set = facts.Labels
 
 type world struct {
 	*WithT
 	t       *testing.T
 	api     *fakeapi.Server
 	dataDir string
-	store   cluster.Store
+	store   facts.Cluster
 	ready   atomic.Bool
 }
 
@@ -41,7 +41,7 @@ func newWorld(t *testing.T) *world {
 	w.api, err = fakeapi.Start()
 	w.Expect(err).NotTo(HaveOccurred())
 	t.Cleanup(w.api.Stop)
-	w.store = cluster.Open(w.dataDir)
+	w.store = facts.Store{Dir: w.dataDir}.Cluster()
 	w.api.Put(node("here", 1, set{"zone": "a"}), namespace("shop", set{"team": "sales"}), pod("web-0", "uid-1", "here", set{"app": "web"}))
 	return w
 }
@@ -70,7 +70,7 @@ func (w *world) runUntilReady() (stop func()) {
 }
 
 func (w *world) pod(name, uid string) func() (set, error) {
-	return func() (set, error) { return w.store.Pod(cluster.PodID{UID: uid, Namespace: "shop", Name: name}) }
+	return func() (set, error) { return w.store.Pod(facts.PodID{UID: uid, Namespace: "shop", Name: name}) }
 }
 
 func (w *world) shop() (set, error) { return w.store.Namespace("shop") }

@@ -9,6 +9,8 @@ import (
 	"os"
 	"path/filepath"
 	"time"
+
+	"ip-masq/pkg/internal/base/atomicfile"
 )
 
 const fileName = "status.json"
@@ -47,11 +49,11 @@ func Write(folder *os.Root, s Status) error {
 	if err != nil {
 		return err
 	}
-	const pending = "." + fileName
-	if err := folder.WriteFile(pending, data, 0o600); err != nil {
+	opened, err := folder.Open(".")
+	if err != nil {
 		return err
 	}
-	return folder.Rename(pending, fileName)
+	return errors.Join(atomicfile.WriteIn(opened, fileName, data), opened.Close())
 }
 
 // Read returns the zero Status until the agent has written one.

@@ -52,18 +52,27 @@ func (s *Store) Of(record *records.Record) (*Revision, error) {
 	return r, nil
 }
 
-// PolicyOf returns the policy that a record's rules follow.
+// PolicyOf returns the policy that a record's rules follow, to decide flows by.
 func (s *Store) PolicyOf(record *records.Record) (policy.Policy, error) {
+	return s.policyOf(record, (*config.Settings).Policy)
+}
+
+// NamedPolicyOf is PolicyOf for making the rules, and leaves the names of the cluster's ranges in place.
+func (s *Store) NamedPolicyOf(record *records.Record) (policy.Policy, error) {
+	return s.policyOf(record, (*config.Settings).NamedPolicy)
+}
+
+func (s *Store) policyOf(record *records.Record, of func(*config.Settings, config.Container) (policy.Policy, error)) (policy.Policy, error) {
 	r, err := s.Of(record)
 	if err != nil {
 		return policy.Policy{}, err
 	}
 	c := s.WithRanges(record.Container)
-	p, err := r.Settings.Policy(c)
+	p, err := of(r.Settings, c)
 	if err != nil {
 		// allowRequests was narrowed after the ADD, which withdraws the request.
 		c.Request = config.Request{}
-		return r.Settings.Policy(c)
+		return of(r.Settings, c)
 	}
 	return p, nil
 }
@@ -72,8 +81,8 @@ func (s *Store) PolicyOf(record *records.Record) (policy.Policy, error) {
 // running container's. Of a flow that the early hook passes over, the late one
 // otherwise asks only for the mark and for masquerade.
 func (s *Store) NoteChange(old, next *records.Record) {
-	before, oldErr := s.PolicyOf(old)
-	after, nextErr := s.PolicyOf(next)
+	before, oldErr := s.NamedPolicyOf(old)
+	after, nextErr := s.NamedPolicyOf(next)
 	next.DecidesTwice = old.DecidesTwice || oldErr != nil || nextErr != nil ||
 		before.Masquerade != after.Masquerade || before.YieldMark != after.YieldMark || before.EnableIPv6 != after.EnableIPv6
 }

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/base/atomicfile"
+	"ip-masq/pkg/internal/store/facts"
 	"ip-masq/pkg/internal/store/records"
 )
 
@@ -32,13 +33,13 @@ type Store struct {
 	Dir string
 	// loaded holds revisions by ID, which is a digest, so none goes stale.
 	loaded map[string]*Revision
-	ranges map[string]*rangesVersion
-	today  todaysRanges
+	// RangeStore has what the names in a policy stand for.
+	*facts.RangeStore
 }
 
 // Open returns the store in a dataDir. It touches nothing.
 func Open(dataDir string) *Store {
-	return &Store{Dir: filepath.Join(dataDir, "policies"), loaded: map[string]*Revision{}, ranges: map[string]*rangesVersion{}}
+	return &Store{Dir: filepath.Join(dataDir, "policies"), loaded: map[string]*Revision{}, RangeStore: facts.Store{Dir: dataDir}.Ranges()}
 }
 
 func (s *Store) revisionPath(id string) string { return filepath.Join(s.Dir, id+revisionSuffix) }
@@ -190,8 +191,10 @@ func (s *Store) Prune(all []*records.Record) error {
 		return err
 	}
 	inUse := map[string]bool{}
+	var ranges []string
 	for _, r := range all {
 		inUse[r.Revision] = true
+		ranges = append(ranges, r.Container.RangesID)
 	}
 	for _, id := range ids {
 		if inUse[id] || slices.ContainsFunc(marks, func(m mark) bool { return m.id == id }) {
@@ -203,7 +206,7 @@ func (s *Store) Prune(all []*records.Record) error {
 			}
 		}
 	}
-	return errors.Join(atomicfile.Tidy(s.Dir), s.pruneRanges(all))
+	return errors.Join(atomicfile.Tidy(s.Dir), s.PruneRanges(ranges))
 }
 
 // mark says which revision is a network's last good one.

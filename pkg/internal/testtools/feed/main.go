@@ -11,18 +11,18 @@ import (
 	"os"
 	"time"
 
-	"ip-masq/pkg/internal/store/cluster"
+	"ip-masq/pkg/internal/store/facts"
 )
 
 type input struct {
 	DataDir string
 	Pods    []struct {
-		cluster.PodID
-		Labels cluster.Labels
+		facts.PodID
+		Labels facts.Labels
 	}
-	Namespaces map[string]cluster.Labels
-	Node       cluster.Labels
-	Ranges     *cluster.Ranges
+	Namespaces map[string]facts.Labels
+	Node       facts.Labels
+	Ranges     *facts.Ranges
 	// OnDemand holds the ranges back until they are wanted, and a list's time longer.
 	OnDemand bool
 }
@@ -38,13 +38,13 @@ func feed() error {
 	if err := json.NewDecoder(os.Stdin).Decode(&in); err != nil {
 		return err
 	}
-	store := cluster.Open(in.DataDir)
+	store := facts.Store{Dir: in.DataDir}.Cluster()
 	w, err := store.Writer()
 	if err != nil {
 		return err
 	}
 	defer w.Close()
-	pods := map[cluster.PodID]cluster.Labels{}
+	pods := map[facts.PodID]facts.Labels{}
 	for _, pod := range in.Pods {
 		pods[pod.PodID] = pod.Labels
 	}

@@ -39,7 +39,7 @@ func (a *Answer) compareWithCluster(store *revisions.Store, r *records.Record, g
 	case !today.SameInput(given):
 	case given.Settings.Workload(moved.Container) != given.Settings.Workload(r.Container):
 		a.note("by today's labels this container has another workload; ip-masq sync moves it")
-	case moved.Container.RangesID != r.Container.RangesID:
+	case moved.Container.RangesID != r.Container.RangesID || store.RangesOutdated(r.Container):
 		a.note("the cluster's Nodes have changed since this container got its rules; ip-masq sync applies them")
 	}
 }

@@ -1,4 +1,4 @@
-package cluster
+package facts
 
 import (
 	"bytes"
@@ -7,21 +7,19 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 
 	"golang.org/x/sys/unix"
+
+	"ip-masq/pkg/internal/base/atomicfile"
 )
 
 // ErrBusy is returned while another process writes the store.
 var ErrBusy = errors.New("another ip-masq-kube is writing to this dataDir")
 
-// One name serves, since there is one writer.
-const temporaryName = ".new"
-
 // Writer is the store's only writer. Each Set makes one kind of file just what
 // it is given, and writes nothing that is so already. It is not for concurrent use.
 type Writer struct {
-	store Store
+	store Cluster
 	lock  *os.File
 	// written holds, by folder and name, the digest of each file. A folder that it lacks is unread.
 	written map[string]map[string][sha256.Size]byte
@@ -30,7 +28,7 @@ type Writer struct {
 }
 
 // Writer takes the store until Close.
-func (s Store) Writer() (*Writer, error) {
+func (s Cluster) Writer() (*Writer, error) {
 	for _, folder := range []string{podsFolder, namespacesFolder} {
 		if err := os.MkdirAll(s.path(folder), 0o700); err != nil {
 			return nil, err
@@ -83,7 +81,7 @@ func (w *Writer) SetNamespaces(namespaces map[string]Labels) error {
 
 // SetNode stores this node's labels.
 func (w *Writer) SetNode(name string, labels Labels) error {
-	return w.stamp(w.put(w.store.path(nodeFile), encodeLabels(PodID{Name: name}, labels), true))
+	return w.stamp(w.put(w.store.path(nodeFile), encodeLabels(PodID{Name: name}, labels), atomicfile.WriteSynced))
 }
 
 // SetRanges stores the ranges of all Nodes, or with nil forgets them.
@@ -92,7 +90,7 @@ func (w *Writer) SetRanges(r *Ranges) error {
 		return w.stamp(w.remove(w.store.path(rangesFile)))
 	}
 	// Synced: after a power cut, pods start on them before the API server answers.
-	return w.stamp(w.put(w.store.path(rangesFile), encodeRanges(*r), true))
+	return w.stamp(w.put(w.store.path(rangesFile), encodeRanges(*r), atomicfile.WriteSynced))
 }
 
 func (w *Writer) setFolder(folder string, objects map[PodID]Labels) error {
@@ -113,7 +111,7 @@ func (w *Writer) setFolder(folder string, objects map[PodID]Labels) error {
 	for id, labels := range objects {
 		name, data := id.fileName(), encodeLabels(id, labels)
 		if after[name] = sha256.Sum256(data); after[name] != before[name] && failure == nil {
-			failure = w.put(w.store.path(folder, name), data, false)
+			failure = w.put(w.store.path(folder, name), data, atomicfile.Write)
 		}
 	}
 	for name := range before {
@@ -127,25 +125,11 @@ func (w *Writer) setFolder(folder string, objects map[PodID]Labels) error {
 	return w.stamp(failure)
 }
 
-func (w *Writer) put(path string, data []byte, synced bool) error {
+func (w *Writer) put(path string, data []byte, write func(string, []byte) error) error {
 	if old, err := os.ReadFile(path); err == nil && bytes.Equal(old, data) {
 		return nil
 	}
-	temporary := filepath.Join(w.store.Dir, temporaryName)
-	flags := os.O_WRONLY | os.O_CREATE | os.O_TRUNC
-	if synced {
-		flags |= os.O_SYNC
-	}
-	file, err := os.OpenFile(temporary, flags, 0o600)
-	if err != nil {
-		return err
-	}
-	_, err = file.Write(data)
-	if err = errors.Join(err, file.Close()); err == nil {
-		err = os.Rename(temporary, path)
-	}
-	if err != nil {
-		_ = os.Remove(temporary) // on a full disk, give the space back
+	if err := write(path, data); err != nil {
 		return err
 	}
 	w.unstamped = true
@@ -163,7 +147,7 @@ func (w *Writer) stamp(failure error) error {
 	if !w.unstamped {
 		return failure
 	}
-	err := w.put(w.store.StampPath(), []byte(rand.Text()+"\n"), false)
+	err := w.put(w.store.StampPath(), []byte(rand.Text()+"\n"), atomicfile.Write)
 	w.unstamped = err != nil
 	return errors.Join(failure, err)
 }

@@ -1,4 +1,4 @@
-package cluster
+package facts
 
 import (
 	"bytes"
@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	version = 1
+	clusterVersion = 1
 	// maxBytes is above the largest object that the API server stores, and the ranges of 50,000 Nodes.
 	maxBytes = 8 << 20
 )
@@ -32,7 +32,7 @@ func encodeLabels(id PodID, labels Labels) []byte {
 	if labels == nil {
 		labels = Labels{}
 	}
-	data, _ := json.Marshal(labelsFile{version, id, labels}) // strings always encode
+	data, _ := json.Marshal(labelsFile{clusterVersion, id, labels}) // strings always encode
 	return append(data, '\n')
 }
 
@@ -69,15 +69,15 @@ func encodeRanges(r Ranges) []byte {
 		slices.SortFunc(own, netip.Prefix.Compare)
 		return slices.Compact(own)
 	}
-	data, _ := json.Marshal(rangesOnDisk{version, Ranges{Pods: sorted(r.Pods), Nodes: sorted(r.Nodes)}}) // prefixes always encode
+	data, _ := json.Marshal(rangesOnDisk{clusterVersion, Ranges{Pods: sorted(r.Pods), Nodes: sorted(r.Nodes)}}) // prefixes always encode
 	return append(data, '\n')
 }
 
 // IsUsable reports whether a prefix may stand in Ranges.
 func IsUsable(p netip.Prefix) bool { return p.IsValid() && p == p.Masked() && !p.Addr().Is4In6() }
 
-// ReadRanges reads the store's file, or a copy of it. It returns nil if there is none.
-func ReadRanges(path string) (*Ranges, error) {
+// readRanges reads the store's file, or a copy of it. It returns nil if there is none.
+func readRanges(path string) (*Ranges, error) {
 	var file rangesOnDisk
 	data, err := readJSON(path, &file, &file.Version)
 	if data == nil {
@@ -88,9 +88,13 @@ func ReadRanges(path string) (*Ranges, error) {
 			return nil, fmt.Errorf("%s: %w", path, errDamaged)
 		}
 	}
-	sum := sha256.Sum256(data)
-	file.ID, file.Text = hex.EncodeToString(sum[:16]), data
+	file.ID, file.Text = rangesID(data), data
 	return &file.Ranges, nil
+}
+
+func rangesID(text []byte) string {
+	sum := sha256.Sum256(text)
+	return hex.EncodeToString(sum[:16])
 }
 
 // readJSON returns the file's bytes; nil if it is missing or bad. found is the target's version field.
@@ -109,9 +113,9 @@ func readJSON[T any](path string, target *T, found *int) ([]byte, error) {
 	}
 	err = json.Unmarshal(bytes.TrimPrefix(data, []byte("\uFEFF")), target)
 	switch {
-	case *found > version:
-		return nil, fmt.Errorf("%s has format version %d and this ip-masq reads up to %d; use ip-masq and ip-masq-kube of one release", path, *found, version)
-	case err != nil || *found != version:
+	case *found > clusterVersion:
+		return nil, fmt.Errorf("%s has format version %d and this ip-masq reads up to %d; use ip-masq and ip-masq-kube of one release", path, *found, clusterVersion)
+	case err != nil || *found != clusterVersion:
 		return nil, fmt.Errorf("%s: %w", path, errDamaged)
 	}
 	return data, nil

@@ -1,4 +1,4 @@
-package cluster
+package facts
 
 import (
 	"net/netip"
@@ -16,7 +16,7 @@ var (
 	near, remote = netip.MustParsePrefix("10.244.1.0/24"), netip.MustParsePrefix("fd00:2::/64")
 )
 
-func filled(t *testing.T, s Store) *Writer {
+func filled(t *testing.T, s Cluster) *Writer {
 	g := NewWithT(t)
 	w, err := s.Writer()
 	g.Expect(err).NotTo(HaveOccurred())
@@ -29,7 +29,7 @@ func filled(t *testing.T, s Store) *Writer {
 }
 
 func TestUnknownIsNotEmpty(t *testing.T) {
-	g, s := NewWithT(t), Open(t.TempDir())
+	g, s := NewWithT(t), Store{t.TempDir()}.Cluster()
 	g.Expect(s.Namespace("shop")).To(BeNil())
 	g.Expect(s.Ranges()).To(BeNil())
 	g.Expect(s.HasWriter()).To(BeFalse())
@@ -43,7 +43,7 @@ func TestUnknownIsNotEmpty(t *testing.T) {
 }
 
 func TestTheSameAgainWritesNothing(t *testing.T) {
-	g, s := NewWithT(t), Open(t.TempDir())
+	g, s := NewWithT(t), Store{t.TempDir()}.Cluster()
 	w := filled(t, s)
 	stamp := s.Stamp()
 	g.Expect(w.SetPods(map[PodID]Labels{web: {"app": "web"}})).To(Succeed())
@@ -68,7 +68,7 @@ func TestABadFileIsAnErrorUntilTheNextWriterMendsIt(t *testing.T) {
 		strings.Repeat(" ", maxBytes+1): "larger than 8 MiB",
 		`{"version":1,"pods":[""],"nodes":[],"labels":null}`: "damaged",
 	} {
-		g, s := NewWithT(t), Open(t.TempDir())
+		g, s := NewWithT(t), Store{t.TempDir()}.Cluster()
 		filled(t, s).Close()
 		for _, path := range []string{s.path(podsFolder, web.fileName()), s.path(rangesFile)} {
 			g.Expect(os.WriteFile(path, []byte(text), 0o600)).To(Succeed())
@@ -82,7 +82,7 @@ func TestABadFileIsAnErrorUntilTheNextWriterMendsIt(t *testing.T) {
 }
 
 func TestAFreshWishForRangesIsKept(t *testing.T) {
-	g, s := NewWithT(t), Open(t.TempDir())
+	g, s := NewWithT(t), Store{t.TempDir()}.Cluster()
 	g.Expect(s.ReleaseRanges(0)).To(Succeed())
 	g.Expect(s.WantRanges()).To(Succeed())
 	g.Expect(s.ReleaseRanges(time.Hour)).To(Succeed())
@@ -100,7 +100,7 @@ func FuzzFiles(f *testing.F) {
 		g.Expect(os.WriteFile(path, data, 0o600)).To(Succeed())
 		labels, err := readLabels(path)
 		g.Expect(labels == nil).To(Equal(err != nil))
-		ranges, err := ReadRanges(path)
+		ranges, err := readRanges(path)
 		if g.Expect(ranges == nil).To(Equal(err != nil)); err == nil {
 			g.Expect(append(ranges.Pods, ranges.Nodes...)).To(Or(BeEmpty(), HaveEach(Satisfy(IsUsable))))
 		}
