@@ -71,7 +71,7 @@ func (s State) Entry(m inventory.Member, set backend.RuleSet) *backend.Entry {
 	for _, f := range families {
 		e.Missing = missing(&m, f)
 		target := set.Target(f, e.Missing)
-		target.Network = r.Network
+		target.Network, target.Names = r.Network, m.Ranges
 		target.PathOf = func(entry policy.SNAT) plan.Path { return s.Paths.PathOf(&m.Revision.Settings.Egress, entry) }
 		target.SplitHooks = r.Backend == backend.NFTables && r.DecidesTwice
 		program := plan.Compile(&m.Policy, r.Subject(), target, s.Sets)
@@ -113,6 +113,9 @@ func (s State) fingerprint(m inventory.Member) string {
 				if chain != nil {
 					hashes = append(hashes, chain.Hash...)
 				}
+			}
+			for _, ranges := range a.Program.ChangingSets() {
+				hashes = append(hashes, ranges.Version()...)
 			}
 		}
 	}

@@ -147,8 +147,13 @@ func (b *Batch) AddElements(set string, elements []Element) {
 }
 
 // DeleteElement fails the batch if the set lacks the key.
-func (b *Batch) DeleteElement(set, key string) {
-	b.add(unix.NFT_MSG_DELSETELEM, 0, elementList(set, []Element{{Key: key}}))
+func (b *Batch) DeleteElement(set, key string) { b.DeleteElements(set, []Element{{Key: key}}) }
+
+// DeleteElements fails the batch if the set lacks one of them.
+func (b *Batch) DeleteElements(set string, elements []Element) {
+	for chunk := range slices.Chunk(elements, elementsPerMessage) {
+		b.add(unix.NFT_MSG_DELSETELEM, 0, elementList(set, chunk))
+	}
 }
 
 // FlushSet removes a set's elements.

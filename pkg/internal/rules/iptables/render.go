@@ -87,17 +87,28 @@ func renderShared(into xtables.Chains, c *plan.Chain, missing backend.Missing, e
 			}
 			continue
 		}
-		var prefixes []netip.Prefix
-		for _, span := range r.ToSet.Spans {
-			prefixes = span.AppendPrefixes(prefixes)
-		}
 		depth := 0
 		if r.Action == plan.Keep || r.Action == plan.Jump {
 			// In a sub-chain, RETURN and goto would come back to the wrong place.
 			depth = treeDepth
 		}
-		renderTree(into, name, prefixes, action, depth)
+		renderTree(into, name, prefixesOf(r.ToSet), action, depth)
 	}
+}
+
+// prefixesOf gives an empty set the address that no packet is sent to. Its chain would
+// otherwise look flushed, and those that it leads to unused.
+func prefixesOf(s *plan.Set) (prefixes []netip.Prefix) {
+	for _, span := range s.Spans() {
+		prefixes = span.AppendPrefixes(prefixes)
+	}
+	switch {
+	case len(prefixes) > 0:
+		return prefixes
+	case s.Family == plan.IPv4:
+		return []netip.Prefix{single(netip.IPv4Unspecified())}
+	}
+	return []netip.Prefix{single(netip.IPv6Unspecified())}
 }
 
 // iptables tries rules one by one, so a long list becomes a tree of chains.
@@ -132,14 +143,7 @@ func split(sorted []netip.Prefix, size int) [][]netip.Prefix {
 	return append(split(sorted[:middle], size), split(sorted[middle:], size)...)
 }
 
-// cover returns the longest prefix that holds all of the sorted ones.
-func cover(sorted []netip.Prefix) netip.Prefix {
-	p, last := sorted[0], sorted[len(sorted)-1]
-	for p.Bits() > last.Bits() || !p.Contains(last.Addr()) {
-		p = netip.PrefixFrom(p.Addr(), p.Bits()-1).Masked()
-	}
-	return p
-}
+func cover(sorted []netip.Prefix) netip.Prefix { return plan.Cover(sorted[0], sorted[len(sorted)-1]) }
 
 func destination(p netip.Prefix) string {
 	if p.Bits() <= 0 {

@@ -168,15 +168,26 @@ func (t *transaction) ensureRanges(s *plan.Set) error {
 	switch {
 	case !t.sets[name]:
 		t.AddSet(rangeSet(name, s.Family))
-	case !t.thorough:
-		return nil
-	default:
-		if faults, err := t.setFaults(s); err != nil || len(faults) == 0 {
-			return err
-		}
+		t.AddElements(name, intervalElements(s))
+	case t.thorough:
+		return t.editRanges(name, intervalElements(s))
+	}
+	return nil
+}
+
+// editRanges leaves alone the ranges that stay. It empties only a set that is damaged.
+func (t *transaction) editRanges(name string, want []nft.Element) error {
+	got, err := t.rangeElements(name)
+	if err != nil {
+		return err
+	}
+	before, isWhole := intervalsOf(got)
+	if !isWhole {
 		t.FlushSet(name)
 	}
-	t.AddElements(name, intervalElements(s))
+	after, _ := intervalsOf(want)
+	t.DeleteElements(name, elementsNotIn(before, after))
+	t.AddElements(name, elementsNotIn(after, before))
 	return nil
 }
 

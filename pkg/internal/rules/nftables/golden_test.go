@@ -24,7 +24,7 @@ func TestTheRulesAreAsReleased(t *testing.T) {
 		fmt.Fprintf(&text, "%s %d %.8x\n", chainName(c), len(c.Rules), sha256.Sum256(fmt.Append(nil, chainRules(c))))
 		for _, r := range c.Rules {
 			if r.ToSet != nil {
-				fmt.Fprintln(&text, setName(r.ToSet), r.ToSet.Spans)
+				fmt.Fprintln(&text, setName(r.ToSet), r.ToSet.Spans())
 			}
 			describe(r.Chain)
 		}

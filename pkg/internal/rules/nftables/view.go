@@ -249,6 +249,12 @@ func (v *view) programFaults(c *plan.Chain) ([]string, error) {
 	return faults, nil
 }
 
+func (v *view) rangeElements(set string) ([]nft.Element, error) {
+	elements, err := v.table.Elements(v.conn, set)
+	// nft adds an end at address zero when it loads a set.
+	return slices.DeleteFunc(elements, func(e nft.Element) bool { return e.EndsInterval && e.Addr().IsUnspecified() }), err
+}
+
 func (v *view) setFaults(s *plan.Set) ([]string, error) {
 	if s == nil {
 		return nil, nil
@@ -257,12 +263,10 @@ func (v *view) setFaults(s *plan.Set) ([]string, error) {
 	if faults, compared := v.faults[name]; compared {
 		return faults, nil
 	}
-	elements, err := v.table.Elements(v.conn, name)
+	elements, err := v.rangeElements(name)
 	if err != nil {
 		return nil, err
 	}
-	// nft adds an end at address zero when it loads a set.
-	elements = slices.DeleteFunc(elements, func(e nft.Element) bool { return e.EndsInterval && e.Addr().IsUnspecified() })
 	got := make(map[nft.Element]bool, len(elements))
 	for _, e := range elements {
 		got[e] = true

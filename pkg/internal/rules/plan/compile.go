@@ -23,6 +23,8 @@ type Target struct {
 	SplitHooks bool
 	// Variant sets apart chains that a back end renders in different ways.
 	Variant string
+	// Names is needed for a policy that has any.
+	Names Names
 	// PathOf is needed for snat entries with a gateway or an interface.
 	PathOf func(policy.SNAT) Path
 }
@@ -37,7 +39,7 @@ type compiler struct {
 	layers []layer
 	pods   layer
 	// builtIn is the rest of the lowest layer, which is too short to be worth a set.
-	builtIn []policy.Range
+	builtIn []netip.Prefix
 	// These remember chains that many rules lead to.
 	shapes     map[bool]*Chain
 	snatChains map[netip.Addr]*Chain
@@ -80,14 +82,16 @@ func newCompiler(p *policy.Policy, container policy.Container, target Target, se
 			c.subnets = append(c.subnets, own.Masked())
 		}
 	}
-	c.subnets, c.builtIn = c.ofFamily(c.subnets), p.BuiltInRanges(container)
+	c.subnets, c.builtIn = c.ofFamily(c.subnets), c.ofFamily(p.BuiltIn(container))
 	flatten := func(name policy.Layer, lists policy.Lists) layer {
-		return layer{name, lists, sets.layer(c.Network, c.Family, lists)}
+		return layer{name, lists, sets.layer(c.scope(), lists)}
 	}
 	c.layers = []layer{flatten(policy.RequestLayer, p.Request), flatten(policy.WorkloadLayer, p.Workload), flatten(policy.NetworkLayer, p.Network)}
 	c.pods = flatten(policy.BuiltInLayer, policy.Lists{Keep: p.Pods})
 	return c
 }
+
+func (c *compiler) scope() scope { return scope{c.Network, c.Family, c.Names} }
 
 func (c *compiler) chain(role string, rules []Rule) *Chain {
 	if len(rules) == 0 {
@@ -247,8 +251,8 @@ func (c *compiler) servedRules(keep Rule) []Rule {
 
 // builtInRules take an action on link-local and cluster ranges, unless an snat entry overrules them.
 func (c *compiler) builtInRules(action Rule, entryAction entryAction) []Rule {
-	overruling := c.overruleRules(layer{name: policy.BuiltInLayer, lists: policy.Lists{Keep: c.builtIn}}, entryAction)
-	return append(overruling, forEach(c.ofFamily(prefixesOf(c.Family, c.builtIn)), action)...)
+	overruling := c.overruleRules(layer{name: policy.BuiltInLayer, lists: c.sets.builtInLists(c.builtIn)}, entryAction)
+	return append(overruling, forEach(c.builtIn, action)...)
 }
 
 // inOwnChains lets iptables, which spells a set out as rules, store it once.

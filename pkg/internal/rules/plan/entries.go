@@ -27,7 +27,7 @@ func (c *compiler) snatRules(action entryAction) []Rule {
 		case len(entry.Destinations) == 0:
 			rules = append(rules, byPorts(entry, rule)...)
 		default:
-			rules = append(rules, c.toSet(newSet(c.Network, c.Family, masked(c.Family, entry.Destinations), nil), byPorts(entry, rule))...)
+			rules = append(rules, c.toSet(c.sets.ofDestinations(c.scope(), entry.Destinations), byPorts(entry, rule))...)
 		}
 	}
 	return rules
@@ -42,7 +42,7 @@ func (c *compiler) overruleRules(l layer, action entryAction) []Rule {
 			continue
 		}
 		if rule, acts := action(entry); acts {
-			inside := c.sets.inside(c.Network, c.Family, l.lists, entry.Destinations)
+			inside := c.sets.inside(c.scope(), l.lists, entry.Destinations)
 			rules = append(rules, c.toSet(inside, append(c.ipsecRules(Rule{Action: Return}), byPorts(entry, rule)...))...)
 		}
 	}

@@ -2,7 +2,8 @@
 // render these, so the policy is written once.
 //
 // A chain's name is a hash of its content. Equal policies therefore share
-// kernel objects, and a changed policy never edits a chain that is in use.
+// kernel objects, and a changed policy never edits a chain that is in use. Only
+// the elements of a changing set are edited in place.
 package plan
 
 import (

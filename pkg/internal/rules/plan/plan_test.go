@@ -23,7 +23,7 @@ func walk(c *Chain, f policy.Flow) *Rule {
 		name, wild := strings.CutSuffix(r.Out, "*")
 		inSet := func(span netipx.IPRange) bool { return span.Contains(f.Destination) }
 		if r.AnyMark != 0 && r.AnyMark&f.Mark == 0 || r.To.IsValid() && !r.To.Contains(f.Destination) ||
-			r.ToSet != nil && !slices.ContainsFunc(r.ToSet.Spans, inSet) || r.DNATed && !f.DNATed || r.IPsec && !f.IPsec || f.Mark&r.Marked.Mask != r.Marked.Value || r.ToNode ||
+			r.ToSet != nil && !slices.ContainsFunc(r.ToSet.Spans(), inSet) || r.DNATed && !f.DNATed || r.IPsec && !f.IPsec || f.Mark&r.Marked.Mask != r.Marked.Value || r.ToNode ||
 			r.Out != "" && r.Out != f.OutInterface && (!wild || !strings.HasPrefix(f.OutInterface, name)) ||
 			r.Protocol != 0 && r.Protocol != f.Protocol || r.Ports.Last != 0 && (f.Port < r.Ports.First || f.Port > r.Ports.Last) {
 			continue

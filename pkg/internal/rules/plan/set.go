@@ -9,27 +9,76 @@ import (
 	"ip-masq/pkg/policy"
 )
 
-// Set holds destinations as sorted spans that neither overlap nor touch,
-// which is the only form that a kernel interval set takes.
+// Set holds destinations.
 type Set struct {
-	Hash   string
-	Family Family
-	Spans  []netipx.IPRange
+	// Hash says which set it is. That of a changing set covers the lists as they
+	// are written, and stays while its elements follow the names in them.
+	Hash     string
+	Family   Family
+	Changing bool
+
+	spans func() []netipx.IPRange
+	// version is worked out when it is first asked for.
+	version string
+}
+
+// Spans are sorted, and neither overlap nor touch, which is the only form that a
+// kernel interval set takes. Only a changing set may have none. Its names are
+// first looked up here.
+func (s *Set) Spans() []netipx.IPRange { return s.spans() }
+
+// Version is a hash of the spans.
+func (s *Set) Version() string {
+	if s.version == "" {
+		s.version = spansHash("", s.Family, s.Spans())
+	}
+	return s.version
 }
 
 // Sets remembers flattened lists, so that a thousand containers on one
 // policy sort its ranges once. The zero value is ready for use.
 type Sets struct {
-	layers  map[layerID]layerSets
-	insides map[insideID]*Set
+	layers       memo[layerID, layerSets]
+	destinations memo[destinationsID, *Set]
+	insides      memo[destinationsID, *Set]
+	changing     memo[changingID, *Set]
+	expanded     memo[layerID, policy.Lists]
+	// builtIn gives equal built-in layers one slice, and so one layerID.
+	builtIn memo[string, []policy.Range]
+}
+
+type memo[K comparable, V any] map[K]V
+
+func (m *memo[K, V]) get(key K, compute func() V) V {
+	value, known := (*m)[key]
+	if known {
+		return value
+	}
+	if *m == nil {
+		*m = memo[K, V]{}
+	}
+	value = compute()
+	(*m)[key] = value
+	return value
+}
+
+// scope is what a set depends on beside its lists.
+type scope struct {
+	network string
+	family  Family
+	names   Names
 }
 
 // layerID tells lists apart by identity: policies share their slices.
 type layerID struct {
-	network          string
-	family           Family
+	scope
 	keep, masq       *policy.Range
 	numKeep, numMasq int
+}
+
+type destinationsID struct {
+	layerID
+	first *netip.Prefix
 }
 
 // layerSets is one layer with the longest prefix already resolved, provided
@@ -39,8 +88,8 @@ type layerSets struct {
 	keepFirst  bool
 }
 
-func idOf(network string, family Family, lists policy.Lists) layerID {
-	id := layerID{network: network, family: family, numKeep: len(lists.Keep), numMasq: len(lists.Masquerade)}
+func (in scope) idOf(lists policy.Lists) layerID {
+	id := layerID{scope: in, numKeep: len(lists.Keep), numMasq: len(lists.Masquerade)}
 	if id.numKeep > 0 {
 		id.keep = &lists.Keep[0]
 	}
@@ -50,51 +99,65 @@ func idOf(network string, family Family, lists policy.Lists) layerID {
 	return id
 }
 
-func (s *Sets) layer(network string, family Family, lists policy.Lists) layerSets {
-	id := idOf(network, family, lists)
-	if known, ok := s.layers[id]; ok {
-		return known
-	}
-	keep, masq := prefixesOf(family, lists.Keep), prefixesOf(family, lists.Masquerade)
-	// Only the first set has the other's exceptions cut out. Cutting the
-	// shorter list out of the longer makes the fewest pieces.
-	l := layerSets{keepFirst: len(keep) > len(masq)}
-	if l.keepFirst {
-		l.keep, l.masq = newSet(network, family, keep, masq), newSet(network, family, masq, nil)
-	} else {
-		l.masq, l.keep = newSet(network, family, masq, keep), newSet(network, family, keep, nil)
-	}
-	if s.layers == nil {
-		s.layers = map[layerID]layerSets{}
-	}
-	s.layers[id] = l
-	return l
+func (s *Sets) layer(in scope, lists policy.Lists) layerSets {
+	return s.layers.get(in.idOf(lists), func() layerSets {
+		if hasNamesIn(lists) {
+			return s.namedLayer(in, lists)
+		}
+		keep, masq := prefixesOf(in.family, lists.Keep), prefixesOf(in.family, lists.Masquerade)
+		// Only the first set has the other's exceptions cut out. Cutting the
+		// shorter list out of the longer makes the fewest pieces.
+		if len(keep) > len(masq) {
+			return layerSets{keepFirst: true, keep: in.fixed(longestWins(keep, masq)), masq: in.fixed(longestWins(masq, nil))}
+		}
+		return layerSets{masq: in.fixed(longestWins(masq, keep)), keep: in.fixed(longestWins(keep, nil))}
+	})
 }
 
-type insideID struct {
-	layerID
-	destinations *netip.Prefix
+// ofDestinations returns the set of an snat entry's, or nil if it has none in the family.
+func (s *Sets) ofDestinations(in scope, destinations []netip.Prefix) *Set {
+	return s.destinations.get(destinationsID{layerID{scope: in}, &destinations[0]}, func() *Set { return s.ofList(in, destinations) })
+}
+
+func (s *Sets) ofList(in scope, list []netip.Prefix) *Set {
+	if slices.ContainsFunc(list, isName) {
+		return s.namedList(in, list)
+	}
+	return in.fixed(longestWins(masked(in.family, list), nil))
 }
 
 // inside returns the addresses whose longest match in the lists is an exemption,
-// and whose longest among some destinations is longer still. It is nil if there are none.
-func (s *Sets) inside(network string, family Family, lists policy.Lists, destinations []netip.Prefix) *Set {
-	id := insideID{idOf(network, family, lists), &destinations[0]}
-	if known, ok := s.insides[id]; ok {
-		return known
+// and whose longest among some destinations is longer still. It is nil if there can be none.
+func (s *Sets) inside(in scope, lists policy.Lists, destinations []netip.Prefix) *Set {
+	return s.insides.get(destinationsID{in.idOf(lists), &destinations[0]}, func() *Set {
+		if hasNamesIn(lists) || slices.ContainsFunc(destinations, isName) {
+			return s.namedInside(in, lists, destinations)
+		}
+		return in.fixed(spansInside(lists, masked(in.family, destinations)))
+	})
+}
+
+func (s *Sets) builtInLists(prefixes []netip.Prefix) policy.Lists {
+	return policy.Lists{Keep: s.builtIn.get(string(appendPrefixes(nil, prefixes)), func() (ranges []policy.Range) {
+		for _, prefix := range prefixes {
+			ranges = append(ranges, policy.Range{Prefix: prefix})
+		}
+		return ranges
+	})}
+}
+
+func spansInside(lists policy.Lists, members []netip.Prefix) []netipx.IPRange {
+	if len(members) == 0 {
+		return nil
 	}
-	members := masked(family, destinations)
-	keep, masq := overlapping(lists.Keep, members), overlapping(lists.Masquerade, members)
+	cover := Cover(members...)
+	keep, masq := overlapping(lists.Keep, cover), overlapping(lists.Masquerade, cover)
 	listed := make(map[netip.Prefix]bool, len(keep)+len(masq))
 	for i, prefix := range slices.Concat(keep, masq) {
 		listed[prefix] = i < len(keep)
 	}
 	members = slices.DeleteFunc(members, func(p netip.Prefix) bool { return !isInsideExemption(p, listed) })
-	if s.insides == nil {
-		s.insides = map[insideID]*Set{}
-	}
-	s.insides[id] = newSet(network, family, members, slices.Concat(keep, masq))
-	return s.insides[id]
+	return longestWins(members, slices.Concat(keep, masq))
 }
 
 // isInsideExemption reports whether the longest listed range that holds p is shorter than p, and exempt.
@@ -107,17 +170,18 @@ func isInsideExemption(p netip.Prefix, exempt map[netip.Prefix]bool) bool {
 	return false
 }
 
-// overlapping returns at least those ranges that overlap one of some prefixes, in one pass.
-func overlapping(ranges []policy.Range, prefixes []netip.Prefix) (found []netip.Prefix) {
-	if len(prefixes) == 0 {
-		return nil
-	}
+// Cover returns the longest prefix that holds all of some of one family.
+func Cover(prefixes ...netip.Prefix) netip.Prefix {
 	cover := prefixes[0]
 	for _, prefix := range prefixes {
 		for cover.Bits() > prefix.Bits() || !cover.Contains(prefix.Addr()) {
 			cover = netip.PrefixFrom(cover.Addr(), cover.Bits()-1).Masked()
 		}
 	}
+	return cover
+}
+
+func overlapping(ranges []policy.Range, cover netip.Prefix) (found []netip.Prefix) {
 	for _, r := range ranges {
 		if cover.Overlaps(r.Prefix) {
 			found = append(found, r.Prefix)
@@ -138,27 +202,29 @@ func prefixesOf(family Family, ranges []policy.Range) []netip.Prefix {
 
 // SetOf returns the set of those masked prefixes that are of a family, or nil if none is.
 func SetOf(family Family, prefixes []netip.Prefix) *Set {
-	return newSet("", family, masked(family, prefixes), nil)
+	return scope{family: family}.fixed(longestWins(masked(family, prefixes), nil))
 }
 
-// newSet returns the addresses whose longest match is in members rather than
-// in rivals, or nil if there are none.
-func newSet(network string, family Family, members, rivals []netip.Prefix) *Set {
-	spans := longestWins(members, rivals)
+// fixed returns the set of some spans, or nil if there are none.
+func (in scope) fixed(spans []netipx.IPRange) *Set {
 	if len(spans) == 0 {
 		return nil
 	}
-	content := make([]byte, 0, len(spans)*spans[0].From().BitLen()/4+1)
-	content = append(content, byte(family))
+	return &Set{Hash: spansHash(in.network, in.family, spans), Family: in.family, spans: func() []netipx.IPRange { return spans }}
+}
+
+func spansHash(network string, family Family, spans []netipx.IPRange) string {
+	content := append(make([]byte, 0, 8*len(spans)+1), byte(family))
 	for _, span := range spans {
 		content, _ = span.From().AppendBinary(content) // it never fails
 		content, _ = span.To().AppendBinary(content)
 	}
-	return &Set{Hash: contentHash(network, content), Family: family, Spans: spans}
+	return contentHash(network, content)
 }
 
-// longestWins walks the prefixes in address order with a stack of those that
-// are open. Prefixes nest or are apart, so the top is the longest match.
+// longestWins returns the addresses whose longest match is in members rather than in
+// rivals. It walks the prefixes in address order with a stack of those that are
+// open. Prefixes nest or are apart, so the top is the longest match.
 func longestWins(members, rivals []netip.Prefix) []netipx.IPRange {
 	type entry struct {
 		prefix netip.Prefix

@@ -26,7 +26,7 @@ func crowded(entries, addresses, interfaces int) *policy.Policy {
 	return &p
 }
 
-func TestS10InterfacesAddToTheKernelsWalk(t *testing.T) {
+func TestInterfacesAddToTheKernelsWalk(t *testing.T) {
 	var walked func(*Chain) int
 	walked = func(c *Chain) int {
 		if c == nil {

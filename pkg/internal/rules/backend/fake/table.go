@@ -5,6 +5,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/rules/backend"
@@ -30,6 +31,8 @@ type Table struct {
 // copy, and the zero value is a flushed rule set.
 type Contents struct {
 	Rules map[netip.Addr]Rules
+	// Sets holds the version of each changing set, by its hash.
+	Sets  map[string]string
 	Epoch string
 	// Displaced is set while another program's rule is ahead of our jumps.
 	Displaced bool
@@ -41,6 +44,8 @@ type Rules struct {
 	Names names.Attachment
 	// Program holds the hashes of its chains.
 	Program string
+	// Sets holds those of its changing sets.
+	Sets string
 }
 
 func rulesOf(e *backend.Entry, a backend.Address) Rules {
@@ -50,7 +55,32 @@ func rulesOf(e *backend.Entry, a backend.Address) Rules {
 			r.Program += chain.Hash
 		}
 	}
+	for _, s := range a.Program.ChangingSets() {
+		r.Sets += s.Hash
+	}
 	return r
+}
+
+// with returns the contents with other rules, and with the changing sets that those use.
+// As on nftables, one that is there keeps its elements unless the change is thorough.
+func (c Contents) with(rules map[netip.Addr]Rules, change backend.Change) Contents {
+	sets := map[string]string{}
+	for hash, version := range c.Sets {
+		if slices.ContainsFunc(slices.Collect(maps.Values(rules)), func(r Rules) bool { return strings.Contains(r.Sets, hash) }) {
+			sets[hash] = version
+		}
+	}
+	for _, e := range change.Put {
+		for _, a := range e.Addresses {
+			for _, s := range a.Program.ChangingSets() {
+				if sets[s.Hash] == "" || change.Thorough {
+					sets[s.Hash] = s.Version()
+				}
+			}
+		}
+	}
+	c.Rules, c.Sets = rules, sets
+	return c
 }
 
 // Probe implements backend.Table.
@@ -78,25 +108,25 @@ func (t *Table) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
 	if e == nil {
 		return s, nil
 	}
-	next := Contents{Rules: maps.Clone(t.Rules), Epoch: t.Epoch}
+	rules := maps.Clone(t.Rules)
 	for _, a := range e.Addresses {
 		if _, taken := t.Rules[a.Addr]; taken {
 			return s, backend.ErrReadFirst
 		}
-		next.Rules[a.Addr], s.Last = rulesOf(e, a), a.Addr
+		rules[a.Addr], s.Last = rulesOf(e, a), a.Addr
 	}
-	return s, t.commit(next)
+	return s, t.commit(t.with(rules, backend.Change{Put: []backend.Entry{*e}}))
 }
 
 // Remove implements backend.Table.
 func (t *Table) Remove(key names.Key, addrs []netip.Addr, s backend.Stamp) (backend.Stamp, error) {
-	next := Contents{Rules: maps.Clone(t.Rules), Epoch: backend.NewEpoch()}
+	next := Contents{Rules: maps.Clone(t.Rules), Sets: t.Sets, Epoch: backend.NewEpoch()}
 	maps.DeleteFunc(next.Rules, func(addr netip.Addr, r Rules) bool { return r.Key == key && slices.Contains(addrs, addr) })
 	hasMore := slices.ContainsFunc(slices.Collect(maps.Values(next.Rules)), func(r Rules) bool { return r.Key == key })
 	if !t.holds(s) || t.Displaced || len(t.Faults) > 0 || hasMore || len(next.Rules) == 0 || len(next.Rules) == len(t.Rules) {
 		return s, backend.ErrReadFirst
 	}
-	return backend.Stamp{RuleSet: t.set, Epoch: next.Epoch}, t.commit(next)
+	return backend.Stamp{RuleSet: t.set, Epoch: next.Epoch}, t.commit(next.with(next.Rules, backend.Change{}))
 }
 
 func (t *Table) commit(next Contents) error {
@@ -148,6 +178,11 @@ func (v view) Diff(e backend.Entry) (faults []string, err error) {
 		if v.read.Rules[a.Addr] != rulesOf(&e, a) {
 			faults = append(faults, fmt.Sprintf("the rules of %s differ", a.Addr))
 		}
+		for _, s := range a.Program.ChangingSets() {
+			if v.read.Sets[s.Hash] != s.Version() {
+				faults = append(faults, "the elements of set "+s.Hash+" differ")
+			}
+		}
 	}
 	return faults, nil
 }
@@ -164,12 +199,13 @@ func (v view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 			rules[a.Addr] = rulesOf(&e, a)
 		}
 	}
+	next := v.read.with(rules, c)
 	switch {
 	case len(rules) == 0:
 		return backend.Stamp{RuleSet: v.table.set}, v.table.commit(Contents{})
-	case maps.Equal(rules, v.read.Rules) && v.Intact(s) && v.InPlace():
+	case maps.Equal(rules, v.read.Rules) && maps.Equal(next.Sets, v.read.Sets) && v.Intact(s) && v.InPlace():
 		return s, nil
 	}
 	epoch := backend.NewEpoch()
-	return backend.Stamp{RuleSet: v.table.set, Epoch: epoch}, v.table.commit(Contents{Rules: rules, Epoch: epoch})
+	return backend.Stamp{RuleSet: v.table.set, Epoch: epoch}, v.table.commit(Contents{Rules: rules, Sets: next.Sets, Epoch: epoch})
 }
