@@ -11,18 +11,22 @@ const seeDaemonSet = "kubectl -n kube-system get pods -l app.kubernetes.io/name=
 // checkNames is about containers that were adopted by their lease.
 func (e *exam) checkNames() {
 	var unnamed []string
-	remedy := "# restart them"
+	finding := Finding{Level: Fault, Check: "names", Remedy: "# restart them"}
 	for _, r := range e.Live {
 		if rev, err := e.RevisionOf(r); err != nil || r.Unnamed == nil || !rev.Settings.GoesByNames() {
 			continue
 		}
 		unnamed = append(unnamed, names.ShortID(r.ContainerID))
 		if pods.Named(r) != r {
-			remedy = e.command("sync")
+			finding.Remedy = e.command("sync")
+		}
+		if finding.Since.IsZero() || r.Added.Before(finding.Since) {
+			finding.Since = r.Added
 		}
 	}
 	if len(unnamed) > 0 {
-		e.add(Fault, "policy", "no workload or request applies to "+count(len(unnamed), "container")+" known only by a lease: "+words.Summary(unnamed), remedy)
+		finding.Message = "no workload or request applies to " + count(len(unnamed), "container") + " known only by a lease: " + words.Summary(unnamed)
+		e.findings = append(e.findings, finding)
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/core/node"
@@ -32,6 +33,8 @@ type Finding struct {
 	Check   string `json:"check"`
 	Message string `json:"message"`
 	Remedy  string `json:"remedy,omitempty"`
+	// Since, if set, is when a fault began that a container in mid-start also shows.
+	Since time.Time `json:"-"`
 }
 
 type exam struct {
@@ -80,7 +83,7 @@ func Examine(dataDir string, log *slog.Logger) ([]Finding, error) {
 }
 
 func (e *exam) add(level Level, check, message, remedy string) {
-	e.findings = append(e.findings, Finding{level, check, message, remedy})
+	e.findings = append(e.findings, Finding{Level: level, Check: check, Message: message, Remedy: remedy})
 }
 
 // otherwise adds an OK finding if the check has none.

@@ -87,7 +87,7 @@ func (e *exam) checkGateways() {
 
 // say adds a finding that several exits may give rise to.
 func (e *exam) say(level Level, message, remedy string) {
-	if finding := (Finding{level, gatewaysCheck, message, remedy}); !slices.Contains(e.findings, finding) {
+	if finding := (Finding{Level: level, Check: gatewaysCheck, Message: message, Remedy: remedy}); !slices.Contains(e.findings, finding) {
 		e.findings = append(e.findings, finding)
 	}
 }
