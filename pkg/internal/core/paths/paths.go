@@ -13,7 +13,6 @@ import (
 	"ip-masq/pkg/internal/core/desired"
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/input/config"
-	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/rules/plan"
@@ -90,11 +89,11 @@ func (k *Keeper) LookLost() bool {
 	if k.Node.State.Paths == nil {
 		return false
 	}
-	faults, err := k.glance()
+	faults, err := k.quickCheck()
 	return err != nil || len(faults) > 0 || k.rangesMoved()
 }
 
-func (k *Keeper) glance() ([]string, error) {
+func (k *Keeper) quickCheck() ([]string, error) {
 	return k.Kernel.Paths().Diff(backend.PathGoal{Layout: k.Node.State.Paths, Owner: k.owner()})
 }
 
@@ -103,7 +102,7 @@ func (k *Keeper) glance() ([]string, error) {
 func (k *Keeper) Settled(rulesWereLost bool) bool {
 	var next *egress.Layout
 	if k.Node.State.Paths != nil || rulesWereLost {
-		next, _ = k.wanted()
+		next, _ = k.Wanted()
 	}
 	if next == nil && k.Node.State.Paths == nil {
 		present, _ := k.Kernel.Paths().Present() // what cannot be read cannot be removed
@@ -114,7 +113,7 @@ func (k *Keeper) Settled(rulesWereLost bool) bool {
 
 // Due reports whether Settle would make another layout, and what it would have to leave out.
 func (k *Keeper) Due() (due bool, trouble error) {
-	next, trouble := k.wanted()
+	next, trouble := k.Wanted()
 	return len(next.Slots())+len(k.Node.State.Paths.Slots()) > 0 && !next.Equal(k.Node.State.Paths), trouble
 }
 
@@ -141,7 +140,7 @@ func (k *Keeper) Faults() ([]string, error) {
 		return nil, nil
 	}
 	if k.rangesMoved() {
-		return k.glance()
+		return k.quickCheck()
 	}
 	goal, err := k.goal(k.Node.State.Paths)
 	if err != nil {
@@ -158,7 +157,7 @@ func (k *Keeper) FaultsOf(r *records.Record) ([]string, error) {
 	}
 	if k.Node.State.Paths == nil {
 		// The state was lost, which need not mean that the paths were.
-		if k.Node.State.Paths, err = k.wanted(); k.Node.State.Paths == nil {
+		if k.Node.State.Paths, err = k.Wanted(); k.Node.State.Paths == nil {
 			return nil, err
 		}
 	}
@@ -177,46 +176,27 @@ func (k *Keeper) FaultsOf(r *records.Record) ([]string, error) {
 	return slices.Clone(*k.faults), nil
 }
 
-// Settle gives the node the paths that it needs now, and takes away the others.
-// It reports whether containers' rules may have other marks than before.
+// Settle is Plan and Apply, and writes the state.
 func (k *Keeper) Settle() (remarked bool, err error) {
-	old, kernel := k.Node.State.Paths, k.Kernel.Paths()
-	k.faults = nil
-	next, trouble := k.wanted()
-	if next == nil && trouble != nil {
-		return false, trouble
-	}
-	if next == nil && old == nil {
-		if present, err := kernel.Present(); !present {
-			return false, err
-		}
-	}
-	if err := k.checkOwner(); err != nil {
-		if len(next.Slots()) == 0 {
-			return false, nil
-		}
+	change, err := k.Plan()
+	if change == nil {
 		return false, err
 	}
-	goal, err := k.goal(next)
-	if err != nil {
-		return false, err
-	}
-	if next != nil {
+	if change.Next != nil {
 		// First, so that whatever a kill leaves can be found.
-		k.Node.State.Paths = next
+		k.Node.State.Paths = change.Next
 		if err := k.Node.Records.SaveState(k.Node.State); err != nil {
 			return false, err
 		}
 	}
-	err = kernel.Apply(goal)
+	err = k.Apply(change)
 	if err == nil {
-		k.Node.State.Paths = next
+		k.Node.State.Paths = change.Next
 	}
-	if ended := old.Ended(next); len(ended) > 0 {
-		// A keepalive would hold on to its dead path for ever.
-		k.Kernel.ForgetFlows(func(f conntrack.Flow) bool { return slices.Contains(ended, f.Mark&uint32(old.Mask)) })
+	if change.Ends != nil {
+		k.Kernel.ForgetFlows(change.Ends)
 	}
-	return len(next.Slots()) > 0 && (len(old.Slots()) == 0 || old.Mask != next.Mask), errors.Join(trouble, err)
+	return change.Remarks, errors.Join(change.Trouble, err)
 }
 
 // goal adds what each served tunnel admits. l may be nil.

@@ -13,9 +13,9 @@ import (
 	"ip-masq/pkg/internal/store/records"
 )
 
-// wanted returns the layout that the node needs, or nil for none. With both a
+// Wanted returns the layout that the node needs, or nil for none. With both a
 // layout and an error, the layout is the best that the node can do.
-func (k *Keeper) wanted() (*egress.Layout, error) {
+func (k *Keeper) Wanted() (*egress.Layout, error) {
 	all, _, err := k.Node.All()
 	if err != nil {
 		return nil, err
