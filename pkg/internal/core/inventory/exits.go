@@ -54,7 +54,7 @@ func (s *Snapshot) Exits() (exits []Exit, err error) {
 
 func stateOf(kernel backend.Paths, t egress.Tunnel, f plan.Family) (ExitState, error) {
 	if t.IsServed() {
-		withheld, err := kernel.IsWithheld(t)
+		withheld, err := kernel.IsWithheld(t, f)
 		if withheld {
 			return Withheld, err
 		}

@@ -9,11 +9,8 @@ import (
 
 // The expressions of rules that choose a packet's way.
 
-// From linux/netfilter/nf_tables.h, where x/sys/unix has no name for them.
-const (
-	MetaIIFKind  = 26
-	NetdevEgress = 1
-)
+// MetaIIFKind is from linux/netfilter/nf_tables.h. x/sys/unix has no name for it.
+const MetaIIFKind = 26
 
 // Number returns a mark or another of the kernel's own numbers as it compares them.
 func Number(n uint32) []byte { return binary.NativeEndian.AppendUint32(nil, n) }

@@ -25,7 +25,9 @@ type Paths interface {
 	Apply(PathGoal) error
 	// Withhold keeps a served tunnel from answering probes for a few seconds, or lets it again.
 	Withhold(t egress.Tunnel, withheld bool) error
-	IsWithheld(egress.Tunnel) (bool, error)
+	// WithholdFamilies is Withhold for some families. The tunnel answers for the others.
+	WithholdFamilies(egress.Tunnel, []plan.Family) error
+	IsWithheld(egress.Tunnel, plan.Family) (bool, error)
 	// Answers reports whether a tunnel's gateway has answered its last probes.
 	// With wake, one that the kernel has paused on is probed again.
 	Answers(t egress.Tunnel, f plan.Family, wake bool) (bool, error)

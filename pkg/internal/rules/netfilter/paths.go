@@ -95,10 +95,19 @@ func (p paths) Apply(goal backend.PathGoal) error {
 }
 
 func (p paths) Withhold(t egress.Tunnel, withheld bool) error {
-	return p.tables().Withhold(t, withheld)
+	if withheld {
+		return p.WithholdFamilies(t, plan.Families())
+	}
+	return p.WithholdFamilies(t, nil)
 }
 
-func (p paths) IsWithheld(t egress.Tunnel) (bool, error) { return p.tables().IsWithheld(t) }
+func (p paths) WithholdFamilies(t egress.Tunnel, families []plan.Family) error {
+	return p.tables().Withhold(t, families)
+}
+
+func (p paths) IsWithheld(t egress.Tunnel, f plan.Family) (bool, error) {
+	return p.tables().IsWithheld(t, f)
+}
 
 func (paths) Answers(t egress.Tunnel, f plan.Family, wake bool) (bool, error) {
 	return routing.Answers(t.Device(), t.GatewayEnd(f), wake)

@@ -248,12 +248,20 @@ func withheldSet(t egress.Tunnel) nft.Set {
 
 func etherType(protocol uint16) []byte { return binary.BigEndian.AppendUint16(nil, protocol) }
 
-// Withhold implements that of backend.Paths.
-func (t PathTables) Withhold(tunnel egress.Tunnel, withheld bool) error {
+// probeKey returns the protocol of a family's probes, as a set holds it.
+func probeKey(f plan.Family) string {
+	if f == plan.IPv6 {
+		return string(etherType(unix.ETH_P_IPV6))
+	}
+	return string(etherType(unix.ETH_P_ARP))
+}
+
+// Withhold keeps a served tunnel from answering the probes of just these families.
+func (t PathTables) Withhold(tunnel egress.Tunnel, families []plan.Family) error {
 	b, set := nft.Batch{Table: frameTable()}, withheldSet(tunnel).Name
 	b.FlushSet(set)
-	if withheld {
-		b.AddElements(set, []nft.Element{{Key: string(etherType(unix.ETH_P_ARP))}, {Key: string(etherType(unix.ETH_P_IPV6))}})
+	for _, f := range families {
+		b.AddElements(set, []nft.Element{{Key: probeKey(f)}})
 	}
 	if err := b.Commit(t.Conn); err != nil {
 		return fmt.Errorf("changing the set %s: %w", set, err)
@@ -262,8 +270,8 @@ func (t PathTables) Withhold(tunnel egress.Tunnel, withheld bool) error {
 }
 
 // IsWithheld reports whether a served tunnel's check has lately failed.
-func (t PathTables) IsWithheld(tunnel egress.Tunnel) (bool, error) {
-	return frameTable().HasElement(t.Conn, withheldSet(tunnel).Name, string(etherType(unix.ETH_P_ARP)))
+func (t PathTables) IsWithheld(tunnel egress.Tunnel, f plan.Family) (bool, error) {
+	return frameTable().HasElement(t.Conn, withheldSet(tunnel).Name, probeKey(f))
 }
 
 // LacksForSteering names the module that any diverting entry needs and the kernel lacks, or gives "".
