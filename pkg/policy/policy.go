@@ -29,6 +29,9 @@ type Policy struct {
 	ToPorts           []PortRange
 	// SNAT is searched in order: the request's, the workload's, the network's.
 	SNAT []SNAT
+	// Fleet holds the gateways' addresses, and the cluster's nodes' where those are known.
+	// Only an entry that names them among its destinations sends them by a gateway or an uplink.
+	Fleet []Range
 	// Interfaces holds masqueradeInterfaces: names, or prefixes ending in "*".
 	Interfaces  []string
 	DropInvalid bool
@@ -108,7 +111,7 @@ type PortRange struct {
 	Last  uint16 `json:"last"`
 }
 
-// SNAT gives matching flows a fixed source address: To, or that of a Gateway.
+// SNAT gives matching flows a fixed source address: To, or that of a Gateway or an Interface.
 // Empty fields match all.
 type SNAT struct {
 	To           netip.Addr     `json:"to"`
@@ -119,6 +122,13 @@ type SNAT struct {
 	Origin       Origin         `json:"origin,omitzero"`
 	// Gateway names the group of nodes by which the flows leave, in both families.
 	Gateway string `json:"gateway,omitempty"`
-	// Interface names the uplink by which flows with the source To leave.
+	// Interface names the uplink by which the flows leave. Without To they
+	// take its current address, in both families.
 	Interface string `json:"interface,omitempty"`
 }
+
+// Diverts reports whether the entry chooses its flows' way out.
+func (s SNAT) Diverts() bool { return s.Gateway != "" || s.Interface != "" }
+
+// Concerns reports whether the entry applies in the family of an address.
+func (s SNAT) Concerns(addr netip.Addr) bool { return !s.To.IsValid() || s.To.Is4() == addr.Is4() }

@@ -165,6 +165,18 @@ func mergeEgress(entry, files *Source) egress.Settings {
 	}
 }
 
+// gatewayAddresses returns those by which the gateways' nodes are reached, and their fixed ones.
+func gatewayAddresses(gateways []egress.Gateway) (ranges []policy.Range) {
+	for _, g := range gateways {
+		for _, node := range g.Nodes {
+			for _, addr := range append([]netip.Addr{node.Address}, node.To...) {
+				ranges = append(ranges, policy.Range{Prefix: netip.PrefixFrom(addr, addr.BitLen()), Origin: g.Origin})
+			}
+		}
+	}
+	return ranges
+}
+
 // checkEgress finds what is wrong between gateways and the keys that refer to them.
 func checkEgress(s *Settings) error {
 	slots, at, err := checkGateways(s.Egress.Gateways)
@@ -172,7 +184,7 @@ func checkEgress(s *Settings) error {
 		return err
 	}
 	uplinks := map[string]bool{}
-	for entry := range s.SNATEntries() {
+	for _, entry := range append(slices.Collect(s.SNATEntries()), s.RequestableUplinks()...) {
 		switch {
 		case entry.Gateway != "" && s.Egress.Gateway(entry.Gateway) == nil:
 			return s.unknownGateway(entry.Origin, "snat", entry.Gateway)

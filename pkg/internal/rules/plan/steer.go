@@ -7,7 +7,7 @@ import (
 )
 
 // Diverts reports whether an snat entry chooses its flows' way out.
-func Diverts(entry policy.SNAT) bool { return entry.Gateway != "" || entry.Interface != "" }
+func Diverts(entry policy.SNAT) bool { return entry.Diverts() }
 
 // Admission returns a chain that diverts what a container with this policy would,
 // and returns with the rest. A gateway judges its tunnel's packets by it.
@@ -69,4 +69,22 @@ func (c *compiler) leakRules() []Rule {
 		}
 	}
 	return rules
+}
+
+// toEverywhere applies the rules of an entry that has no destinations.
+func (c *compiler) toEverywhere(entry policy.SNAT, rules []Rule) []Rule {
+	if !entry.Diverts() {
+		return rules
+	}
+	leave := Rule{Action: Return}
+	fleet := c.sets.layer(c.Network, c.Family, policy.Lists{Keep: c.policy.Fleet})
+	spared := slices.Concat(fleet.rules(leave, Rule{}), c.pods.rules(leave, Rule{}), forEach(c.ofFamily(prefixesOf(c.Family, c.builtIn)), leave))
+	return []Rule{{Action: Jump, Chain: c.chain("everywhere", append(spared, rules...))}}
+}
+
+// addSteering gives a program the hooks of a policy that has a gateway or an interface.
+func (c *compiler) addSteering(program *Program) {
+	// That test costs a look-up in the routes, which the other flows are spared.
+	program[Steer] = c.steerChain([]Rule{{ToNode: true, Action: Return}})
+	program[Recall] = c.recallChain()
 }
