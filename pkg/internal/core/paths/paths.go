@@ -128,8 +128,7 @@ func (k *Keeper) todaysRanges() (ranges *config.ClusterRanges, id string) {
 // rangesMoved reports whether what a tunnel admits goes by ranges that the cluster has no more.
 func (k *Keeper) rangesMoved() bool {
 	if l := k.Node.State.Paths; l.NamesCluster {
-		_, id := k.todaysRanges()
-		return id != l.RangesID
+		return !k.Node.Revisions.TodaysRangesAre(l.RangesID)
 	}
 	return false
 }

@@ -77,8 +77,8 @@ func (c *compiler) toEverywhere(entry policy.SNAT, rules []Rule) []Rule {
 		return rules
 	}
 	leave := Rule{Action: Return}
-	fleet := c.sets.layer(c.Network, c.Family, policy.Lists{Keep: c.policy.Fleet})
-	spared := slices.Concat(fleet.rules(leave, Rule{}), c.pods.rules(leave, Rule{}), forEach(c.ofFamily(prefixesOf(c.Family, c.builtIn)), leave))
+	fleet := c.sets.layer(c.scope(), policy.Lists{Keep: c.policy.Fleet})
+	spared := slices.Concat(fleet.rules(leave, Rule{}), c.pods.rules(leave, Rule{}), forEach(c.builtIn, leave))
 	return []Rule{{Action: Jump, Chain: c.chain("everywhere", append(spared, rules...))}}
 }
 
