@@ -347,7 +347,7 @@ var _ = Describe("a fleet", Label("kubernetes", "fleet"), Ordered, func() {
 			}
 
 			cluster.helm(helmUpgrade("uninstall=true")...)
-			Expect(cluster.tryHelm("uninstall", "ip-masq", "--wait", "--cascade=foreground")).Error().NotTo(HaveOccurred())
+			cluster.helmUninstall()
 			expectNodesAsBefore()
 			cluster.kubectl("--namespace=kube-system", "delete", "configmap/ip-masq")
 		})

@@ -52,7 +52,7 @@ func (e *exam) checkCluster() {
 			unfound++
 		case needsRanges && moved.Container.RangesID == "":
 			rangeless++
-		case moved.Revision == r.Revision && pods.IsBehind(today.Settings, r, moved):
+		case moved.Revision == r.Revision && (pods.IsBehind(today.Settings, r, moved) || e.Policies().RangesOutdated(r.Container)):
 			behind++
 		}
 	}
