@@ -58,6 +58,6 @@ func main() {
 			fmt.Fprintln(os.Stderr, "soak: FAILED:", err)
 			os.Exit(1)
 		}
-		fmt.Println("  no port led to the wrong container; no wrong source or dead port outside a flush; no rule, device, route or record left")
+		fmt.Println("  no port led to the wrong container; no wrong source or dead port outside a flush or restore; no rule, device, route or record left")
 	}
 }

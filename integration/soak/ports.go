@@ -109,6 +109,7 @@ func (w *world) verifyPort(p hostPort, owner *slot, ipv6 bool) error {
 	}
 	var answer lab.Answer
 	var err error
+	restored := w.restoresOver.Load()
 	undisturbed := w.undisturbed(func() { answer, err = w.ask(p, ipv6, timeout) })
 	if !undisturbed {
 		w.unjudgedConnections.Add(1)
@@ -119,6 +120,8 @@ func (w *world) verifyPort(p hostPort, owner *slot, ipv6 bool) error {
 	port := fmt.Sprintf("%s port %d (IPv6: %t)", p.protocol(), p, ipv6)
 	switch {
 	case err == nil && owner != nil && answer.By == owner.id:
+		return nil
+	case w.restoresBegun.Load() != restored: // the old rules lead where they did
 		return nil
 	case err == nil:
 		return fmt.Errorf("%s leads to the wrong container, %s; its owner: %s", port, answer.By, owner)

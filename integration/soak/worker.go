@@ -52,11 +52,15 @@ func (wk *worker) step(mayKill bool) error {
 	switch dice := wk.random.IntN(200); {
 	case dice < 1:
 		err = wk.flush(s)
-	case dice < 12:
+	case dice < 2:
+		err = wk.restore(s)
+	case dice < 8:
+		err = wk.sync(mayKill && wk.random.IntN(4) > 0)
+	case dice < 18:
 		err = wk.gc(kill)
-	case dice < 60:
+	case dice < 64:
 		err = wk.del(s, kill)
-	case dice < 80 && s.container != nil:
+	case dice < 84 && s.container != nil:
 		err = wk.vanish(s)
 	case dice < 130 && s.container != nil && s.policy != nil:
 		wk.checks.Add(1)
@@ -147,25 +151,6 @@ func (wk *worker) gc(kill bool) error {
 	return err
 }
 
-// flush removes all rules under the other workers' feet. The next ADD, which it
-// makes itself, must bring every container's back, portmap's too.
-func (wk *worker) flush(s *slot) error {
-	wk.flushing.Lock()
-	defer wk.flushing.Unlock()
-	wk.flushes.Add(1)
-	wk.note("flush")
-	wk.flushesBegun.Add(1)
-	defer wk.flushesOver.Add(1)
-	if err := wk.node.Flush(wk.backend); err != nil {
-		return err
-	}
-	wk.operations.Add(1)
-	if err := wk.add(s, false); err != nil || s.policy != nil {
-		return err
-	}
-	return errors.New("the first ADD after a flush failed")
-}
-
 // settle repeats the ADD of each container whose last call was killed or met a flush.
 func (wk *worker) settle() error {
 	for _, s := range wk.slots {
@@ -182,10 +167,14 @@ func (wk *worker) settle() error {
 // call reports whether the plugin ran to its end with success. A failure is an
 // error, unless a kill or a flush explains it.
 func (wk *worker) call(call lab.Call, kill bool) (done bool, err error) {
+	return wk.run(call.Verb, call.ContainerID, wk.node.Command(call), kill)
+}
+
+func (wk *worker) run(verb, subject string, command lab.Command, kill bool) (done bool, err error) {
 	var result lab.Result
 	undisturbed := wk.undisturbed(func() {
 		var process *lab.Process
-		if process, err = wk.node.Start(wk.node.Command(call)); err != nil {
+		if process, err = wk.node.Start(command); err != nil {
 			return
 		}
 		underLock := kill && killAtRandom(process, wk.random)
@@ -193,15 +182,18 @@ func (wk *worker) call(call lab.Call, kill bool) (done bool, err error) {
 			wk.killsUnderLock.Add(1)
 		}
 	})
-	wk.note("%s %s: exit %d, undisturbed %t %.300s", call.Verb, call.ContainerID, result.Code, undisturbed, failureText(result))
+	wk.note("%s %s: exit %d, undisturbed %t %.300s", verb, subject, result.Code, undisturbed, failureText(result))
 	switch {
 	case err != nil || result.Code == 0:
 		return err == nil, err
 	case kill && result.Code < 0:
 		wk.kills.Add(1)
+		if verb == "sync" {
+			wk.killedSyncs.Add(1)
+		}
 	case undisturbed:
-		return false, fmt.Errorf("%s %s: %w", call.Verb, call.ContainerID, result.Err())
-	case call.Verb == "CHECK": // rightly fails after a flush
+		return false, fmt.Errorf("%s %s: %w", verb, subject, result.Err())
+	case verb == "CHECK": // rightly fails after a flush
 	default:
 		wk.unjudgedCalls.Add(1)
 	}

@@ -29,9 +29,12 @@ type world struct {
 	// residents live from boot to reboot, and no operation names them.
 	residents []*slot
 
-	// A flush is over when an ADD that started after it has ended.
-	flushing                  sync.Mutex
-	flushesBegun, flushesOver atomic.Int64
+	// A flush is over when an ADD that started after it has ended. A restore counts as one too.
+	flushing                    sync.Mutex
+	flushesBegun, flushesOver   atomic.Int64
+	restoresBegun, restoresOver atomic.Int64
+	// editing guards the policy file.
+	editing sync.Mutex
 }
 
 const operationsPerBoot = 500
