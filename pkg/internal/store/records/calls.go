@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"ip-masq/pkg/internal/base/atomicfile"
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
@@ -49,7 +50,7 @@ func (s Store) SaveCall(c Call) error {
 	if err != nil {
 		return fmt.Errorf("encoding the call to %s: %w", c.Plugin, err)
 	}
-	return writeByRename(s.callPath(c.Key(), c.Plugin), data)
+	return atomicfile.Write(s.callPath(c.Key(), c.Plugin), data)
 }
 
 // HasCall reports whether there is anything to forget.
@@ -60,7 +61,7 @@ func (s Store) HasCall(key names.Key, plugin backend.Plugin) bool {
 
 // ForgetCall removes the attachment's call to that plugin.
 func (s Store) ForgetCall(key names.Key, plugin backend.Plugin) error {
-	return errors.Join(removeFile(s.callPath(key, plugin)+tempSuffix), removeFile(s.callPath(key, plugin)))
+	return errors.Join(removeFile(s.callPath(key, plugin)+atomicfile.TempSuffix), removeFile(s.callPath(key, plugin)))
 }
 
 // ForgetCalls removes all the attachment's calls.

@@ -29,7 +29,12 @@ func (s Store) Claimant(addr netip.Addr) names.Key {
 func (s Store) claim(key names.Key, addrs []netip.Addr) error {
 	for _, addr := range addrs {
 		link := func() error { return os.Symlink("../attachments/"+string(key)+recordSuffix, s.indexPath(addr)) }
-		err := inDir(s.indexDir(), link)
+		err := link()
+		if errors.Is(err, os.ErrNotExist) {
+			if err = os.MkdirAll(s.indexDir(), 0o700); err == nil {
+				err = link()
+			}
+		}
 		if errors.Is(err, os.ErrExist) {
 			if s.Claimant(addr) == key {
 				continue

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"ip-masq/pkg/internal/base/atomicfile"
 	"ip-masq/pkg/internal/base/names"
 )
 
@@ -40,13 +41,13 @@ func (s Store) Mapping() (Mapping, error) {
 // saveMapping writes the mapping file, or removes it if it would be empty.
 func (s Store) saveMapping(m Mapping) error {
 	if len(m) == 0 {
-		return errors.Join(removeFile(s.mappingPath()+tempSuffix), removeFile(s.mappingPath()))
+		return errors.Join(removeFile(s.mappingPath()+atomicfile.TempSuffix), removeFile(s.mappingPath()))
 	}
 	data, err := json.MarshalIndent(mappingFile{Version, m}, "", " ")
 	if err != nil {
 		return fmt.Errorf("encoding the mapping file: %w", err)
 	}
-	return writeByRename(s.mappingPath(), append(data, '\n'))
+	return atomicfile.Write(s.mappingPath(), append(data, '\n'))
 }
 
 // NoteChain records whose a chain is, or with the zero Attachment that it is gone.

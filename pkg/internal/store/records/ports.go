@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"ip-masq/pkg/internal/base/atomicfile"
 	"ip-masq/pkg/internal/rules/backend"
 )
 
@@ -34,7 +35,7 @@ func (s Store) SavePorts(state *State, cache *backend.PortCache) error {
 	if len(cache.Chains) == 0 {
 		return s.ForgetPorts()
 	}
-	return writeByRename(s.portsPath(), cache.AppendLines(portsHeading(state)))
+	return atomicfile.Write(s.portsPath(), cache.AppendLines(portsHeading(state)))
 }
 
 // ForgetPorts comes before a rule is taken out of one of those chains, which

@@ -11,8 +11,7 @@ import (
 	"slices"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
+	"ip-masq/pkg/internal/base/atomicfile"
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/rules/backend"
 )
@@ -33,7 +32,7 @@ var (
 	ErrCorrupt = errors.New("it is damaged")
 )
 
-const recordSuffix, tempSuffix = ".json", ".tmp"
+const recordSuffix = ".json"
 
 func (s Store) recordDir() string { return filepath.Join(s.Dir, "attachments") }
 
@@ -129,37 +128,11 @@ func (s Store) Update(r *Record) error {
 	if err != nil {
 		return fmt.Errorf("encoding the record of %s: %w", r.Attachment, err)
 	}
-	if err := writeByRename(s.Path(r.Key()), append(data, '\n')); err != nil {
+	if err := atomicfile.Write(s.Path(r.Key()), append(data, '\n')); err != nil {
 		return err
 	}
 	s.listing.put(r)
 	return nil
-}
-
-// inDir runs create, making dir first if that turns out to be missing.
-func inDir(dir string, create func() error) error {
-	err := create()
-	if errors.Is(err, os.ErrNotExist) {
-		if err = os.MkdirAll(dir, 0o700); err == nil {
-			err = create()
-		}
-	}
-	return err
-}
-
-// writeByRename uses a fixed temporary name, so that DEL can find what a kill left.
-func writeByRename(path string, data []byte) error {
-	temp := path + tempSuffix
-	err := inDir(filepath.Dir(path), func() error { return os.WriteFile(temp, data, 0o600) })
-	// ext4 writes a file out when it is renamed over another, but not on an exchange.
-	if err == nil && unix.Renameat2(unix.AT_FDCWD, temp, unix.AT_FDCWD, path, unix.RENAME_EXCHANGE) != nil {
-		if err = unix.Rename(temp, path); err == nil {
-			return nil
-		}
-		err = &os.PathError{Op: "rename", Path: temp, Err: err}
-	}
-	_ = unix.Unlink(temp)
-	return err
 }
 
 func removeFile(path string) error {
@@ -187,7 +160,7 @@ func (s Store) Remove(all ...Removal) error {
 	})}
 	for _, gone := range all {
 		path := s.Path(gone.Key)
-		errs = append(errs, s.unclaim(gone.Key, gone.Addrs), s.forgetCallsOf(gone), removeFile(path+tempSuffix))
+		errs = append(errs, s.unclaim(gone.Key, gone.Addrs), s.forgetCallsOf(gone), removeFile(path+atomicfile.TempSuffix))
 		if err := removeFile(path); err != nil {
 			errs = append(errs, err)
 			continue
@@ -199,12 +172,8 @@ func (s Store) Remove(all ...Removal) error {
 
 // Tidy removes what a killed writer or a deleted record left behind.
 func (s Store) Tidy() error {
-	errs := []error{removeFile(s.mappingPath() + tempSuffix), removeFile(s.portsPath() + tempSuffix), s.tidyIndex(), s.tidyCalls()}
-	files, _ := os.ReadDir(s.recordDir())
-	for _, file := range files {
-		if strings.HasSuffix(file.Name(), tempSuffix) {
-			errs = append(errs, removeFile(filepath.Join(s.recordDir(), file.Name())))
-		}
-	}
-	return errors.Join(errs...)
+	return errors.Join(
+		removeFile(s.mappingPath()+atomicfile.TempSuffix), removeFile(s.portsPath()+atomicfile.TempSuffix),
+		s.tidyIndex(), s.tidyCalls(), atomicfile.Tidy(s.recordDir()),
+	)
 }

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"ip-masq/pkg/internal/base/atomicfile"
 	"ip-masq/pkg/internal/base/names"
 )
 
@@ -20,7 +21,7 @@ const formatOne = `{"version":1,"network":"pods","containerID":"web","ifName":"e
 
 func storeWith(t *testing.T, record string) Store {
 	s := Store{Dir: t.TempDir()}
-	if err := writeByRename(s.Path(web.Key()), []byte(record)); err != nil {
+	if err := atomicfile.Write(s.Path(web.Key()), []byte(record)); err != nil {
 		t.Fatal(err)
 	}
 	return s
