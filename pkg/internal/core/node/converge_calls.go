@@ -15,7 +15,7 @@ func (c *convergence) replay(suspects suspicion) {
 	if !c.scope.replay || suspects == notLooked {
 		return
 	}
-	if suspects == noSuspect && c.Kernel.Others().Unmoved(c.State.Landmarks) {
+	if suspects == noSuspect && c.Kernel.Others().NotReloaded(c.State.RuleHandles) {
 		return
 	}
 	lost, err := c.lostCalls()
@@ -30,8 +30,8 @@ func (c *convergence) replay(suspects suspicion) {
 
 func (c *convergence) lostCalls() ([]records.Call, error) {
 	// Cleared first, since the next reload may come while we work.
-	wasDue, earlier := c.State.ReplayDue, c.State.Landmarks
-	c.State.ReplayDue, c.State.Landmarks = false, nil
+	wasDue, earlier := c.State.ReplayDue, c.State.RuleHandles
+	c.State.ReplayDue, c.State.RuleHandles = false, nil
 	stored := c.Records.Calls(c.State.BootID)
 	if len(stored) == 0 {
 		return nil, nil
@@ -41,14 +41,14 @@ func (c *convergence) lostCalls() ([]records.Call, error) {
 	if len(calls) == 0 {
 		return nil, err
 	}
-	// What has been read may be from before a reload that the landmarks come after.
-	landmarks := c.Kernel.Others().Landmarks()
-	if wasDue || !c.Kernel.Others().Unmoved(earlier) && len(landmarks) > 0 {
+	// What has been read may be from before a reload that the handles come after.
+	handles := c.Kernel.Others().RuleHandles()
+	if wasDue || !c.Kernel.Others().NotReloaded(earlier) && len(handles) > 0 {
 		c.Kernel.Refresh()
 	}
 	lost, err := wrapped.Lost(c.Kernel.Others(), calls, func(call records.Call) bool { return wasDue || call.Key() == c.scope.checked })
 	if err == nil && len(lost) == 0 {
-		c.State.Landmarks = landmarks
+		c.State.RuleHandles = handles
 	}
 	return lost, err
 }

@@ -53,7 +53,7 @@ func (c *convergence) lookForSuspects() suspicion {
 
 func (c *convergence) quickCheck(r *records.Record) ([]backend.Claim, error) {
 	cache := c.Records.Ports(c.State)
-	claims, err := c.Kernel.Others().Glance(cache, r.PortmapChain())
+	claims, err := c.Kernel.Others().QuickRead(cache, r.PortmapChain())
 	if err != nil {
 		return nil, err
 	}

@@ -93,9 +93,9 @@ func (n *Node) NoteChain(chain string, owner names.Attachment) error {
 func (n *Node) RememberCall(call records.Call) error {
 	return n.changing("ADD "+call.ContainerID, func(h *hold) error {
 		call.BootID = h.State.BootID
-		// The plugin may have filled a chain that had no rule, and so no landmark.
-		if !h.Kernel.Others().Unmoved(h.State.Landmarks) {
-			h.State.Landmarks = nil
+		// The plugin may have filled a chain that had no rule, and so no handle.
+		if !h.Kernel.Others().NotReloaded(h.State.RuleHandles) {
+			h.State.RuleHandles = nil
 		}
 		return h.Records.SaveCall(call)
 	})

@@ -33,14 +33,15 @@ type OthersReader interface {
 // A claim can be changed only through the value that has read it.
 type Others interface {
 	OthersReader
-	// Glance is a quicker Read, whose claims cannot be removed. Of an iptables
+	// QuickRead is a quicker Read, whose claims cannot be removed. Of an iptables
 	// chain's owner it may give only the chain. It updates the cache, and reads the
 	// chain named fresh whatever that says.
-	Glance(cache *PortCache, fresh string) ([]Claim, error)
-	// Landmarks notes some of portmap's and firewall's rules, where the kernel numbers them.
-	Landmarks() []Landmark
-	// Unmoved reports whether they prove that there has been no reload since.
-	Unmoved([]Landmark) bool
+	QuickRead(cache *PortCache, fresh string) ([]Claim, error)
+	// RuleHandles notes those of portmap's and firewall's shared chains, where the kernel numbers its rules.
+	// With them the wrapper's ADD need not run iptables-save and read every stored call.
+	RuleHandles() []HandleRange
+	// NotReloaded reports whether they prove that there has been no reload since.
+	NotReloaded([]HandleRange) bool
 	// Remove deletes just the rules that were read for these claims, and each
 	// chain that no claim needs afterwards. It flushes none.
 	Remove([]Claim) error
@@ -59,8 +60,8 @@ type Others interface {
 // SkipsPorts returns the rule set in which portmap can take a returning ID's old rule for its new one, and so add none.
 func SkipsPorts() RuleSet { return RuleSetOf(IPTablesLegacy, plan.IPv6) }
 
-// Landmark holds the handles of a chain's table, and of its rules at one time.
-type Landmark struct {
+// HandleRange holds the handles of a chain's table, and of its rules at one time.
+type HandleRange struct {
 	Chain  string `json:"chain"`
 	Table  uint64 `json:"table"`
 	Oldest uint64 `json:"oldest"`

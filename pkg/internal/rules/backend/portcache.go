@@ -9,11 +9,11 @@ import (
 	"ip-masq/pkg/policy"
 )
 
-// PortCache holds what Glance has read of portmap's chains in iptables-nft. The
+// PortCache holds what QuickRead has read of portmap's chains in iptables-nft. The
 // kernel lists a thousand chains in a twentieth of the time that their rules take.
 type PortCache struct {
 	Chains map[ChainVersion][]Forward
-	// Changed is set by a Glance that found a chain new, changed or gone.
+	// Changed is set by a QuickRead that found a chain new, changed or gone.
 	Changed bool
 }
 

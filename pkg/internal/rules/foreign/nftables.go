@@ -65,8 +65,8 @@ func nativeClaim(rule nft.Rule) (backend.Claim, bool) {
 	case "hostports", "hostip_hostports", "masquerading":
 		// These give the ID, but not the network.
 		c.Plugin, c.Owner.ContainerID, c.Addr = backend.Portmap, rule.Comment, operands[len(operands)-1]
-		if g := rule.Summary(); g.To.IsValid() {
-			c.Port = portOf(g)
+		if summary := rule.Summary(); summary.To.IsValid() {
+			c.Port = portOf(summary)
 		}
 		return c, true
 	}

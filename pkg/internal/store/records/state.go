@@ -36,8 +36,8 @@ type State struct {
 	Departures []Departure `json:"departures,omitempty"`
 	// ReplayDue is set from a loss of our rules until the wrapper's plugins have theirs back too.
 	ReplayDue bool `json:"replayDue,omitempty"`
-	// Landmarks are from when those plugins were last seen to have all their rules.
-	Landmarks []backend.Landmark `json:"landmarks,omitempty"`
+	// RuleHandles are from when those plugins were last seen to have all their rules.
+	RuleHandles []backend.HandleRange `json:"ruleHandles,omitempty"`
 	// Paths is nil unless the node has gateways or an snat entry with an interface.
 	Paths *egress.Layout `json:"paths,omitempty"`
 	// Guard is zero while guardAddresses has nothing to guard.

@@ -81,13 +81,13 @@ func (o others) Read() (backend.Traces, []error) {
 	return backend.Traces{Claims: slices.Clone(o.kernel.Claims)}, nil
 }
 
-func (o others) Glance(*backend.PortCache, string) ([]backend.Claim, error) {
+func (o others) QuickRead(*backend.PortCache, string) ([]backend.Claim, error) {
 	return slices.Clone(o.kernel.Claims), nil
 }
 
-func (others) Landmarks() []backend.Landmark { return nil }
+func (others) RuleHandles() []backend.HandleRange { return nil }
 
-func (others) Unmoved([]backend.Landmark) bool { return false }
+func (others) NotReloaded([]backend.HandleRange) bool { return false }
 
 func (others) Unparsed() []error { return nil }
 

@@ -13,17 +13,17 @@ const portsChain = "CNI-HOSTPORT-DNAT"
 
 var errUnclear = errors.New("a rule of portmap's has a form that only iptables can read")
 
-// glance is one reading of iptables-nft's tables by netlink.
-type glance struct {
+// quickReading is one reading of iptables-nft's tables by netlink.
+type quickReading struct {
 	*Plugins
 	before, after backend.PortCache
 	fresh         string
 }
 
-// Glance implements backend.Others.
-func (p *Plugins) Glance(cache *backend.PortCache, fresh string) ([]backend.Claim, error) {
-	g := glance{Plugins: p, before: *cache, fresh: fresh}
-	g.after.Chains = make(map[backend.ChainVersion][]backend.Forward, len(cache.Chains)+1)
+// QuickRead implements backend.Others.
+func (p *Plugins) QuickRead(cache *backend.PortCache, fresh string) ([]backend.Claim, error) {
+	q := quickReading{Plugins: p, before: *cache, fresh: fresh}
+	q.after.Chains = make(map[backend.ChainVersion][]backend.Forward, len(cache.Chains)+1)
 	traces := backend.Traces{Claims: make([]backend.Claim, 0, len(cache.Chains)+1)}
 	for _, set := range backend.RuleSets() {
 		read := p.readIPTables
@@ -31,19 +31,19 @@ func (p *Plugins) Glance(cache *backend.PortCache, fresh string) ([]backend.Clai
 		case backend.NFTables:
 			read = p.readNFTables
 		case backend.IPTablesNFT:
-			read = g.read
+			read = q.read
 		}
 		if err := read(set, &traces); err != nil {
 			return nil, err
 		}
 	}
-	cache.Chains, cache.Changed = g.after.Chains, g.after.Changed || len(g.after.Chains) != len(g.before.Chains)
+	cache.Chains, cache.Changed = q.after.Chains, q.after.Changed || len(q.after.Chains) != len(q.before.Chains)
 	return traces.Claims, nil
 }
 
-func (g *glance) read(set backend.RuleSet, into *backend.Traces) error {
+func (q *quickReading) read(set backend.RuleSet, into *backend.Traces) error {
 	nat := iptables.InNFTables(set.Family, "nat")
-	table, chains, err := nat.Census(g.Conn)
+	table, chains, err := nat.Census(q.Conn)
 	if err != nil {
 		return err
 	}
@@ -53,7 +53,7 @@ func (g *glance) read(set backend.RuleSet, into *backend.Traces) error {
 		case backend.Bridge:
 			hasBridge = true
 		case backend.Portmap:
-			forwards, err := g.forwards(nat, chain.Name, backend.ChainVersion{TableHandle: table.Handle, ChainHandle: chain.Handle, Uses: uint64(chain.Uses)})
+			forwards, err := q.forwards(nat, chain.Name, backend.ChainVersion{TableHandle: table.Handle, ChainHandle: chain.Handle, Uses: uint64(chain.Uses)})
 			if err != nil {
 				return err
 			}
@@ -65,7 +65,7 @@ func (g *glance) read(set backend.RuleSet, into *backend.Traces) error {
 	if !hasBridge {
 		return nil
 	}
-	jumps, err := nat.Rules(g.Conn, "POSTROUTING")
+	jumps, err := nat.Rules(q.Conn, "POSTROUTING")
 	for _, jump := range jumps {
 		if summary := jump.Summary(); pluginOf(summary.Next) == backend.Bridge {
 			into.Claims = append(into.Claims, backend.Claim{Plugin: backend.Bridge, RuleSet: set, Object: summary.Next, Addr: summary.Source.Addr()})
@@ -74,13 +74,13 @@ func (g *glance) read(set backend.RuleSet, into *backend.Traces) error {
 	return err
 }
 
-func (g *glance) forwards(nat nft.TableID, chain string, version backend.ChainVersion) ([]backend.Forward, error) {
-	cached := g.before.Chains[version]
-	if len(cached) > 0 && chain != g.fresh {
-		g.after.Chains[version] = cached
+func (q *quickReading) forwards(nat nft.TableID, chain string, version backend.ChainVersion) ([]backend.Forward, error) {
+	cached := q.before.Chains[version]
+	if len(cached) > 0 && chain != q.fresh {
+		q.after.Chains[version] = cached
 		return cached, nil
 	}
-	rules, err := nat.Rules(g.Conn, chain)
+	rules, err := nat.Rules(q.Conn, chain)
 	var found []backend.Forward
 	for _, rule := range rules {
 		switch summary := rule.Summary(); {
@@ -93,11 +93,11 @@ func (g *glance) forwards(nat nft.TableID, chain string, version backend.ChainVe
 	}
 	// Before Linux 4.16 a table has no handle.
 	if len(found) > 0 && version.TableHandle != 0 {
-		g.after.Chains[version], g.after.Changed = found, g.after.Changed || !slices.Equal(found, cached)
+		q.after.Chains[version], q.after.Changed = found, q.after.Changed || !slices.Equal(found, cached)
 	}
 	return found, err
 }
 
-func portOf(g nft.Summary) backend.HostPort {
-	return backend.HostPort{Protocol: g.Protocol, Addr: g.Destination.Addr(), Port: g.Port, ContainerPort: g.To.Port()}
+func portOf(s nft.Summary) backend.HostPort {
+	return backend.HostPort{Protocol: s.Protocol, Addr: s.Destination.Addr(), Port: s.Port, ContainerPort: s.To.Port()}
 }
