@@ -59,8 +59,15 @@ func (t TableID) HasChain(conn *nfnetlink.Conn, name string) (bool, error) {
 	return t.get(conn, unix.NFT_MSG_GETCHAIN, namedChain(name), nil)
 }
 
-// InUse reports whether a chain has rules and something leads to it.
-func (t TableID) InUse(conn *nfnetlink.Conn, name string) bool { return t.References(conn, name) > 0 }
+// RulesInUse lists a chain that something leads to, and gives no rules for another.
+func (t TableID) RulesInUse(conn *nfnetlink.Conn, name string) []Rule {
+	chain, chainErr := t.Chain(conn, name)
+	rules, rulesErr := t.Rules(conn, name)
+	if chainErr != nil || rulesErr != nil || chain.uses <= len(rules) {
+		return nil
+	}
+	return rules
+}
 
 // References counts the rules and elements that lead to a chain. It is 0 for
 // one that is empty or cannot be read.

@@ -4,19 +4,15 @@ import (
 	"slices"
 	"strings"
 
-	"ip-masq/pkg/internal/linux/nfnetlink"
 	"ip-masq/pkg/internal/linux/nft"
 	"ip-masq/pkg/internal/rules/backend"
 )
 
-// wasReloaded reports whether nft has loaded a stamp's rules from a saved listing.
-// They may then be wrong: nft 1.0.6 lists IPv6's masquerade as nothing at all.
-func wasReloaded(conn *nfnetlink.Conn, s backend.Stamp) bool {
-	if len(s.Chains) < 2 {
-		return false
-	}
-	late, _ := InNFTables(s.RuleSet.Family, nat.String()).Rules(conn, s.Chains[1])
-	return slices.ContainsFunc(late, func(rule nft.Rule) bool { return rule.Exprs.IsNative() })
+// wasReloaded reports whether a chain is a stamp's late one, and nft has loaded its rules from
+// a saved listing. They may then be wrong: nft 1.0.6 lists IPv6's masquerade as nothing at all.
+func wasReloaded(s backend.Stamp, chain string, rules []nft.Rule) bool {
+	isLate := len(s.Chains) > 1 && chain == s.Chains[1]
+	return isLate && slices.ContainsFunc(rules, func(rule nft.Rule) bool { return rule.Exprs.IsNative() })
 }
 
 // removeReloaded takes our chains out of a nat table that nft has loaded from a

@@ -38,7 +38,13 @@ func HoldsInNFTables(conn *nfnetlink.Conn, s backend.Stamp, chains []string) boo
 			return false
 		}
 	}
-	return !wasReloaded(conn, s) && !slices.ContainsFunc(chains, func(chain string) bool { return !natTable.InUse(conn, chain) })
+	for _, chain := range chains {
+		rules := natTable.RulesInUse(conn, chain)
+		if len(rules) == 0 || wasReloaded(s, chain, rules) {
+			return false
+		}
+	}
+	return true
 }
 
 // byBuiltIn groups a stamp's hooks by built-in chain, so that each is listed once.
