@@ -23,7 +23,7 @@ linters:
           deny:
             - {pkg: ip-masq/pkg/internal/rules/netfilter$, desc: take the kernel from the host}
         plain-core:
-          files: ["**/pkg/internal/{core,store}/**", "!$test"]
+          files: ["**/pkg/internal/{core,store,input/config}/**", "!$test"]
           deny: [{pkg: github.com/containernetworking/cni/, desc: use input/cniresult and base/refusal}]
         below-entry:
           files: ["**/pkg/internal/{kube,tools,core,store,rules,input,linux,base}/**", "!$test"]
