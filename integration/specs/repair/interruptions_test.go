@@ -163,7 +163,37 @@ var _ = OnEachBackend("Between two steps", func(backend lab.Backend) {
 		})
 	}
 
-	if backend == lab.NFT {
+	if backend != lab.Nftables {
+		// restoreAtCommit saves the rules, runs a container, and has the rules come back just before our next change.
+		restoreAtCommit := func(call func(old *lab.Container)) {
+			GinkgoHelper()
+			interpose := NewInterposer(node)
+			Must(node.RunContainer("bystander", network))
+			old := Must(node.RunContainer("old", network))
+			Expect(node.Sh("iptables-save -t nat >/run/saved")).To(Succeed())
+			young := Must(node.RunContainer("young", network))
+			interpose(`script=$(cat)
+				if echo "$script" | grep -q '^:' && mkdir /run/once 2>/dev/null; then $real </run/saved; fi
+				echo "$script" | $real "$@"; exit`, "iptables-restore")
+			call(old)
+			Expect(node.Glob("/run/once")).To(HaveLen(1))
+			ExpectExempting(young)
+		}
+
+		It("a repeated ADD, which reads all rules, notices old ones that come back just before its commit", NeedsRealIptables, func() {
+			restoreAtCommit(func(old *lab.Container) {
+				Expect(node.WriteFile(PolicyFile, "{}")).To(Succeed())
+				OwnCall(node, "ADD", old, network)()
+				Expect(old.SeenBy(ExemptV4)).To(Equal(lab.NodeV4))
+			})
+		})
+
+		if backend == lab.Legacy {
+			It("a DEL notices old rules that come back just before its commit", NeedsRealIptables, func() {
+				restoreAtCommit(func(old *lab.Container) { Expect(old.Del(network)).To(Succeed()) })
+			})
+		}
+
 		It("an ADD notices old rules that come back just before its commit", NeedsRealIptables, func() {
 			interpose := NewInterposer(node)
 			Must(node.RunContainer("old", network))

@@ -64,6 +64,8 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 	}
 	edits[nat].used[epochPrefix+next.Epoch] = true
 
+	requireWitnesses(edits[nat], s)
+
 	// Tables commit one by one. The epoch is in nat, so that goes last.
 	var script []byte
 	for t, e := range slices.Backward(edits[:]) {
@@ -81,6 +83,19 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 		return next, err
 	}
 	return next, v.wakeNAT()
+}
+
+// requireWitnesses has a legacy restore fail if saved rules have replaced those of the view,
+// since its new epoch would hide the loss. In nf_tables a look after the commit is cheaper.
+func requireWitnesses(e *edit, s backend.Stamp) {
+	if s.RuleSet.Backend != backend.IPTablesLegacy {
+		return
+	}
+	for _, chain := range slices.Sorted(maps.Keys(e.have)) {
+		if strings.HasPrefix(chain, epochPrefix) || len(s.Chains) > 0 && chain == s.Chains[0] {
+			e.Require(chain)
+		}
+	}
 }
 
 func stampFor(set backend.RuleSet, dispatch [plan.Hooks]map[netip.Addr]xtables.Rule, branched bool) backend.Stamp {

@@ -11,7 +11,7 @@ import (
 // Saved rules may be restored between our look at a stamp and our commit, whose new
 // stamp would then hide the loss. So each change looks for the old stamp's witness again.
 
-// lacksWitness is false for iptables-legacy, whose quick ADD looks and commits in one step.
+// lacksWitness is false for iptables-legacy, whose restore looks and commits in one step.
 func (t table) lacksWitness(s backend.Stamp) bool {
 	switch {
 	case t.set.Backend == backend.NFTables:

@@ -8,8 +8,11 @@ import (
 // Script is the part of a restore that changes one table. Chains are declared
 // first and deleted last, in whatever order the methods were called.
 type Script struct {
-	declared, commands, deleted bytes.Buffer
+	required, declared, commands, deleted bytes.Buffer
 }
+
+// Require fails the script, unless that does nothing else, if a chain is not there at its start. It prints the chain.
+func (s *Script) Require(chain string) { fmt.Fprintf(&s.required, "-S %s\n", chain) }
 
 // Reset creates a chain, or empties it if it exists.
 func (s *Script) Reset(chain string) { fmt.Fprintf(&s.declared, ":%s - [0:0]\n", chain) }
@@ -39,5 +42,5 @@ func (s *Script) For(table string) []byte {
 	if s.Empty() {
 		return nil
 	}
-	return fmt.Appendf(nil, "*%s\n%s%s%sCOMMIT\n", table, s.declared.Bytes(), s.commands.Bytes(), s.deleted.Bytes())
+	return fmt.Appendf(nil, "*%s\n%s%s%s%sCOMMIT\n", table, s.required.Bytes(), s.declared.Bytes(), s.commands.Bytes(), s.deleted.Bytes())
 }
