@@ -80,6 +80,9 @@ func (a *addition) refresh(h *hold) (err error) {
 	h.logTo(r.Log())
 	h.Liveness.Stamp(r)
 	r.Added = time.Now().UTC()
+	if err := h.dropUnusedRanges(); err != nil {
+		return err
+	}
 	a.askIfFirst(h)
 	a.learnServed(h.Facts)
 	return a.decide(h.Revisions)
@@ -117,7 +120,7 @@ func (a *addition) awaitPolicy(host inventory.Host, waiter *pods.Waiter) (err er
 func (a *addition) decide(store *revisions.Store) (err error) {
 	a.record.Container, err = pods.Describe(store, a.revision.Settings, a.record.Container)
 	if err == nil {
-		a.policy, err = a.revision.Settings.Policy(a.record.Container)
+		a.policy, err = a.revision.Settings.NamedPolicy(a.record.Container)
 	}
 	return err
 }
@@ -233,7 +236,7 @@ func (a *addition) writeRecords(h *hold) error {
 // scope covers the attachment, and whoever had its names or its addresses.
 func (a *addition) scope(h *hold) scope {
 	r := a.record
-	s := scope{adding: &inventory.Member{Record: r, Revision: a.revision, Policy: a.policy}, isNew: a.isNew}
+	s := scope{adding: &inventory.Member{Record: r, Revision: a.revision, Policy: a.policy, Ranges: r.Container.Ranges}, isNew: a.isNew}
 	inherited, reconnects := h.State.Arrive(r.Key(), r.Addrs())
 	for _, owner := range a.previousOwners {
 		inherited = append(inherited, owner.Lost...)

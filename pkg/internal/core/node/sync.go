@@ -130,6 +130,7 @@ func (y *syncing) run(h *hold) error {
 	y.before, h.State.Relay = h.Liveness.Live(all), h.Stack.Relay()
 	older := slices.Clone(h.State.OlderFlows)
 	y.moveAll(h)
+	y.followRanges(h)
 	for _, r := range y.before {
 		if !slices.Contains(networks, r.Network) {
 			networks = append(networks, r.Network)
@@ -293,14 +294,14 @@ func (y *syncing) move(h *hold, r *records.Record) (*records.Record, error) {
 		return r, err
 	}
 	h.Revisions.NoteChange(r, moved)
-	p, err := h.Revisions.PolicyOf(moved)
+	p, err := h.Revisions.NamedPolicyOf(moved)
 	if err == nil {
 		err = h.checkFeatures(moved, rev, &p)
 	}
 	if err != nil {
 		return r, cannotMove(r, err)
 	}
-	if _, err := rev.Settings.Policy(moved.Container); err != nil {
+	if _, err := rev.Settings.NamedPolicy(moved.Container); err != nil {
 		y.report.warn(fmt.Sprintf("the request of %s is withdrawn: %v", r.Attachment, err))
 	}
 	return moved, nil
