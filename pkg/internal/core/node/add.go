@@ -34,6 +34,8 @@ type Request struct {
 	// Adopt is for a container that is running already. It keeps its flows, and
 	// nothing happens if it has a live record.
 	Adopt bool
+	// AwaitsLink is for an interface that the runtime has yet to make. Link must follow.
+	AwaitsLink bool
 	// Unnamed is set for one that is known only by its lease.
 	Unnamed *records.Unnamed
 	// Ports holds its port mappings, if our entry asks for them, which KnowsPorts says.
@@ -51,6 +53,7 @@ func (n *Node) Add(req Request) error {
 	r := records.Of(req.Attachment, req.Interface)
 	r.Container, r.Wrapped, r.HostPorts = req.Container, req.Wrapped, len(req.Ports) > 0
 	r.Adopted, r.DecidesTwice, r.Unnamed = req.Adopt, req.Adopt, req.Unnamed
+	r.AwaitsLink = req.AwaitsLink
 	if len(req.Entry) <= maxSpareEntry {
 		r.Entry = req.Entry
 	}

@@ -20,6 +20,8 @@ type scope struct {
 	// adding is an ADD's attachment. isNew says that nothing was known of it or its addresses.
 	adding *inventory.Member
 	isNew  bool
+	// linking says that adding has its rules already, and has now got its veth.
+	linking bool
 	// leaving is a DEL's record.
 	leaving *records.Record
 	// put holds the other records whose rules are to follow them.

@@ -8,6 +8,9 @@ import (
 
 func (c *convergence) guardOne() error {
 	switch s := c.scope; {
+	case s.adding != nil && s.adding.Record.AwaitsLink:
+		// Link adds it whole, which is quick.
+		c.guarded = s.isNew
 	case s.adding != nil:
 		return c.guardArrival(s.adding.Record)
 	case s.leaving != nil:

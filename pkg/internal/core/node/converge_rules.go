@@ -59,6 +59,9 @@ func (c *convergence) changeRules() error {
 		c.changeAllRules()
 		return nil
 	}
+	if s.linking {
+		return nil
+	}
 	goal, sets := s.goal()
 	for _, set := range sets {
 		stamp, err := c.changeQuickly(set)

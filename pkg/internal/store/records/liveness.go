@@ -63,6 +63,10 @@ func (l *Liveness) Death(r *Record) string {
 		return "its link " + r.HostLink.Name + " no longer exists"
 	case linkless && !r.Follows && len(r.Lost) > 0 && len(r.Owned()) == 0:
 		return "its address " + r.Lost[0].String() + " was given to another container"
+	case r.IsStarting():
+		return ""
+	case r.AwaitsLink && !slices.ContainsFunc(r.Addrs(), l.mayBeHeld):
+		return "its interface was never made"
 	case linkless && len(r.Addresses) > 0 && l.usesVeths(r.Network) && !slices.ContainsFunc(r.Addrs(), l.mayBeHeld):
 		return "no namespace holds its address"
 	}

@@ -41,6 +41,8 @@ type Record struct {
 	// Lost holds those addresses that have since gone to another container.
 	Lost     []netip.Addr `json:"lost,omitempty"`
 	HostLink links.Link   `json:"hostLink,omitzero"`
+	// AwaitsLink is set while the runtime makes the interface whose rules these are.
+	AwaitsLink bool `json:"awaitsLink,omitempty"`
 	// Relay names the node's link to a user-space network stack, if that is its only way out.
 	Relay string `json:"relay,omitempty"`
 	// Shares is set if a live container lost an address to this one, and is to have it back.
@@ -98,6 +100,13 @@ func (r *Record) Addrs() []netip.Addr {
 // Owned returns the addresses that are still the attachment's.
 func (r *Record) Owned() []netip.Addr {
 	return slices.DeleteFunc(r.Addrs(), func(addr netip.Addr) bool { return slices.Contains(r.Lost, addr) })
+}
+
+// IsStarting reports whether the record awaits its link, and has not done so for longer
+// than a start can take. Until then no namespace need hold its address.
+func (r *Record) IsStarting() bool {
+	const longestStart = 3 * time.Minute
+	return r.AwaitsLink && time.Since(r.Added).Abs() < longestStart
 }
 
 // IsAliasOf reports whether both are one interface, under two networks' names.
