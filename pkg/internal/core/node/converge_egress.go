@@ -7,6 +7,7 @@ import (
 	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/store/records"
 )
 
 // openPaths comes before the rules that lead to them. It fails an ADD only if that container needs one.
@@ -41,11 +42,7 @@ func (c *convergence) settlePaths() error {
 		return err
 	}
 	if !c.readOnly {
-		remarked, err := c.Paths.Settle()
-		if remarked {
-			err = errors.Join(err, c.reconcile(ruleset.Goal{Live: true}, backend.RuleSet{Backend: backend.NFTables}))
-		}
-		if err != nil {
+		if err := c.changePaths(); err != nil {
 			return err
 		}
 	}
@@ -59,4 +56,43 @@ func (c *convergence) settlePaths() error {
 		c.Logs.Own.Warn("the "+paths.Place+" had been changed, and were put back", "drift", drift)
 	}
 	return nil
+}
+
+// changePaths gives the node the paths that it needs now, and takes away the others.
+func (c *convergence) changePaths() error {
+	change, err := c.Paths.Plan()
+	if change == nil {
+		return err
+	}
+	if change.Next != nil {
+		// First, so that whatever a kill leaves can be found.
+		c.State.Paths = change.Next
+		if err := c.Records.SaveState(c.State); err != nil {
+			return err
+		}
+	}
+	err = c.Paths.Apply(change)
+	if err == nil {
+		c.State.Paths = change.Next
+	}
+	if change.Ends != nil {
+		c.Kernel.ForgetFlows(change.Ends)
+	}
+	if change.Remarks {
+		err = errors.Join(err, c.reconcile(ruleset.Goal{Live: true}, backend.RuleSet{Backend: backend.NFTables}))
+	}
+	return errors.Join(change.Trouble, err)
+}
+
+// recallPaths works the layout out again if a record needs one and the state has none.
+// The state may have been lost, which need not mean that the paths were.
+func (v *View) recallPaths(r *records.Record) (err error) {
+	if v.State.Paths != nil || !paths.Uses(&v.Members(r)[0].Policy) {
+		return nil
+	}
+	v.State.Paths, err = v.Paths.Wanted()
+	if v.State.Paths != nil {
+		return nil // what it leaves out is a fault of the records that need it
+	}
+	return err
 }

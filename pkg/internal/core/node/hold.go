@@ -27,6 +27,9 @@ type View struct {
 
 // Faults names each way in which the kernel differs from what a live record needs.
 func (v *View) Faults(r *records.Record) ([]string, error) {
+	if err := v.recallPaths(r); err != nil {
+		return nil, err
+	}
 	var all []string
 	guardFaults := func(r *records.Record) ([]string, error) { return v.Guard.Faults(r) }
 	for _, compare := range []func(*records.Record) ([]string, error){v.Paths.FaultsOf, v.Rules.Faults, guardFaults} {
