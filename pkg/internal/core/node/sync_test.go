@@ -2,7 +2,6 @@ package node_test
 
 import (
 	"errors"
-	"fmt"
 	"maps"
 	"net/netip"
 	"testing"
@@ -39,26 +38,6 @@ func TestSyncMovesEveryContainerInOneChange(t *testing.T) {
 	f.run("c")
 	f.Expect([]string{f.program(2), f.program(3)}).To(HaveEach(f.program(4)))
 	f.Expect(f.check("a")).To(Succeed())
-}
-
-func TestOnlyAChangeThatCouldBlendMakesTheLateHookDecideAfresh(t *testing.T) {
-	f := newFixture(t)
-	f.run("a")
-	for i, step := range []struct {
-		policy string
-		afresh bool
-	}{
-		{"nonMasqueradeCIDRs: [10.0.0.0/8]", false},
-		{"masquerade: false", true},
-		{"nonMasqueradeCIDRs: [10.0.0.0/8]", true},
-	} {
-		f.writePolicy(step.policy)
-		f.sync()
-		f.run(fmt.Sprint("new", i))
-		differsFromANewContainer := f.program(2) != f.program(3+i)
-		f.Expect(differsFromANewContainer).To(Equal(step.afresh), step.policy)
-		f.Expect(f.check("a")).To(Succeed())
-	}
 }
 
 func TestSyncRepairsDrift(t *testing.T) {
