@@ -80,6 +80,7 @@ func Merge(entry, files *Source, wrapped bool) (*Settings, []Warning) {
 		Egress:           mergeEgress(entry, files),
 	}
 	s.AlwaysServed = entry.Engine && s.Base.Auto
+	s.Base.Fleet = gatewayAddresses(s.Egress.Gateways)
 	warnings := join(entry.Warnings, files.Warnings)
 	if files.AgentFile != "" && !s.NamesExemptions {
 		warnings = append(warnings, Warning{
