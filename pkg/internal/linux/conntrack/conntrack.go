@@ -20,6 +20,7 @@ const (
 	groupNew  = 1
 
 	attrOriginal, attrReply, attrStatus, attrMark, attrID, attrZone = 1, 2, 3, 8, 12, 18
+	attrLabels                                                      = 22
 	tupleIP, tupleProto                                             = 1, 2
 	ip4Source, ip4Destination, ip6Source, ip6Destination            = 1, 2, 3, 4
 	protoNumber, protoSourcePort, protoDestinationPort              = 1, 2, 3
@@ -46,7 +47,11 @@ type Flow struct {
 	// Closed is set for a connection that has ended, and whose entry only awaits its timeout.
 	Closed bool
 	Mark   uint32
+	Labels Labels
 }
+
+// Labels is the bits that rules have set on a connection, beside its mark.
+type Labels = [16]byte
 
 // Involves reports whether addr is the real client or the real server.
 func (f Flow) Involves(addr netip.Addr) bool {
@@ -73,7 +78,10 @@ func (f Flow) ProtocolName() string {
 
 func decode(attrs nfnetlink.Attrs) Flow {
 	original, status := attrs.Get(attrOriginal), attrs.Get(attrStatus).Uint()
+	var labels Labels
+	copy(labels[:], attrs.Get(attrLabels))
 	return Flow{
+		Labels:   labels,
 		Protocol: policy.Protocol(original.Get(tupleProto).Get(protoNumber).Uint()),
 		Original: decodeTuple(original),
 		Reply:    decodeTuple(attrs.Get(attrReply)),
