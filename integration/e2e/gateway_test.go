@@ -158,7 +158,7 @@ func (c *kubeCluster) expectGatewaysWork(bystanders []kubePod) {
 	c.apply(outsideService)
 	c.setPolicy("ip-masq", "policy.yaml", "nonMasqueradeCIDRs: [rfc1918, kubernetes-pods, kubernetes-nodes]\n"+gateways+workloads)
 	for i, pod := range bystanders {
-		c.awaitMetric(pod.node, fmt.Sprintf(`ip_masq_gateway_up{family="ipv4",gateway="on%d",node=%q} 1`, i, pod.node.Addr))
+		c.awaitMetric(pod.node, fmt.Sprintf(`ip_masq_gateway_up{family="ipv4",gateway="on%d",gateway_node=%q} 1`, i, pod.node.Addr))
 		Eventually(pod.seenBy).WithArguments(outsideServiceIP).Should(Equal(pod.node.Addr))
 	}
 

@@ -58,8 +58,8 @@ Gateway:    10.2.2.2, as 203.0.113.2: up
 		Expect(asJSON(f.W1, "explain", "job", SSHV4).Get("seenAs").Str).To(Equal(Must(job.SeenBy(SSHV4))))
 		Expect(f.W1.Tool("doctor").Stdout).To(MatchRegexp(`warning +gateways +10.2.1.2 does not answer`))
 		Expect(f.W1.Tool("metrics").Stdout).To(And(
-			ContainSubstring(`ip_masq_gateway_up{family="ipv4",gateway="fixed",node="10.2.1.2"} 0`),
-			ContainSubstring(`ip_masq_gateway_up{family="ipv4",gateway="fixed",node="10.2.2.2"} 1`),
+			ContainSubstring(`ip_masq_gateway_up{family="ipv4",gateway="fixed",gateway_node="10.2.1.2"} 0`),
+			ContainSubstring(`ip_masq_gateway_up{family="ipv4",gateway="fixed",gateway_node="10.2.2.2"} 1`),
 			MatchRegexp(`ip_masq_flows{network="jobs",verdict="gateway"} [1-9]`)))
 
 		silence(f.G1, f.G2)

@@ -181,7 +181,8 @@ var _ = OnEachBackend("sync", func(backend lab.Backend) {
 
 			holder := HoldLock(node, NodeLock)
 			writePolicy(ExemptingFile)
-			Consistently(web.SeenBy, "500ms", "100ms").WithArguments(ElsewhereV4).Should(Equal(PodV4))
+			AwaitLockWaiter(node, NodeLock)
+			Expect(web.SeenBy(ElsewhereV4)).To(Equal(PodV4))
 			holder.Kill()
 			eventuallySeen(lab.NodeV4)
 		})
@@ -191,7 +192,7 @@ var _ = OnEachBackend("sync", func(backend lab.Backend) {
 			if lockIsBusy {
 				HoldLock(node, NodeLock)
 				writePolicy(ExemptingFile)
-				Consistently(watcher.Exited, "500ms").Should(BeFalse())
+				AwaitLockWaiter(node, NodeLock)
 			}
 			Expect(watcher.Signal(syscall.SIGTERM)).To(Succeed())
 			Eventually(watcher.Exited, "5s").Should(BeTrue())

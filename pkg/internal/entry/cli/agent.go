@@ -15,9 +15,8 @@ import (
 
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/tools/agent"
-	"ip-masq/pkg/internal/tools/checkup"
+	"ip-masq/pkg/internal/tools/daemon"
 	"ip-masq/pkg/internal/tools/metrics"
-	"ip-masq/pkg/internal/tools/watch"
 )
 
 func init() { register(newAgentCommand) }
@@ -52,7 +51,7 @@ Only --policy-from and --status-dir are paths in the pod. All others are the nod
 	flags.StringVar(&a.DefaultPolicy, "default-policy", "", "the policy, as `text`, of a node that has never had one from --policy-from")
 	flags.StringVar(&a.FlowLog, "flow-log", "", "the flowLog `file`, unless the policy names one; /dev/stdout is the pod's log")
 	flags.StringVar(&a.metricsAddr, "metrics-addr", "", "`address` for /metrics, and for /healthz, which fails until the node is installed")
-	flags.DurationVar(&a.checkInterval, "check-interval", checkup.DefaultInterval, "`time` between runs of doctor, for metrics and Events")
+	flags.DurationVar(&a.checkInterval, "check-interval", daemon.CheckupInterval, "`time` between runs of doctor, for metrics and Events")
 	flags.StringVar(&a.StatusDir, "status-dir", "", "`folder` in which to tell ip-masq-kube how the node stands")
 	flags.BoolVar(&a.Uninstall, "uninstall", false, "put the node back as it was instead; /healthz fails until that is done")
 	flags.BoolVar(&a.force, "force", false, "with --uninstall, go on although running containers would lose their way out")
@@ -98,7 +97,7 @@ func (a agentCommand) run(cmd *cobra.Command) error {
 		return err
 	}
 	installer.Force = a.force
-	a.Log, a.Checkup = stderrLogger(cmd, slog.LevelInfo), checkup.New(dataDir(cmd), a.checkInterval)
+	a.Log, a.Checkup = stderrLogger(cmd, slog.LevelInfo), daemon.NewCheckup(dataDir(cmd), a.checkInterval)
 	node, err := agent.Start(installer, a.Options)
 	if err != nil {
 		return err
@@ -108,7 +107,7 @@ func (a agentCommand) run(cmd *cobra.Command) error {
 	defer keeper.Wait()
 	ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
-	watcher := &watch.Watcher{DataDir: dataDir(cmd), Log: a.Log}
+	watcher := &daemon.Daemon{DataDir: dataDir(cmd), Log: a.Log}
 	err = serveMetrics(ctx, a.metricsAddr, &metrics.Server{
 		Metrics: func() (string, error) { return metrics.Collect(watcher.DataDir, node.Findings()) },
 		Health:  func() error { return errors.Join(node.Health(), watcher.Health()) },

@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"ip-masq/pkg/internal/tools/checkup"
+	"ip-masq/pkg/internal/tools/daemon"
 	"ip-masq/pkg/internal/tools/metrics"
 )
 
@@ -27,7 +27,7 @@ func newMetricsCommand() *cobra.Command {
 			if err := needNetAdmin(cmd); err != nil {
 				return err
 			}
-			text, err := metrics.Collect(dataDir(cmd), checkup.Once(dataDir(cmd)))
+			text, err := metrics.Collect(dataDir(cmd), daemon.Examine(dataDir(cmd)))
 			if err == nil {
 				_, err = io.WriteString(cmd.OutOrStdout(), text)
 			}

@@ -14,9 +14,8 @@ import (
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/outdated"
-	"ip-masq/pkg/internal/tools/checkup"
+	"ip-masq/pkg/internal/tools/daemon"
 	"ip-masq/pkg/internal/tools/metrics"
-	"ip-masq/pkg/internal/tools/watch"
 )
 
 func init() { register(newSyncCommand) }
@@ -40,7 +39,7 @@ have another; --flush-conntrack restarts exactly those.`,
 		Args: cobra.NoArgs,
 	}
 	asJSON := addJSONFlag(cmd)
-	cmd.Flags().BoolVar(&keepWatching, "watch", false, "keep running; sync on an edit, on an nftables flush, and every resyncInterval")
+	cmd.Flags().BoolVar(&keepWatching, "watch", false, "keep running; sync on an edit, on a flush, and every resyncInterval")
 	cmd.Flags().BoolVar(&flushFlows, "flush-conntrack", false, "make flows whose verdict changed start afresh")
 	cmd.Flags().StringVar(&metricsAddr, "metrics-addr", "", "with --watch, serve /metrics and /healthz on this `host:port`")
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "only say what would change, and which open connections that concerns")
@@ -62,7 +61,7 @@ have another; --flush-conntrack restarts exactly those.`,
 		if *asJSON {
 			log = slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), nil))
 		}
-		return watchNode(cmd.Context(), &watch.Watcher{DataDir: dataDir(cmd), FlushFlows: flushFlows, Log: log}, metricsAddr)
+		return watchNode(cmd.Context(), &daemon.Daemon{DataDir: dataDir(cmd), FlushFlows: flushFlows, Log: log}, metricsAddr)
 	}
 	return cmd
 }
@@ -149,11 +148,11 @@ func printAffected(stdout, stderr io.Writer, groups []outdated.Group, dryRun boo
 	}
 }
 
-func watchNode(ctx context.Context, watcher *watch.Watcher, metricsAddr string) error {
+func watchNode(ctx context.Context, watcher *daemon.Daemon, metricsAddr string) error {
 	ctx, stop := signal.NotifyContext(ctx, syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
 	if metricsAddr != "" {
-		doctor := checkup.New(watcher.DataDir, checkup.DefaultInterval)
+		doctor := daemon.NewCheckup(watcher.DataDir, daemon.CheckupInterval)
 		collect := func() (string, error) { return metrics.Collect(watcher.DataDir, doctor.Findings()) }
 		if err := serveMetrics(ctx, metricsAddr, &metrics.Server{Metrics: collect, Health: watcher.Health}); err != nil {
 			return err

@@ -16,9 +16,9 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/input/config"
-	"ip-masq/pkg/internal/store/cluster"
+	"ip-masq/pkg/internal/store/facts"
 	"ip-masq/pkg/internal/store/nodestatus"
-	"ip-masq/pkg/internal/tools/checkup"
+	"ip-masq/pkg/internal/tools/daemon"
 	"ip-masq/pkg/internal/tools/doctor"
 	"ip-masq/pkg/internal/tools/install"
 )
@@ -42,7 +42,7 @@ type Options struct {
 	// StatusDir, if set, is shared with ip-masq-kube.
 	StatusDir string
 	Uninstall bool
-	Checkup   *checkup.Checkup
+	Checkup   *daemon.Checkup
 	Log       *slog.Logger
 }
 
@@ -164,7 +164,7 @@ func (a *Agent) awaited() error {
 func (a *Agent) meetNode() (err error) {
 	if a.options.StatusDir != "" {
 		// No pod is then adopted before ip-masq-kube has brought what it needs.
-		if err := cluster.Open(a.dataDir()).ExpectKube(); err != nil {
+		if err := a.cluster().ExpectKube(); err != nil {
 			return err
 		}
 	}
@@ -173,6 +173,8 @@ func (a *Agent) meetNode() (err error) {
 }
 
 func (a *Agent) dataDir() string { return cmp.Or(a.installer.DataDir, config.DefaultDataDir) }
+
+func (a *Agent) cluster() facts.Cluster { return facts.Store{Dir: a.dataDir()}.Cluster() }
 
 func (a *Agent) setUp() error {
 	if a.legacy == nil {
@@ -288,7 +290,7 @@ func (a *Agent) installIfChanged() error {
 	a.watched = []string{a.installer.Layout.Results}
 	if !a.retryAt.IsZero() {
 		// It may be labels or ranges that the adoption lacks.
-		a.watched = append(a.watched, cluster.Open(a.dataDir()).StampPath())
+		a.watched = append(a.watched, a.cluster().StampPath())
 	}
 	for _, path := range paths {
 		a.watched = append(a.watched, path, filepath.Dir(path))

@@ -90,7 +90,7 @@ func countFlows(n *inventory.Snapshot) (*family, error) {
 func gatewayStates(exits []inventory.Exit) *family {
 	f := newFamily("ip_masq_gateway_up", gauge, "1 while a gateway's node answers this one's probes, or if it is this one, while its check passes.")
 	for _, e := range exits {
-		f.add(oneIf(e.State == inventory.Up || e.State == inventory.Serving), "family", fmt.Sprint("ipv", e.Family), "gateway", e.Gateway, "node", e.Node.Address.String())
+		f.add(oneIf(e.State == inventory.Up || e.State == inventory.Serving), "family", fmt.Sprint("ipv", e.Family), "gateway", e.Gateway, "gateway_node", e.Node.Address.String())
 	}
 	return f
 }
