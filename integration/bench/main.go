@@ -21,6 +21,7 @@ func main() {
 	flag.BoolVar(&only.gateways, "gateways", false, "measure gateways alone, and update only their figures")
 	flag.BoolVar(&only.defaults, "defaults", false, "measure the cost of the defaults alone, and update only its figures")
 	flag.BoolVar(&only.calls, "calls", false, "measure the kinds of ADD and DEL alone, and update nothing")
+	flag.BoolVar(&only.watcher, "watcher", false, "measure the idle watcher alone, and update only its figure")
 	flag.Parse()
 	log.SetFlags(0)
 	if err := run(*rounds, *write, only); err != nil {
@@ -29,7 +30,7 @@ func main() {
 }
 
 // parts says which to measure. With none, it is all.
-type parts struct{ calls, flowLog, cluster, gateways, defaults bool }
+type parts struct{ calls, flowLog, cluster, gateways, defaults, watcher bool }
 
 // failure carries an error out of set-up code, in which every step can fail.
 type failure struct{ error }
@@ -94,6 +95,11 @@ func run(rounds int, write bool, only parts) (err error) {
 	if all || only.gateways {
 		text, missedHere := b.gatewayReport(rounds)
 		publish("make bench, gateways", text)
+		missed += missedHere
+	}
+	if all || only.watcher {
+		text, missedHere := b.watcherReport()
+		publish("make bench, watcher", text)
 		missed += missedHere
 	}
 	// Last, since the fake API server's objects make this process large.
