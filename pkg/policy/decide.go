@@ -75,7 +75,7 @@ func (p *Policy) decideByDestination(c Container, f Flow) Decision {
 	if !listed {
 		d, listed = p.decideBuiltIn(c, f)
 	}
-	first := slices.IndexFunc(p.SNAT, f.matches)
+	first := slices.IndexFunc(p.SNAT, func(entry SNAT) bool { return f.matches(entry) && !p.spares(entry, c, f) })
 	switch {
 	case listed && d.Verdict != Masquerade:
 		if i := slices.IndexFunc(p.SNAT, func(entry SNAT) bool { return f.overrules(entry, d) }); i >= 0 {
@@ -90,6 +90,15 @@ func (p *Policy) decideByDestination(c Container, f Flow) Decision {
 		return p.shape(Decision{Verdict: Masquerade, Setting: "masquerade", Origin: p.MasqueradeOrigin, Late: true}, f)
 	}
 	return Decision{Verdict: Yield, Setting: "masquerade", Origin: p.MasqueradeOrigin}
+}
+
+// spares reports whether an entry that would divert all destinations leaves this one alone.
+func (p *Policy) spares(entry SNAT, c Container, f Flow) bool {
+	if !entry.Diverts() || len(entry.Destinations) > 0 {
+		return false
+	}
+	holds := func(ranges []Range) bool { return longestMatch(ranges, f.Destination).Prefix.IsValid() }
+	return holds(p.Fleet) || holds(p.Pods) || holds(p.BuiltInRanges(c))
 }
 
 // decideFixed holds the rules that no list can overrule.
@@ -212,6 +221,9 @@ func (p *Policy) translate(entry SNAT, f Flow) Decision {
 		d.Verdict, d.Gateway = Gateway, entry.Gateway
 		return d
 	}
+	if !entry.To.IsValid() {
+		d.Verdict = Masquerade
+	}
 	if entry.Interface != "" && !f.Destination.IsLinkLocalUnicast() {
 		d.Interface, f.OutInterface = entry.Interface, entry.Interface
 	}
@@ -233,7 +245,7 @@ func (p *Policy) shape(d Decision, f Flow) Decision {
 func (f Flow) matches(s SNAT) bool {
 	holdsPort := func(r PortRange) bool { return r.First <= f.Port && f.Port <= r.Last }
 	// What is link-local means something else on another node.
-	concerned := s.Gateway == "" && s.To.Is4() == f.Source.Is4() || s.Gateway != "" && !f.Destination.IsLinkLocalUnicast()
+	concerned := s.Concerns(f.Source) && (s.Gateway == "" || !f.Destination.IsLinkLocalUnicast())
 	return concerned &&
 		(len(s.Destinations) == 0 || anyContains(s.Destinations, f.Destination)) &&
 		(s.Protocol == 0 || s.Protocol == f.Protocol) &&

@@ -65,6 +65,8 @@ func TestDecide(t *testing.T) {
 		{name: "gateway beats a mark", to: "203.0.113.9", change: gateway, flow: Flow{Mark: 0x4000}, verdict: Gateway, setting: "snat"},
 		{name: "gateway beats masqueradeInterfaces", to: "203.0.113.9", change: func(p *Policy) { gateway(p); uplinks(p) }, verdict: Gateway, setting: "snat"},
 		{name: "an exemption beats a gateway", to: "10.1.1.1", change: func(p *Policy) { gateway(p); tenExcept(p) }, verdict: Keep, setting: "nonMasqueradeCIDRs"},
+		{name: "a gateway for all destinations spares the fleet", to: "10.2.1.2", change: func(p *Policy) { gateway(p); p.Fleet = ranges("10.2.1.2/32") }, verdict: Masquerade, setting: "masquerade", late: true},
+		{name: "an interface with no address", to: "2001:db8::1", change: func(p *Policy) { p.SNAT = []SNAT{{Interface: "wg0"}} }, verdict: Masquerade, setting: "snat"},
 		{name: "link-local takes no gateway", to: "169.254.10.1", change: func(p *Policy) { gateway(p); p.MasqLinkLocal = true }, verdict: Masquerade, setting: "masquerade", late: true},
 		{name: "snat's interface is the one that counts", to: "203.0.113.9", change: func(p *Policy) { uplinks(p); p.SNAT = []SNAT{{To: addr("192.0.2.9"), Interface: "ens1"}} }, flow: Flow{OutInterface: "wg0"}, verdict: FixedSource, setting: "snat"},
 		{name: "toPorts is early", to: "203.0.113.9", change: toPorts, flow: Flow{Protocol: UDP}, verdict: Masquerade, setting: "masquerade"},

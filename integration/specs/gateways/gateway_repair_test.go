@@ -7,6 +7,7 @@ import (
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
+	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
 	. "ip-masq/integration/fixture"
@@ -314,9 +315,31 @@ var _ = Describe("An snat entry's interface", OnGateways, func() {
 		expectSecond()
 	})
 
-	It("must exist", func() {
-		Expect(Must(node.NewContainer("other")).Add(OtherPods(lab.Nftables, strings.ReplaceAll(settings, "ens1", "ens9")))).
-			To(MatchError(ContainSubstring("interface ens9 cannot work on this node: there is no such interface")))
+	It("may stand without to, and then takes the link's current address in both families", func() {
+		other := Must(node.RunContainer("other", OtherPods(lab.Nftables, `{"snat": [{"interface": "ens1", "protocol": "tcp", "ports": 22}]}`)))
+		Expect(other.SeenBy(SSHV4)).To(Equal(lab.SecondV4))
+		Expect(other.SeenBy(SSHV6)).To(Equal(lab.SecondV6))
+		Expect(other.SeenBy(ServerV4)).To(Equal(lab.NodeV4))
+		OnEach("ip addr add 198.51.100.2 dev ens1; ip addr del "+lab.SecondV4+"/32 dev ens1", node)
+		Expect(node.Outside.IP("route add 198.51.100.2 via " + lab.SecondV4 + " dev wan1 onlink")).To(Succeed())
+		Expect(other.SeenBy(SSHV4)).To(Equal("198.51.100.2"))
+		Expect(byFirst()).To(BeZero())
+	})
+
+	It("may be missing: the container starts, and its connections are refused until the link is there", func() {
+		network := OtherPods(lab.Nftables, `{"snat": [{"interface": "wg0", "protocol": "tcp", "ports": 22}]}`)
+		other := Must(node.RunContainer("other", network))
+		Expect(other.Check(network)).To(Succeed())
+		Expect(other.SeenBy(SSHV4)).Error().To(MatchError(unix.EHOSTUNREACH))
+		Expect(other.SeenBy(SSHV6)).Error().To(MatchError(unix.EACCES))
+		Expect(other.SeenBy(ServerV4)).To(Equal(lab.NodeV4))
+
+		Expect(node.Join("wg0", node.Outside, "wan2")).To(Succeed())
+		Expect(node.Outside.IP("addr add 10.9.9.1/24 dev wan2", "rule add iif wan2 lookup 100")).To(Succeed())
+		OnEach("ip addr add 10.9.9.2/24 dev wg0; ip route add default via 10.9.9.1 table 51820", node)
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		Expect(other.SeenBy(SSHV4)).To(Equal("10.9.9.2"))
+		Expect(byFirst()).To(BeZero())
 	})
 })
 

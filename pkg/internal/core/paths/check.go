@@ -6,7 +6,6 @@ import (
 
 	"ip-masq/pkg/internal/base/refusal"
 	"ip-masq/pkg/internal/core/desired"
-	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/store/revisions"
 	"ip-masq/pkg/policy"
@@ -24,20 +23,14 @@ type need struct {
 func (k *Keeper) Check(network string, s *egress.Settings, p *policy.Policy) error {
 	l := k.Node.State.Paths
 	for _, entry := range desired.Diverting(p) {
-		what := "snat's interface " + entry.Interface
-		if entry.Gateway != "" {
-			what = "the gateway " + entry.Gateway
-		}
 		n := need{mask: s.Mask, port: s.Port}
 		var err error
 		switch {
-		case entry.Gateway == "" && links.Find(entry.Interface) == links.Link{}:
-			return refusal.Cannot(what, "there is no such interface", "correct the name, or keep the entry from this node")
 		case l.Reaches(s, entry) && l.Mask == s.Mask && l.Port == s.Port:
 			continue
 		case entry.Gateway != "":
 			if n.tunnels, err = s.Gateway(entry.Gateway).Reach(k.stack()); err != nil {
-				return refusal.Cannot(what, err.Error(), "add this node's address there")
+				return refusal.Cannot("the gateway "+entry.Gateway, err.Error(), "add this node's address there")
 			}
 		}
 		if len(l.Slots()) > 0 && l.Network != network && l.Network != revisions.NodeNetwork {

@@ -3,7 +3,6 @@
 package paths
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
 	"path/filepath"
@@ -23,7 +22,7 @@ import (
 // Place names the paths where a repair is reported.
 const Place = "gateway paths"
 
-// Keeper lasts for one hold of the node lock. Of the state it writes only the layout.
+// Keeper lasts for one hold of the node lock. It does not write the state.
 type Keeper struct {
 	Kernel backend.Kernel
 	Node   *inventory.Inventory
@@ -97,7 +96,7 @@ func (k *Keeper) quickCheck() ([]string, error) {
 	return k.Kernel.Paths().Diff(backend.PathGoal{Layout: k.Node.State.Paths, Owner: k.owner()})
 }
 
-// Settled reports, by a quick look, that Settle would change nothing. Unless the
+// Settled reports, by a quick look, that no change is due. Unless the
 // rules were lost, a node that has no layout is not asked whether it needs one.
 func (k *Keeper) Settled(rulesWereLost bool) bool {
 	var next *egress.Layout
@@ -111,7 +110,7 @@ func (k *Keeper) Settled(rulesWereLost bool) bool {
 	return next.Equal(k.Node.State.Paths) && !k.LookLost()
 }
 
-// Due reports whether Settle would make another layout, and what it would have to leave out.
+// Due reports whether a change would make another layout, and what it would have to leave out.
 func (k *Keeper) Due() (due bool, trouble error) {
 	next, trouble := k.Wanted()
 	return len(next.Slots())+len(k.Node.State.Paths.Slots()) > 0 && !next.Equal(k.Node.State.Paths), trouble
@@ -154,12 +153,6 @@ func (k *Keeper) FaultsOf(r *records.Record) ([]string, error) {
 	if err != nil || !Uses(&p) {
 		return nil, err
 	}
-	if k.Node.State.Paths == nil {
-		// The state was lost, which need not mean that the paths were.
-		if k.Node.State.Paths, err = k.Wanted(); k.Node.State.Paths == nil {
-			return nil, err
-		}
-	}
 	rev, _ := k.Node.Revisions.Of(r) // the policy came from it
 	if slices.ContainsFunc(desired.Diverting(&p), func(entry policy.SNAT) bool { return !k.Node.State.Paths.Reaches(&rev.Settings.Egress, entry) }) {
 		return []string{"the node has no path for one of its snat entries"}, nil
@@ -173,29 +166,6 @@ func (k *Keeper) FaultsOf(r *records.Record) ([]string, error) {
 		k.faults = &faults
 	}
 	return slices.Clone(*k.faults), nil
-}
-
-// Settle is Plan and Apply, and writes the state.
-func (k *Keeper) Settle() (remarked bool, err error) {
-	change, err := k.Plan()
-	if change == nil {
-		return false, err
-	}
-	if change.Next != nil {
-		// First, so that whatever a kill leaves can be found.
-		k.Node.State.Paths = change.Next
-		if err := k.Node.Records.SaveState(k.Node.State); err != nil {
-			return false, err
-		}
-	}
-	err = k.Apply(change)
-	if err == nil {
-		k.Node.State.Paths = change.Next
-	}
-	if change.Ends != nil {
-		k.Kernel.ForgetFlows(change.Ends)
-	}
-	return change.Remarks, errors.Join(change.Trouble, err)
 }
 
 // goal adds what each served tunnel admits. l may be nil.

@@ -33,7 +33,7 @@ func TestBadGatewaysAreRefused(t *testing.T) {
 		"workloads: [{match: {}, snat: [{gateway: fixed}]}]":                   `unknown gateway "fixed"`,
 		"allowRequests: {gateways: [fixed]}":                                   `allowRequests.gateways names the unknown gateway`,
 		fixedGateway + "snat: [{gateway: fixed, to: 192.0.2.9}]":               `has "gateway" beside "to"`,
-		"snat: [{interface: eth1}]":                                            `has no "to"`,
+		"snat: [{protocol: tcp}]":                                              `has no "to"`,
 		"snat: [{to: 192.0.2.9, interface: 'eth*'}]":                           "whole name",
 		"masqueradeInterfaces: eth0\nsnat: [{to: 192.0.2.9, interface: eth1}]": `"eth1" is not in masqueradeInterfaces`,
 		"gateways: [{name: a, from: [], nodes: [{address: 10.2.1.2}]}]":        "gateways[0].from is empty",

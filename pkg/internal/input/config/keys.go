@@ -296,7 +296,7 @@ func (r *reader) readSNATEntry(item field) (policy.SNAT, error) {
 		return entry, err
 	case gateway.Set && (to.Set || uplink.Set):
 		return entry, invalid(at, item.key+` has "gateway" beside "to" or "interface"`, "keep one: a gateway's addresses are in its nodes' own to")
-	case !to.Set && !gateway.Set:
+	case !to.Set && !gateway.Set && !uplink.Set:
 		return entry, invalid(at, item.key+` has no "to"`, "give the source address, as in to: 192.0.2.9, or name a gateway or an interface")
 	case len(entry.Ports) > 0 && !protocol.Set:
 		return entry, invalid(at, item.key+" has ports but no protocol", "add protocol: tcp, udp or sctp")

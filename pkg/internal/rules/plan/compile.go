@@ -66,10 +66,8 @@ func Compile(p *policy.Policy, container policy.Container, target Target, sets *
 	if p.DropInvalid && translates(p) && !c.NoDrop {
 		program[Invalid] = c.invalidChain()
 	}
-	if slices.ContainsFunc(p.SNAT, Diverts) {
-		// That test costs a look-up in the routes, which the other flows are spared.
-		program[Steer] = c.steerChain([]Rule{{ToNode: true, Action: Return}})
-		program[Recall] = c.recallChain()
+	if slices.ContainsFunc(p.SNAT, policy.SNAT.Diverts) {
+		c.addSteering(&program)
 	}
 	return program
 }

@@ -11,7 +11,7 @@ import (
 type entryAction func(policy.SNAT) (Rule, bool)
 
 func (c *compiler) concerns(entry policy.SNAT) bool {
-	return entry.Gateway != "" || FamilyOf(entry.To) == c.Family
+	return !entry.To.IsValid() || FamilyOf(entry.To) == c.Family
 }
 
 // snatRules take each entry's action on the flows that it matches.
@@ -25,7 +25,7 @@ func (c *compiler) snatRules(action entryAction) []Rule {
 		switch {
 		case !acts:
 		case len(entry.Destinations) == 0:
-			rules = append(rules, byPorts(entry, rule)...)
+			rules = append(rules, c.toEverywhere(entry, byPorts(entry, rule))...)
 		default:
 			rules = append(rules, c.toSet(c.sets.ofDestinations(c.scope(), entry.Destinations), byPorts(entry, rule))...)
 		}

@@ -68,12 +68,15 @@ func (c *compiler) perInterface(template Rule) []Rule {
 	return rules
 }
 
-// snatTo returns a rule that translates to an address, and to a port of toPorts.
+// snatTo returns a rule that translates to an address, or with none to the link's, and to a port of toPorts.
 func (c *compiler) snatTo(source netip.Addr) Rule {
 	if c.KeepsOnly {
 		return Rule{Action: Accept}
 	}
 	translate := Rule{Action: SNAT, Source: source, Random: c.Random}
+	if !source.IsValid() {
+		translate = c.masquerade()
+	}
 	if len(c.policy.ToPorts) == 0 {
 		return translate
 	}
