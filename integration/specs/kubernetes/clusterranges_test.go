@@ -1,12 +1,47 @@
 package kubernetes_test
 
 import (
+	"fmt"
+	"math"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
+
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
+	"github.com/tidwall/gjson"
 
 	. "ip-masq/integration/fixture"
 	"ip-masq/integration/lab"
 )
+
+// scattered returns the pods' ranges of some dual-stack Nodes, of which no two are neighbours.
+func scattered(nodes int) (ranges []string) {
+	for i := range nodes {
+		ranges = append(ranges, fmt.Sprintf("10.%d.%d.0/24", 100+2*i>>8, 2*i&255), fmt.Sprintf("fd00:100:%x::/64", 2*i))
+	}
+	return ranges
+}
+
+func dial(c *lab.Container, protocol, to string) *lab.Conn {
+	GinkgoHelper()
+	conn := Must(c.Dial(lab.Flow{Protocol: protocol, To: to}))
+	DeferCleanup(conn.Close)
+	Must(conn.Ask())
+	return conn
+}
+
+func sourceOf(conn *lab.Conn) string {
+	GinkgoHelper()
+	return Must(conn.Ask()).Source.Addr().String()
+}
+
+func residentKiB(p *lab.Process) int {
+	GinkgoHelper()
+	status := Must(os.ReadFile(fmt.Sprintf("/proc/%d/status", p.Pid())))
+	return Must(strconv.Atoi(string(regexp.MustCompile(`RssAnon:\s+(\d+)`).FindSubmatch(status)[1])))
+}
 
 var _ = OnEachBackend("The cluster's ranges", func(backend lab.Backend) {
 	const (
@@ -37,11 +72,13 @@ var _ = OnEachBackend("The cluster's ranges", func(backend lab.Backend) {
 		Expect(node.Flush(backend)).To(Succeed())
 		newer := Must(node.RunContainer("newer", network))
 		ExpectSources(c, map[string]string{farPodV4: PodV4, joinedPod: lab.NodeV4})
-		ExpectSources(newer, map[string]string{farPodV4: lab.NodeV4, joinedPod: newer.V4()})
+		ExpectSources(newer, map[string]string{farPodV4: newer.V4(), joinedPod: lab.NodeV4})
 		Expect(node.Tool("explain", "api-0", joinedPod).Stdout).To(ContainSubstring("Nodes have changed"))
+		Expect(node.Tool("doctor").Stdout).To(ContainSubstring("Nodes have changed for 1 pod"))
 
 		StartWatching(node)
 		ExpectSources(c, map[string]string{farPodV4: lab.NodeV4, joinedPod: PodV4})
+		ExpectSources(newer, map[string]string{farPodV4: lab.NodeV4, joinedPod: newer.V4()})
 		view.SetRanges(podRanges, nil)
 		Eventually(c.SeenBy).WithArguments(farPodV6).Should(Equal(PodV6))
 		Eventually(c.SeenBy).WithArguments(farNodeV4).Should(Equal(lab.NodeV4))
@@ -65,6 +102,102 @@ allowRequests: {nonMasqueradeCIDRs: [kubernetes-nodes]}`)).To(Succeed())
 		Expect(asking.Check(network)).To(Succeed())
 	})
 
+	It("change in place, in a list of any length, and spare open connections", func() {
+		const top = "255.0.0.0/8"
+		sync := func(pods ...string) {
+			GinkgoHelper()
+			view.SetRanges(pods, nil)
+			Expect(node.Tool("sync")).To(And(HaveField("Code", 0), HaveField("Stdout", Not(ContainSubstring("epaired")))))
+		}
+		view.SetRanges(scattered(300), nil)
+		c, other := payPod.Start(node, network), Must(node.RunContainer("other", network))
+		record := Must(node.ReadFile(RecordOf(node, c)))
+		// A policy's chains are named by a hash of all that they lead to.
+		programs := func() []string {
+			ours := regexp.MustCompile(`(early|late)[46]_\w+|-s [\w.:/]+ .*-g CNI-IPMS-\w+`).FindAllString(Must(node.Rules()), -1)
+			return slices.Compact(slices.Sorted(slices.Values(ours)))
+		}
+		before := programs()
+		open := dial(c, lab.TCP, "10.100.1.9")
+		ExpectSources(c, map[string]string{"10.100.0.9": PodV4, "10.100.1.9": lab.NodeV4, "10.102.86.9": PodV4, "fd00:100::9": PodV6})
+
+		By("a Node whose range joins two others")
+		joined := append(scattered(300), "10.100.1.0/24", top)
+		view.SetRanges(joined, nil)
+		Expect(node.Tool("sync", "--dry-run").Stdout).To(ContainSubstring("10.100.1."))
+		Expect(c.SeenBy("10.100.1.9")).To(Equal(lab.NodeV4))
+		sync(joined...)
+		ExpectSources(c, map[string]string{"10.100.0.9": PodV4, "10.100.1.9": PodV4, "10.100.2.9": PodV4, "10.100.3.9": lab.NodeV4})
+		Expect(sourceOf(open)).To(Equal(lab.NodeV4))
+		Expect(programs()).To(And(Not(BeEmpty()), Equal(before)))
+		Expect(c.Check(network)).To(Succeed())
+
+		By("Nodes that leave")
+		sync("10.100.1.0/24", "254.0.0.0/7")
+		ExpectSources(c, map[string]string{"10.100.0.9": lab.NodeV4, "10.100.1.9": PodV4, "10.102.86.9": lab.NodeV4, "fd00:100::9": lab.NodeV6})
+		sync()
+		Expect(other.Del(network)).To(Succeed())
+		Expect(c.Check(network)).To(Succeed())
+		Expect(c.SeenBy("10.100.1.9")).To(Equal(lab.NodeV4))
+
+		By("and come back")
+		sync(scattered(300)...)
+		ExpectSources(c, map[string]string{"10.102.86.9": PodV4, "fd00:100::9": PodV6})
+		Expect(node.ReadFile(RecordOf(node, c))).To(Equal(record))
+	})
+
+	It("end the flows that they outdate under --flush-conntrack", func() {
+		view.SetRanges(podRanges, nil)
+		c := payPod.Start(node, network)
+		changed := dial(c, lab.UDP, joinedPod)
+		Expect(sourceOf(changed)).To(Equal(lab.NodeV4))
+		Expect(sourceOf(dial(c, lab.UDP, farPodV4))).To(Equal(PodV4))
+		view.SetRanges(append(podRanges, "10.244.3.0/24"), nil)
+		Expect(node.Tool("sync", "--flush-conntrack").Err()).To(Succeed())
+		Expect(node.Run("conntrack", "--dump", "--orig-dst", farPodV4)).To(ContainSubstring("udp"))
+		Expect(sourceOf(changed)).To(Equal(PodV4))
+	})
+
+	It("are missed by CHECK and put back by sync when old rules are restored", func() {
+		view.SetRanges(podRanges, nil)
+		c := payPod.Start(node, network)
+		restore := Must(node.SaveAllRules())
+		view.SetRanges([]string{"10.244.3.0/24"}, nil)
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		Expect(restore()).To(Succeed())
+		Expect(c.Check(network)).To(MatchError(ContainSubstring("differ from its record")))
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		Expect(c.Check(network)).To(Succeed())
+		ExpectSources(c, map[string]string{farPodV4: lab.NodeV4, farPodV6: lab.NodeV6, joinedPod: PodV4})
+	})
+
+	It("stay as the previous release gave them to each pod, until a sync", func() {
+		upgrade := UseReleased(node)
+		view.SetRanges(podRanges, nodeRanges)
+		first := payPod.Start(node, network)
+		view.SetRanges([]string{"10.244.3.0/24"}, nodeRanges)
+		second := Must(node.RunContainer("second", network))
+		view.SetRanges([]string{"10.244.4.0/24"}, nodeRanges)
+		upgrade()
+		third := Must(node.RunContainer("third", network))
+		exempt := map[*lab.Container]string{first: farPodV4, second: joinedPod, third: "10.244.4.9"}
+		expectExempt := func() {
+			GinkgoHelper()
+			for c, own := range exempt {
+				Expect(c.Check(network)).To(Succeed())
+				sources := map[string]string{farPodV4: lab.NodeV4, joinedPod: lab.NodeV4, "10.244.4.9": lab.NodeV4, farNodeV4: c.V4()}
+				sources[own] = c.V4()
+				ExpectSources(c, sources)
+			}
+		}
+		expectExempt()
+
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		exempt[first], exempt[second] = exempt[third], exempt[third]
+		expectExempt()
+		Expect(node.Glob(copies)).To(HaveLen(1))
+	})
+
 	if backend != lab.Nftables {
 		return
 	}
@@ -85,6 +218,33 @@ allowRequests: {nonMasqueradeCIDRs: [kubernetes-nodes]}`)).To(Succeed())
 		ExpectExempting(c)
 		Expect(site.Glob(RangesWanted)).To(BeEmpty())
 		Expect(site.Tool("doctor").Stdout).NotTo(ContainSubstring("ip-masq-kube"))
+	})
+
+	It("do not pile up in a gateway's watcher", Slow, func() {
+		Expect(node.WriteFile(PolicyFile, namingFile+"snat: [{gateway: out}]\n"+
+			"gateways: [{name: out, from: [192.0.2.0/24], nodes: [{address: "+lab.NodeV4+"}]}]\n")).To(Succeed())
+		view.SetRanges(scattered(5000), nil)
+		watcher := StartWatching(node)
+		Expect(node.Paths()).NotTo(BeEmpty())
+		// The least of several looks, since garbage comes and goes.
+		leastKiB := func(first, changes int) int {
+			least := math.MaxInt
+			for i := range changes {
+				state := Must(node.ReadFile(lab.DataDir + "/state.json"))
+				view.SetRanges(scattered(first+i), nil)
+				Eventually(func() string {
+					now, _ := node.ReadFile(lab.DataDir + "/state.json")
+					return gjson.Get(now, "paths.rangesID").String()
+				}, "1m").ShouldNot(BeElementOf("", gjson.Get(state, "paths.rangesID").String()))
+				least = min(least, residentKiB(watcher))
+			}
+			return least
+		}
+		early := leastKiB(5001, 8)
+		leastKiB(5009, 34)
+		late := leastKiB(5043, 8)
+		GinkgoWriter.Printf("%d KiB at first, %d KiB after 50 changes\n", early, late)
+		Expect(late).To(BeNumerically("<", early+12<<10))
 	})
 
 	It("wake sync --watch on a node with no container", func() {

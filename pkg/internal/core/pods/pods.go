@@ -94,9 +94,9 @@ func withRanges(store *revisions.Store, s *config.Settings, c config.Container) 
 		c.RangesID, c.Ranges = "", nil
 		return c, nil
 	}
-	today, err := store.TodaysRanges()
-	if today != nil {
-		c.RangesID = today.ID
+	known, err := store.RangesKnown()
+	if known {
+		c.RangesID = config.RangesInForce
 	}
 	return store.WithRanges(c), err
 }

@@ -140,9 +140,6 @@ func (s *RangeStore) RangesOutdated(c config.Container) bool {
 
 // PutRanges comes before a container's record is stored. If it is the first to have the ranges, it puts today's in force.
 func (s *RangeStore) PutRanges(c config.Container) error {
-	if s.today != nil && c.RangesID == s.today.ID && s.copyOf(c.RangesID) == nil {
-		return atomicfile.Write(s.path(c.RangesID), s.todaysText)
-	}
 	if c.RangesID != config.RangesInForce || c.Ranges == nil || s.copyOf(config.RangesInForce) != nil {
 		return nil
 	}
