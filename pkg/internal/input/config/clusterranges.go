@@ -60,6 +60,8 @@ type ClusterRanges struct {
 
 	load func() *ClusterRanges
 	pods []policy.Range
+	// fleets holds what inFleet has made, by the first of the gateways' addresses.
+	fleets map[*policy.Range][]policy.Range
 }
 
 // LazyRanges returns ranges that call load when they are first needed. It may return nil for none.
@@ -80,7 +82,7 @@ func (c *ClusterRanges) Loaded() *ClusterRanges {
 // Pin returns a pinned copy of the ranges as they are now.
 func (c *ClusterRanges) Pin() *ClusterRanges {
 	pinned := *c.Loaded()
-	pinned.Pinned = true
+	pinned.Pinned, pinned.fleets = true, nil
 	return &pinned
 }
 
@@ -124,6 +126,33 @@ func (c *ClusterRanges) podList() []policy.Range {
 		c.pods = c.inRanges([]policy.Range{{Prefix: podsStandIn}}, nil)
 	}
 	return c.pods
+}
+
+func divertsEverywhere(entry policy.SNAT) bool { return entry.Diverts() && len(entry.Destinations) == 0 }
+
+// sparesNodes reports whether c may have an entry that is not to divert kubernetes-nodes.
+func (s *Settings) sparesNodes(c Container) bool {
+	inWorkload := func(w Workload) bool { return slices.ContainsFunc(w.SNAT, divertsEverywhere) }
+	return slices.ContainsFunc(s.Base.SNAT, divertsEverywhere) || slices.ContainsFunc(s.Workloads, inWorkload) ||
+		slices.ContainsFunc(c.Request.snat(), divertsEverywhere)
+}
+
+// inFleet returns a policy's Fleet, with kubernetes-nodes if that matters to it.
+func (c *ClusterRanges) inFleet(p *policy.Policy) []policy.Range {
+	if c == nil || !slices.ContainsFunc(p.SNAT, divertsEverywhere) {
+		return p.Fleet
+	}
+	var first *policy.Range
+	if len(p.Fleet) > 0 {
+		first = &p.Fleet[0]
+	}
+	if c.fleets == nil {
+		c.fleets = map[*policy.Range][]policy.Range{}
+	}
+	if c.fleets[first] == nil {
+		c.fleets[first] = c.inRanges(append(slices.Clip(p.Fleet), policy.Range{Prefix: nodesStandIn}), nil)
+	}
+	return c.fleets[first]
 }
 
 func (c *ClusterRanges) of(standIn netip.Prefix) []netip.Prefix {
