@@ -73,7 +73,7 @@ func (s State) Entry(m inventory.Member, set backend.RuleSet) *backend.Entry {
 		target := set.Target(f, e.Missing)
 		target.Network, target.Names = r.Network, m.Ranges
 		target.PathOf = func(entry policy.SNAT) plan.Path { return s.Paths.PathOf(&m.Revision.Settings.Egress, entry) }
-		target.SplitHooks = r.Backend == backend.NFTables && r.DecidesTwice
+		target.SplitHooks = r.Backend == backend.NFTables
 		program := plan.Compile(&m.Policy, r.Subject(), target, s.Sets)
 		for _, addr := range r.Owned() {
 			if plan.FamilyOf(addr) == f {
