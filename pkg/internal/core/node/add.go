@@ -52,8 +52,7 @@ const maxSpareEntry = 4 << 10
 func (n *Node) Add(req Request) error {
 	r := records.Of(req.Attachment, req.Interface)
 	r.Container, r.Wrapped, r.HostPorts = req.Container, req.Wrapped, len(req.Ports) > 0
-	r.Adopted, r.DecidesTwice, r.Unnamed = req.Adopt, req.Adopt, req.Unnamed
-	r.AwaitsLink = req.AwaitsLink
+	r.Adopted, r.Unnamed, r.AwaitsLink = req.Adopt, req.Unnamed, req.AwaitsLink
 	if len(req.Entry) <= maxSpareEntry {
 		r.Entry = req.Entry
 	}
@@ -146,7 +145,6 @@ func (a *addition) run(h *hold) (err error) {
 		return nil
 	case running:
 		r.Backend, r.Adopted, r.Shares = a.old.Backend, a.old.Adopted, a.old.Shares
-		h.Revisions.NoteChange(a.old, r)
 	case a.request.Adopt && a.old != nil && h.Liveness.Elsewhere(a.old) != nil:
 		return h.Liveness.Elsewhere(a.old)
 	default:

@@ -86,7 +86,6 @@ func (h *hold) follow(known facts.Network, live []*records.Record) (moved []*rec
 		}
 		next := *r
 		next.Container.Served = !r.Container.Served
-		h.Revisions.NoteChange(r, &next)
 		moved, addrs = append(moved, &next), append(addrs, r.Addrs()...)
 	}
 	if err := h.spareFlows(addrs); err != nil {

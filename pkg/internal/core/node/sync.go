@@ -293,7 +293,6 @@ func (y *syncing) move(h *hold, r *records.Record) (*records.Record, error) {
 	if err != nil || moved == &told && !hasNews {
 		return r, err
 	}
-	h.Revisions.NoteChange(r, moved)
 	p, err := h.Revisions.NamedPolicyOf(moved)
 	if err == nil {
 		err = h.checkFeatures(moved, rev, &p)

@@ -1,6 +1,7 @@
 package node_test
 
 import (
+	"fmt"
 	"errors"
 	"maps"
 	"net/netip"
@@ -38,6 +39,18 @@ func TestSyncMovesEveryContainerInOneChange(t *testing.T) {
 	f.run("c")
 	f.Expect([]string{f.program(2), f.program(3)}).To(HaveEach(f.program(4)))
 	f.Expect(f.check("a")).To(Succeed())
+}
+
+func TestAContainersRulesDoNotDependOnThePoliciesThatItHasHad(t *testing.T) {
+	f := newFixture(t)
+	f.run("a")
+	for i, policy := range []string{"nonMasqueradeCIDRs: [10.0.0.0/8]", "masquerade: false", "yieldMark: 0x10", "{}"} {
+		f.writePolicy(policy)
+		f.Expect(f.sync().Moved).To(HaveLen(1+i), policy)
+		f.run(fmt.Sprint("new", i))
+		f.Expect(f.program(2)).To(Equal(f.program(3+i)), policy)
+		f.Expect(f.check("a")).To(Succeed())
+	}
 }
 
 func TestSyncRepairsDrift(t *testing.T) {
