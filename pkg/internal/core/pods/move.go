@@ -34,7 +34,6 @@ func Moved(store *revisions.Store, r *records.Record, rev *revisions.Revision) (
 		next.Container.RangesID == r.Container.RangesID && next.Container.Labels.Equal(r.Container.Labels) {
 		return r, nil
 	}
-	store.NoteChange(r, &next)
 	return &next, nil
 }
 

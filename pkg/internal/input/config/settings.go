@@ -153,6 +153,7 @@ func (s *Settings) Policy(c Container) (policy.Policy, error) {
 	}
 	p.Request = c.Ranges.inLists(c.Request.lists())
 	p.SNAT = join(c.Request.snat(), p.SNAT)
+	p.Fleet = c.Ranges.inFleet(&p)
 	if c.RepliesDropped {
 		p.Request.Keep, p.Workload.Keep, p.Network.Keep = nil, nil, nil
 	}
@@ -169,8 +170,11 @@ func (s *Settings) Auto() bool { return s.Base.Auto && !s.AlwaysServed }
 // NeedsRanges reports whether the cluster's ranges can matter to c. Under auto the
 // pods' are part of the built-in layer, which on a served network only snat could take.
 func (s *Settings) NeedsRanges(c Container) bool {
-	if s.NamesCluster || !s.Auto() {
-		return s.NamesCluster
+	if s.NamesCluster || s.sparesNodes(c) {
+		return true
+	}
+	if !s.Auto() {
+		return false
 	}
 	hasSNAT := func(w Workload) bool { return len(w.SNAT) > 0 }
 	return !c.Served || len(s.Base.SNAT) > 0 || slices.ContainsFunc(s.Workloads, hasSNAT) || len(c.Request.snat()) > 0

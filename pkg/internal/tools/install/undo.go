@@ -6,7 +6,7 @@ import (
 	"path/filepath"
 
 	"ip-masq/pkg/internal/input/config"
-	"ip-masq/pkg/internal/store/cluster"
+	"ip-masq/pkg/internal/store/facts"
 	"ip-masq/pkg/internal/store/records"
 )
 
@@ -45,7 +45,7 @@ func (in Installer) removeData(users []string) error {
 	}
 	// A folder that the operator named may hold more than our files.
 	if dir != config.DefaultDataDir {
-		return cluster.Open(dir).Remove()
+		return facts.Store{Dir: dir}.Cluster().Remove()
 	}
 	return os.RemoveAll(dir)
 }
