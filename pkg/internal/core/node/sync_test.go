@@ -1,8 +1,8 @@
 package node_test
 
 import (
-	"fmt"
 	"errors"
+	"fmt"
 	"maps"
 	"net/netip"
 	"testing"
