@@ -99,7 +99,8 @@ func (h *hold) follow(known facts.Network, live []*records.Record) (moved []*rec
 	return moved, nil
 }
 
-// learnServed tells a new record what is known of its network.
+// learnServed tells a new record what is known of its network. Before the lock that spares
+// a served pod the wait for ranges. Under it, it catches an answer that has come meanwhile.
 func (a *addition) learnServed(store facts.Store) {
 	if settings := a.revision.Settings; settings.Auto() {
 		a.record.Container.Served = served.Judge(store.Network(a.record.Network), settings).Served
