@@ -22,6 +22,7 @@ func main() {
 	flag.BoolVar(&only.defaults, "defaults", false, "measure the cost of the defaults alone, and update only its figures")
 	flag.BoolVar(&only.calls, "calls", false, "measure the kinds of ADD and DEL alone, and update nothing")
 	flag.BoolVar(&only.watcher, "watcher", false, "measure the idle watcher alone, and update only its figure")
+	flag.BoolVar(&only.podman, "podman", false, "measure podman's wrapper alone, and update only its figures")
 	flag.Parse()
 	log.SetFlags(0)
 	if err := run(*rounds, *write, only); err != nil {
@@ -30,7 +31,7 @@ func main() {
 }
 
 // parts says which to measure. With none, it is all.
-type parts struct{ calls, flowLog, cluster, gateways, defaults, watcher bool }
+type parts struct{ calls, flowLog, cluster, gateways, defaults, watcher, podman bool }
 
 // failure carries an error out of set-up code, in which every step can fail.
 type failure struct{ error }
@@ -100,6 +101,11 @@ func run(rounds int, write bool, only parts) (err error) {
 	if all || only.watcher {
 		text, missedHere := b.watcherReport()
 		publish("make bench, watcher", text)
+		missed += missedHere
+	}
+	if all || only.podman {
+		text, missedHere := b.podmanReport(rounds)
+		publish("make bench, podman", text)
 		missed += missedHere
 	}
 	// Last, since the fake API server's objects make this process large.

@@ -23,7 +23,7 @@ runtime = "runc"
 default_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]
 `
 
-var _ = Describe("podman", Label("podman"), func() {
+var _ = Describe("podman 4", Label("podman"), func() {
 	var (
 		outside *harness.Outside
 		host    *harness.Host

@@ -7,6 +7,7 @@ import (
 
 	"ip-masq/pkg/internal/entry/cli"
 	"ip-masq/pkg/internal/entry/cni"
+	"ip-masq/pkg/internal/entry/podman"
 	"ip-masq/pkg/internal/entry/wrapper"
 	"ip-masq/pkg/internal/rules/standin"
 )
@@ -17,6 +18,8 @@ func Main() int {
 	switch name := filepath.Base(os.Args[0]); {
 	case wrapper.Wraps(name):
 		return wrapper.Main(name)
+	case name == podman.Name:
+		return podman.Main(os.Args[1:])
 	case standin.Is(name):
 		return standin.Main(name)
 	case os.Getenv("CNI_COMMAND") != "":

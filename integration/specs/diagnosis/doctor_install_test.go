@@ -61,7 +61,7 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		c.write(path, content)
 		c.expectContent()
 		Must(c.RunContainer("pod", lab.NewNetwork("netavark", lab.Bridge("podman0", "10.88.0.0/16"))))
-		c.paste(c.find("warning", "install", "uses netavark"), "")
+		Expect(c.find("warning", "install", "uses netavark").Remedy).To(Equal("ip-masq install --podman"))
 	},
 		Entry("by its own choice", "/var/lib/containers/storage/defaultNetworkBackend", "netavark"),
 		Entry("by a setting", "/etc/containers/containers.conf", "[network]\nnetwork_backend = \"netavark\"\n"),

@@ -25,7 +25,8 @@ With --all it joins every network that it can, and says why it skips the others.
 With --upgrade it replaces every installed copy, and edits no conflist.
 
 With --nomad it makes the wrapper for Nomad's bridge mode instead, whose
-conflist cannot be edited.`,
+conflist cannot be edited. With --podman or --docker it joins all bridge networks
+of podman 5 or Docker, which have no conflist. Neither engine is restarted.`,
 		Example: `  # See what would change, in the usual folders
   ip-masq install --dry-run
 
@@ -33,7 +34,9 @@ conflist cannot be edited.`,
 
   ip-masq install --all
 
-  ip-masq install --nomad`,
+  ip-masq install --nomad
+
+  ip-masq install --podman`,
 		Args: cobra.NoArgs,
 	}
 	flags := addInstallFlags(cmd)

@@ -18,7 +18,8 @@ it, or a runtime may still call it to stop a container.
 
 It refuses to leave running containers with nothing that masquerades them,
 unless it is forced. With --nomad, each running allocation first gets the
-rules that bridge's ipMasq would have made.`,
+rules that bridge's ipMasq would have made. With --podman or --docker, running
+containers go back to the engine's own masquerade.`,
 		Example: `  ip-masq uninstall --dry-run
 
   ip-masq uninstall --all

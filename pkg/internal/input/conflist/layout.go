@@ -35,6 +35,7 @@ func UsualLayout() Layout {
 		Results: "/var/lib/cni/results",
 		Podman: Podman{
 			Chosen:   "/var/lib/containers/storage/defaultNetworkBackend",
+			Leases:   "/run/containers/networks/ipam.db",
 			Settings: []string{"/usr/share/containers/containers.conf", "/etc/containers/containers.conf", "/etc/containers/containers.conf.d/*.conf"},
 		},
 	}

@@ -1,6 +1,7 @@
 package conflist
 
 import (
+	"os"
 	"path/filepath"
 	"strings"
 )
@@ -12,6 +13,8 @@ const NetavarkNote = "podman on this node uses netavark, which runs no CNI plugi
 type Podman struct {
 	// Chosen is the file in which it notes the one that it chose by itself.
 	Chosen string
+	// Leases is the file that it has once it has called netavark during this boot.
+	Leases string
 	// Settings are patterns of the files that overrule it, the last one winning.
 	Settings []string
 }
@@ -19,6 +22,9 @@ type Podman struct {
 // UsesNetavark is false too where podman is absent, or has never run.
 func (p Podman) UsesNetavark() bool {
 	backend, _, _ := readText(p.Chosen)
+	if _, err := os.Stat(p.Leases); err == nil {
+		backend = "netavark"
+	}
 	for _, pattern := range p.Settings {
 		paths, _ := filepath.Glob(pattern)
 		for _, path := range paths {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/core/sweep"
 	"ip-masq/pkg/internal/linux/links"
@@ -108,7 +109,10 @@ func (e *exam) reportBare(network string, addrs []netip.Addr) {
 	wrapped := e.network(network) != nil && e.network(network).isWrapped()
 	// Nomad's own network may share its name with a conflist, which then has no ipMasq.
 	bridgeMode := network == nomadName && (!found || list.HasEntry && !list.IPMasq && e.haveIPMasq(addrs))
+	engine, _ := names.SplitNetwork(network)
 	switch {
+	case engine != "":
+		e.add(Fault, coverageCheck, subject+": that started without ip-masq, or its record is gone", "ip-masq install --"+string(engine))
 	case e.wrapperDir() != "" && (bridgeMode || wrapped):
 		e.add(Fault, coverageCheck, subject+": Nomad does not use the wrapper. "+e.cniPathAdvice(), e.restartNomad())
 	case wrapped:

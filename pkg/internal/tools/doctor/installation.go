@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
@@ -171,8 +172,8 @@ func (e *exam) restartNomad() string {
 // checkNetavark is silent on a node that only happens to have podman.
 func (e *exam) checkNetavark() {
 	meantForPodman := slices.ContainsFunc(e.Conflists, func(c ConflistSurvey) bool { return c.HasEntry && strings.Contains(c.Name+c.Bridge, "podman") })
-	if e.Netavark && (len(e.Live) == 0 || meantForPodman || len(e.findOn("podman")) > 0) {
-		e.add(Warning, installCheck, conflist.NetavarkNote+". podman 4 can go back to CNI, which takes making its containers anew; podman 5 cannot",
-			"# in /etc/containers/containers.conf, under [network]:\n# network_backend = \"cni\"")
+	isWrapped := e.network(names.Podman.DefaultNetwork()) != nil
+	if e.Netavark && !isWrapped && (len(e.Live) == 0 || meantForPodman || len(e.findOn("podman")) > 0) {
+		e.add(Warning, installCheck, conflist.NetavarkNote+". podman 4 has to go back to CNI; for podman 5", "ip-masq install --podman")
 	}
 }

@@ -22,6 +22,8 @@ type Attachment struct {
 	Name, ComposeProject, ComposeService string
 	// Labels and NetworkLabels may hold requests. Their other keys are passed over.
 	Labels, NetworkLabels map[string]string
+	// AwaitsLink is node.Request's.
+	AwaitsLink bool
 	// RepliesDropped is config.Container's.
 	RepliesDropped bool
 }
@@ -41,7 +43,7 @@ func (a Attachment) Request() (node.Request, error) {
 	}
 	var err error
 	c.Request, err = config.RequestOfLabels(a.Labels, a.NetworkLabels)
-	return node.Request{Attachment: a.Names(), Interface: a.Interface, Entry: config.EngineEntry(), Container: c}, err
+	return node.Request{Attachment: a.Names(), Interface: a.Interface, Entry: config.EngineEntry(), Container: c, AwaitsLink: a.AwaitsLink}, err
 }
 
 // Add gives a container that is starting its rules.

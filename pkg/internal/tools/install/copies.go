@@ -12,18 +12,19 @@ import (
 
 // Upgrade replaces every installed copy of the plugin, the wrapper's too. It edits no conflist.
 func (in Installer) Upgrade() error {
-	dirs := holding(slices.Concat([]string{in.BinDir, in.WrapperDir}, in.Layout.BinDirsFor(""), in.notedDirs()), pluginType)
+	dirs := holding(slices.Concat([]string{in.BinDir, in.WrapperDir, in.NetavarkDir}, in.Layout.BinDirsFor(""), in.notedDirs()), pluginType)
 	if len(dirs) == 0 {
 		in.Report.Note("No copy of the plugin is installed on this node.")
 	}
 	var failures []error
 	for _, dir := range dirs {
-		failures = append(failures, in.placeBinary(dir))
+		failures = append(failures, in.PlaceBinary(dir))
 	}
 	return errors.Join(failures...)
 }
 
-func (in Installer) placeBinary(dir string) error {
+// PlaceBinary copies the program into a folder, unless it is there already.
+func (in Installer) PlaceBinary(dir string) error {
 	path := filepath.Join(dir, pluginType)
 	in.removePending(path)
 	if !in.Binary.isAt(path) {
@@ -48,7 +49,7 @@ func (in Installer) noteDirs(dirs ...string) {
 	if in.DryRun || in.CopiesFile == "" {
 		return
 	}
-	usual, before := append(in.Layout.BinDirsFor(""), in.WrapperDir), in.notedDirs()
+	usual, before := append(in.Layout.BinDirsFor(""), in.WrapperDir, in.NetavarkDir), in.notedDirs()
 	dirs = slices.DeleteFunc(holding(slices.Concat(before, dirs), pluginType), func(dir string) bool {
 		return slices.Contains(usual, dir) || strings.Contains(dir, "\n")
 	})

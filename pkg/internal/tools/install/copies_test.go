@@ -42,7 +42,7 @@ func TestUpgradeReplacesEveryCopyAndNothingElse(t *testing.T) {
 		"program": "old", "opt/ip-masq": "old", "wrapper/ip-masq": "old", "lib/ptp": "", "net.d/a.conflist": ptpList("a"),
 	})
 	older, _ := installerIn(t, dir)
-	g.Expect(older.placeBinary(dir + "/unusual")).To(Succeed())
+	g.Expect(older.PlaceBinary(dir + "/unusual")).To(Succeed())
 	g.Expect(os.WriteFile(dir+"/program", []byte("new"), 0o755)).To(Succeed())
 
 	newer, r := installerIn(t, dir)

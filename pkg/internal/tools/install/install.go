@@ -41,7 +41,7 @@ func (in Installer) Install() (paths []string, err error) {
 	}
 	slices.Sort(binDirs)
 	for _, dir := range slices.Compact(binDirs) {
-		if err := in.placeBinary(dir); err != nil {
+		if err := in.PlaceBinary(dir); err != nil {
 			return nil, err
 		}
 		paths = append(paths, filepath.Join(dir, pluginType))

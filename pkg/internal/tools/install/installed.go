@@ -16,7 +16,7 @@ type Copy struct {
 
 // Copies returns those in the usual folders and in the noted ones.
 func (in Installer) Copies() (copies []Copy) {
-	for _, dir := range holding(slices.Concat([]string{in.WrapperDir}, in.Layout.BinDirsFor(""), in.notedDirs()), pluginType) {
+	for _, dir := range holding(slices.Concat([]string{in.WrapperDir, in.NetavarkDir}, in.Layout.BinDirsFor(""), in.notedDirs()), pluginType) {
 		copies = append(copies, Copy{dir, in.Binary.isAt(filepath.Join(dir, pluginType)), isWrapperLink(filepath.Join(dir, "bridge"))})
 	}
 	return copies

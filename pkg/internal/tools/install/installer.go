@@ -17,6 +17,10 @@ import (
 
 const pluginType = conflist.EntryType
 
+// NetavarkDir holds the copy that podman 5 runs. It is never in CopiesFile, where
+// the upgrade of a release that cannot stand in for netavark would find it.
+const NetavarkDir = "/usr/local/libexec/ip-masq"
+
 // Installer holds what the operator chose. Paths that are empty are looked for.
 type Installer struct {
 	Conflists []string
@@ -35,8 +39,8 @@ type Installer struct {
 	Layout conflist.Layout
 	// Engines are those to name when there is no conflist.
 	Engines []Engine
-	// WrapperDir is where Nomad's wrapper goes by default.
-	WrapperDir string
+	// WrapperDir is where Nomad's wrapper goes by default, and NetavarkDir where podman's does.
+	WrapperDir, NetavarkDir string
 	// CopiesFile lists the folders outside Layout that hold the plugin.
 	CopiesFile string
 	Report     Reporter
@@ -45,7 +49,10 @@ type Installer struct {
 
 // ForThisNode returns an Installer that knows the usual places.
 func ForThisNode(log *slog.Logger) Installer {
-	return Installer{Layout: conflist.UsualLayout(), WrapperDir: "/opt/cni/ip-masq", CopiesFile: "/var/lib/cni/ip-masq.copies", Log: log}
+	return Installer{
+		Layout: conflist.UsualLayout(), WrapperDir: "/opt/cni/ip-masq", NetavarkDir: NetavarkDir,
+		CopiesFile: "/var/lib/cni/ip-masq.copies", Log: log,
+	}
 }
 
 // Reporter is told what happens, in whole sentences.

@@ -34,7 +34,7 @@ func (in Installer) InstallNomad() error {
 	if _, err := revisions.Open(config.DefaultDataDir).Current("nomad", []byte("{}"), true); err != nil {
 		return fmt.Errorf("not installing, because allocations would fail to start: %w", err)
 	}
-	if err := in.placeBinary(dir); err != nil {
+	if err := in.PlaceBinary(dir); err != nil {
 		return err
 	}
 	for _, name := range wrappedPlugins() {
