@@ -32,7 +32,7 @@ func enterNewMounts(disk string) (*os.File, error) {
 			return nil, err
 		}
 	}
-	if err := errors.Join(os.Mkdir(netnsDir, 0o755), replaceBootID()); err != nil {
+	if err := errors.Join(os.Mkdir(netnsDir, 0o755), replaceBootID(), hideSavedRules()); err != nil {
 		return nil, err
 	}
 	return os.Open("/proc/thread-self/ns/mnt")
@@ -48,6 +48,20 @@ func replaceBootID() error {
 		return err
 	}
 	return mount(file, bootIDFile, "", unix.MS_BIND)
+}
+
+// hideSavedRules covers the machine's own firewall files, which a remedy that a spec pastes could edit.
+func hideSavedRules() (err error) {
+	for _, path := range []string{"/etc/nftables.conf", "/etc/nftables.nft", "/etc/nftables", "/etc/nftables.d", "/etc/iptables", "/etc/sysconfig", "/var/lib/nftables"} {
+		switch info, missing := os.Stat(path); {
+		case missing != nil:
+		case info.IsDir():
+			err = errors.Join(err, mount("tmpfs", path, "tmpfs", 0))
+		default:
+			err = errors.Join(err, mount(os.DevNull, path, "", unix.MS_BIND))
+		}
+	}
+	return err
 }
 
 func replaceFolder(dir, with string) error {

@@ -93,13 +93,14 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		c.cure("warning", "filter", words)
 		ExpectExempting(c.web)
 	},
-		Entry("a policy", "iptables -P FORWARD DROP", ElsewhereV4, "the policy of chain FORWARD (iptables-nft IPv4)"),
-		Entry("a policy for IPv6, in iptables-legacy", NeedsRealIptables, "ip6tables-legacy -P FORWARD DROP", ElsewhereV6, "(iptables-legacy IPv6)"),
+		Entry("a policy", "iptables -P FORWARD DROP", ElsewhereV4, "the policy of chain FORWARD in table ip filter"),
+		Entry("a policy for IPv6, in iptables-legacy", NeedsRealIptables, "ip6tables-legacy -P FORWARD DROP", ElsewhereV6, "in the forward hook, by iptables-legacy"),
 		Entry("Docker's", `iptables -P FORWARD DROP; iptables -N DOCKER-USER; iptables -A DOCKER-USER -j RETURN; iptables -A FORWARD -j DOCKER-USER
-			iptables -A FORWARD -o docker0 -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT; iptables -A FORWARD -i docker0 -j ACCEPT`, ElsewhereV4, "no rule lets"),
-		Entry("a last rule", "iptables -A FORWARD -i wg0 -j ACCEPT; iptables -A FORWARD -j REJECT", ElsewhereV4, "drops or rejects"),
-		Entry("a policy after a rule that it cannot read", "iptables -P FORWARD DROP; iptables -A FORWARD -p icmp -j ACCEPT", ElsewhereV4, "a trace from"),
+			iptables -A FORWARD -o docker0 -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT; iptables -A FORWARD -i docker0 -j ACCEPT`, ElsewhereV4, "the policy of chain FORWARD"),
+		Entry("a last rule", "iptables -A FORWARD -i wg0 -j ACCEPT; iptables -A FORWARD -j REJECT", ElsewhereV4, "is dropped by -A FORWARD -j REJECT"),
+		Entry("a policy after a rule for one protocol", "iptables -P FORWARD DROP; iptables -A FORWARD -p icmp -j ACCEPT", ElsewhereV4, "a trace from"),
 		Entry("the same in iptables-legacy", NeedsRealIptables, Slow, "iptables-legacy -P FORWARD DROP; iptables-legacy -A FORWARD -p icmp -j ACCEPT", ElsewhereV4, "a trace from"),
+		Entry("a last rule in iptables-legacy", NeedsRealIptables, Slow, "iptables-legacy -A FORWARD -i wg0 -j ACCEPT; iptables-legacy -A FORWARD -j REJECT", ElsewhereV4, "iptables-legacy"),
 		Entry("a policy in nftables", nativeForward("policy drop; ct state established accept"), ElsewhereV6, "the policy of chain through"),
 		Entry("a last rule in nftables", nativeForward("tcp dport { 22, 25 } accept; reject"), ElsewhereV4, "a trace from"),
 	)
@@ -139,9 +140,9 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 	It("traces a NOTRACK that it cannot read, and deletes nothing", func() {
 		c.sh(nativeRaw("ip daddr 169.254.20.10 udp dport 53 notrack; udp dport 53 notrack"))
 		c.expectContent()
-		c.find("ok", "tracking", "not judged")
+		c.find("ok", "tracking", "no NOTRACK rule takes")
 		c.sh(nativeRaw("ip saddr { 10.244.1.2, 10.244.1.3 } tcp dport 443 ip daddr != 10.0.0.0/8 tcp flags syn notrack"))
-		Expect(c.try(c.find("warning", "tracking", "is not masqueraded"), "").Stdout).To(ContainSubstring("notrack in table inet fast"))
+		Expect(c.try(c.find("warning", "tracking", "NOTRACK"), "").Stdout).To(ContainSubstring("tcp flags syn notrack # handle"))
 	})
 
 	DescribeTable("turns br_netfilter on for a Service on the same bridge", func(rules string) {

@@ -40,24 +40,21 @@ var _ = OnEachBackend("doctor", func(backend lab.Backend) {
 		Expect(c.Tool("sync").Err()).To(Succeed())
 	}
 
-	DescribeTable("names a masquerader that our exemptions beat, and advises nothing", func(author, rules string) {
+	DescribeTable("is content with a masquerader that our exemptions beat", func(rules string) {
 		addRules(rules)
 		Expect(c.web.SeenBy(ExemptV4)).To(Equal(PodV4))
-		found := c.find("ok", "masqueraders", author+" (")
-		Expect(found.Message).To(ContainSubstring("our exemptions win"))
-		Expect(found.Remedy).To(BeEmpty())
 		c.expectContent()
 		ExpectExempting(c.web)
 	},
-		Entry("a catch-all", "a catch-all", `iptables -t nat -A POSTROUTING -m comment --comment "it's \"ours\"; \$(false)" -j MASQUERADE`),
-		Entry("one in nftables", "a catch-all", nativeNAT(110, `oifname "eth0" counter masquerade`)),
-		Entry("flannel", "flannel", `iptables -t nat -N FLANNEL-POSTRTG
+		Entry("a catch-all", `iptables -t nat -A POSTROUTING -m comment --comment "it's \"ours\"; \$(false)" -j MASQUERADE`),
+		Entry("one in nftables", nativeNAT(110, `oifname "eth0" counter masquerade`)),
+		Entry("flannel", `iptables -t nat -N FLANNEL-POSTRTG
 			iptables -t nat -A FLANNEL-POSTRTG -s 10.244.0.0/16 ! -d 224.0.0.0/4 -j MASQUERADE
 			iptables -t nat -A POSTROUTING -m comment --comment "flanneld masq" -j FLANNEL-POSTRTG`),
-		Entry("ip-masq-agent", "ip-masq-agent", `iptables -t nat -N IP-MASQ-AGENT
+		Entry("ip-masq-agent", `iptables -t nat -N IP-MASQ-AGENT
 			iptables -t nat -A IP-MASQ-AGENT -j MASQUERADE
 			iptables -t nat -A POSTROUTING -m addrtype ! --dst-type LOCAL -j IP-MASQ-AGENT`),
-		Entry("Docker", "Docker", `iptables -t nat -A POSTROUTING -s 10.244.0.0/16 ! -o docker0 -j MASQUERADE`),
+		Entry("Docker", `iptables -t nat -A POSTROUTING -s 10.244.0.0/16 ! -o docker0 -j MASQUERADE`),
 	)
 
 	It("does not blame rules that cover no container", func() {
@@ -67,25 +64,23 @@ var _ = OnEachBackend("doctor", func(backend lab.Backend) {
 			iptables -t nat -A POSTROUTING ! -s 10.244.0.0/16 -j MASQUERADE
 			iptables -t nat -A POSTROUTING -m mark --mark 0x4000/0x4000 -j MASQUERADE`)
 		c.expectContent()
-		c.find("ok", "masqueraders", "no other rule masquerades")
+		c.find("ok", "masqueraders", "no other rule comes before")
 	})
 
 	It("has no finding for kube-proxy's IPVS rule, wherever its jump stands", func() {
 		addIPSet(c.Node, "KUBE-LOOP-BACK", "hash:ip,port,ip")
 		c.sh("iptables -t nat -I KUBE-POSTROUTING -m set --match-set KUBE-LOOP-BACK dst,dst,src -j MASQUERADE")
 		c.expectContent()
-		c.find("ok", "masqueraders", "not judged: kube-proxy (")
 		c.sh("iptables -t nat -D POSTROUTING -j KUBE-POSTROUTING; iptables -t nat -I POSTROUTING -j KUBE-POSTROUTING")
 		Expect(Complaints(c.Node)).NotTo(ContainElement(HaveField("Check", "masqueraders")))
 	})
 
-	DescribeTable("neither blames nor clears a rule that it cannot read", func(rules string) {
+	DescribeTable("does not blame a rule that spares what is exempt", func(rules string) {
 		addIPSet(c.Node, "pools", "hash:net",
 			netlink.IPSetEntry{IP: net.IPv4(10, 244, 0, 0).To4(), CIDR: 16}, netlink.IPSetEntry{IP: net.IPv4(100, 96, 0, 0).To4(), CIDR: 11})
 		addRules(rules)
 		ExpectExempting(c.web)
 		c.expectContent()
-		Expect(c.find("ok", "masqueraders", "not judged").Message).To(ContainSubstring("ip-masq trace"))
 	},
 		Entry("a hairpin by a set in nftables", nativeNAT(50, "ip saddr . ip daddr { 10.244.1.9 . 10.244.1.9 } masquerade")),
 		Entry("an SNAT on a mark", "iptables -t nat -A POSTROUTING -m mark --mark 0x40 -j SNAT --to-source 192.0.2.77"),
@@ -172,13 +167,13 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 	It("sees that a rule which comes first spares what is exempt", func() {
 		c := newClinic(lab.Nftables, network, nativeNAT(50, "ip daddr 10.0.0.0/8 accept; ip daddr 10.0.0.0/8 drop; masquerade"))
 		ExpectExempting(c.web)
-		c.find("ok", "masqueraders", "spares what they exempt")
+		c.find("ok", "masqueraders", "another rule takes the connections that no setting names: masquerade in table ip theirs")
 		Expect(Complaints(c.Node)).NotTo(ContainElement(HaveField("Check", "masqueraders")))
 	})
 
-	DescribeTable("finds a rule that takes only a part of what is exempt, with a trace or without", func(rules, to string) {
+	DescribeTable("finds a rule that takes only a part of what is exempt, and without a trace warns of it", func(rules, to string) {
 		c := newClinic(lab.Nftables, network, nativeNAT(50, rules))
-		Expect(c.diagnoseWithoutTrace()).To(ContainElement(BeFinding("fault", "masqueraders", "beats our exemptions")))
+		Expect(c.diagnoseWithoutTrace()).To(ContainElement(BeFinding("warning", "masqueraders", "may come before our exemptions")))
 		found := c.find("fault", "masqueraders", "beats our exemptions")
 		Expect(c.web.SeenBy(to)).To(Equal(lab.NodeV4))
 		c.paste(found, "")
@@ -193,7 +188,6 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		exemptingNode := clinicNetwork(lab.Nftables, lab.Config{"nonMasqueradeCIDRs": []string{lab.NodeV4}}.JSON())
 		c := newClinic(lab.Nftables, exemptingNode, nativeNAT(50, "ip daddr != 10.244.0.0/16 masquerade"))
 		c.expectContent()
-		c.find("ok", "masqueraders", "no exempt destination to try")
 	})
 
 	It("traces each policy of a network", func() {
@@ -247,11 +241,10 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 	})
 
 	DescribeTable("keeps a masquerader that others rely on", func(use func(*clinic)) {
-		c := newClinic(lab.Nftables, network, "iptables -t nat -A POSTROUTING -o eth0 -j MASQUERADE")
-		c.find("ok", "masqueraders", "takes the flows that no setting names")
+		c := newClinic(lab.Nftables, network, nativeNAT(50, "oifname eth0 masquerade"))
+		Expect(c.find("fault", "masqueraders", "If nothing else relies on it").Remedy).To(ContainSubstring("delete rule"))
 		use(c)
-		c.expectContent()
-		c.find("ok", "masqueraders", "other connections rely on it")
+		Expect(c.find("fault", "masqueraders", "Other connections rely on it").Remedy).To(HavePrefix("ip-masq trace"))
 	},
 		Entry("a container of another network", func(c *clinic) { StartWithout(c.Node, "guest", OtherPods(lab.Nftables, `{}`)) }),
 		Entry("a machine behind the node", func(c *clinic) {
@@ -260,9 +253,8 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		Entry("the node itself", func(c *clinic) { Expect(c.SeenAs(lab.Flow{From: GatewayV4, To: ElsewhereV4})).To(Equal(lab.NodeV4)) }),
 	)
 
-	DescribeTable("names bridge's ipMasq, which does no harm", func(rulesIn string) {
+	DescribeTable("is content with bridge's ipMasq, which does no harm", func(rulesIn string) {
 		c := newClinic(lab.Nftables, Publishing(lab.Nftables, rulesIn, Exempting))
-		Expect(Diagnose(c.Node)).To(ContainElement(BeFinding("ok", "masqueraders", "bridge's ipMasq (")))
 		c.expectContent()
 		ExpectExempting(c.web)
 		Expect(c.web.Del(c.network)).To(Succeed())

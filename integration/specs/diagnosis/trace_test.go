@@ -25,6 +25,7 @@ type story struct {
 	Outcome, SeenAs, Destination, OutInterface string
 	Port                                       int
 	Rule, DNATRule                             *tracedRule
+	Reply                                      struct{ Outcome, Reason string }
 	Agrees                                     bool
 	Notes                                      []string
 }
@@ -118,6 +119,7 @@ DNAT:     to 10.240.0.9:8443, by -A PREROUTING -d 10.96.0.10/32 -p tcp -j DNAT -
 Rule:     ip-masq's own, in table inet cni_ip_masq
 Seen as:  10.244.1.2
 Out by:   eth0
+Reply:    would reach the container
 Explain:  agrees: keep, as nonMasqueradeCIDRs has 10.240.0.0/16 (network layer, conflist)
 `))
 	})

@@ -27,14 +27,15 @@ func newTraceCommand() *cobra.Command {
 		Use:   "trace CONTAINER DEST[:PORT]",
 		Short: "Send one packet through the node's real rules, and show what they did",
 		Long: `Send the first packet of a connection from the container's namespace, follow it
-through the node's rules, and drop it just before it leaves or is delivered.
-No rule and no conntrack entry is left behind.
+through the node's rules, and drop it just before it leaves or is delivered. Then do
+the same with its reply. No rule and no conntrack entry is left behind.
 
 CONTAINER is an ID or the start of one, a pod's or job's name, or an address.
 DEST is the address that the container would dial, a Service's too. PORT is 80
 if none is given.
 
-The exit status is 1 if the node drops the packet, or if explain says otherwise.`,
+The exit status is 1 if the node loses the packet or its reply, or if explain
+says otherwise.`,
 		Example: `  ip-masq trace web 192.0.2.7:443
   ip-masq trace billing/api-0 10.96.0.10:53 --protocol udp`,
 		Args:              cobra.ExactArgs(2),
@@ -122,15 +123,24 @@ func printStory(w io.Writer, s traceReport) {
 		row("Seen as", paint.bold(seenAs))
 		row("Out by", safe(outBy))
 	}
+	switch r := s.Reply; {
+	case r == nil:
+	case r.Outcome == trace.Returns:
+		row("Reply", "would reach the container")
+	case r.Outcome == trace.Lost:
+		row("Reply", paint.red("lost")+": "+safe(r.Reason))
+	default:
+		row("Reply", "not followed: "+safe(r.Reason))
+	}
 	expected := safe(fmt.Sprintf("%s, as %s", s.Expected.Verdict, describeCause(s.Expected)))
 	switch {
-	case s.Agrees:
+	case s.HasDueSource:
 		row("Explain", paint.green("agrees")+": "+expected)
 	case s.Outcome != trace.Dropped:
 		row("Explain", paint.red("differs")+": "+expected)
 		row("Expected", safe(describeSource(s.Expected, s.OutInterface)))
 	}
-	if !s.Agrees && s.Expected.Late && s.Outcome == trace.Left && s.SeenAs != s.Source {
+	if !s.HasDueSource && s.Expected.Late && s.Outcome == trace.Left && s.SeenAs != s.Source {
 		row("Note", paint.yellow("no setting names this connection, so other programs' NAT rules go first"))
 	}
 	for _, note := range s.Notes {

@@ -120,7 +120,7 @@ func dump(conn *nfnetlink.Conn, listing nfnetlink.Message, visit func(nfnetlink.
 func Each(visit func(Flow)) error {
 	var conn nfnetlink.Conn
 	defer conn.Close()
-	return dump(&conn, nfnetlink.Message{Type: msgGet}, func(m nfnetlink.Message) { visit(decode(m.Attrs)) })
+	return dump(&conn, nfnetlink.Message{Type: msgGet}, func(m nfnetlink.Message) { visitReal(m, visit) })
 }
 
 // Delete removes the flows that match and returns their number. It uses the

@@ -58,7 +58,7 @@ func (e *Events) Next(visit func(Flow)) error {
 	asked, empty := time.Now(), true
 	pass := func(m nfnetlink.Message) {
 		empty = false
-		visit(decode(m.Attrs))
+		visitReal(m, visit)
 	}
 	err := e.conn.Events(0, pass)
 	if err == nil && empty {

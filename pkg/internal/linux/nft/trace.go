@@ -25,6 +25,15 @@ func (e Exprs) Trace() Exprs {
 	return e.immediate(unix.NFT_REG_1, value([]byte{1})).add("meta", set)
 }
 
+// ShowConnMark gives the packet its connection's mark, which trace events then show.
+func (e Exprs) ShowConnMark() Exprs { return e.Ct(unix.NFT_CT_MARK).setMeta(unix.NFT_META_MARK) }
+
+// ShowLabels is ShowConnMark for a quarter of the connection's labels.
+func (e Exprs) ShowLabels(quarter int) Exprs {
+	return e.Ct(unix.NFT_CT_LABELS).
+		add("meta", attrs{}.PutUint32(unix.NFTA_META_KEY, unix.NFT_META_MARK).PutUint32(unix.NFTA_META_SREG, uint32(unix.NFT_REG32_00+quarter)))
+}
+
 // NoTrack keeps the packet out of conntrack.
 func (e Exprs) NoTrack() Exprs { return e.add("notrack", nil) }
 
@@ -37,7 +46,9 @@ type TraceEvent struct {
 	// Handle is the rule's, and 0 at the end of a chain.
 	Handle uint64
 	Drops  bool
-	Mark   uint32
+	// Leads is set if the rule jumps, goes to a chain, or returns.
+	Leads bool
+	Mark  uint32
 
 	// The rest is set only in the first event of each base chain.
 	Source, Destination netip.Addr
@@ -62,8 +73,10 @@ func DecodeTrace(m nfnetlink.Message) TraceEvent {
 		event.Drops = a.Get(unix.NFTA_TRACE_POLICY).Uint() == Drop
 	case unix.NFT_TRACETYPE_RULE:
 		event.Handle = a.Get(unix.NFTA_TRACE_RULE_HANDLE).Uint()
+		verdict := int32(a.Get(unix.NFTA_TRACE_VERDICT).Get(unix.NFTA_VERDICT_CODE).Uint())
 		// The higher bytes of a verdict may hold an errno.
-		event.Drops = uint8(a.Get(unix.NFTA_TRACE_VERDICT).Get(unix.NFTA_VERDICT_CODE).Uint()) == Drop
+		event.Drops = uint8(verdict) == Drop
+		event.Leads = verdict == unix.NFT_JUMP || verdict == unix.NFT_GOTO || verdict == unix.NFT_RETURN
 	}
 	switch header := a.Get(unix.NFTA_TRACE_NETWORK_HEADER); {
 	case len(header) >= 20 && header[0]>>4 == 4:

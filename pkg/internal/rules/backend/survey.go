@@ -13,7 +13,7 @@ type Survey struct {
 	NFTablesFault string
 	// IPTables is the node's own iptables and ip6tables, as far as it has them.
 	IPTables []OwnIPTables
-	// Chains holds the base chains that can stop, untrack or translate a forwarded packet.
+	// Chains holds the base chains that can untrack or translate a forwarded packet.
 	Chains []BaseChain
 	// KubeProxy is set if its rules are here.
 	KubeProxy bool
@@ -35,7 +35,6 @@ type Stage uint8
 // The stages.
 const (
 	BeforeConntrack Stage = iota
-	Forwarding
 	SourceNAT
 )
 
@@ -54,8 +53,6 @@ type BaseChain struct {
 	// Family is 0 for both.
 	Family   plan.Family
 	Priority int32
-	// Drops is set if that is its policy.
-	Drops bool
 	// Rules holds the rules by chain, without ours.
 	Rules map[string][]OtherRule
 }
@@ -81,11 +78,7 @@ type (
 // The effects that matter to a container's way out.
 const (
 	Accepts     = nft.Accepts
-	Drops       = nft.Drops
-	Rejects     = nft.Rejects
-	Returns     = nft.Returns
 	Jumps       = nft.Jumps
-	GoesTo      = nft.GoesTo
 	Masquerades = nft.Masquerades
 	SNATs       = nft.SNATs
 	NetMaps     = nft.NetMaps

@@ -20,8 +20,6 @@ func surveyListing(s *backend.Survey, program backend.Program, tables map[string
 	set := backend.RuleSetOf(program.Backend, program.Family)
 	for _, base := range []backend.BaseChain{
 		{Table: "raw", Name: "PREROUTING", Stage: backend.BeforeConntrack},
-		{Table: "mangle", Name: "FORWARD", Stage: backend.Forwarding},
-		{Table: "filter", Name: "FORWARD", Stage: backend.Forwarding},
 		{Table: "nat", Name: "POSTROUTING", Stage: backend.SourceNAT, Priority: backend.SourceNATPriority},
 	} {
 		table := tables[base.Table]
@@ -29,7 +27,7 @@ func surveyListing(s *backend.Survey, program backend.Program, tables map[string
 			continue
 		}
 		base.Where, base.RuleSet, base.Family, base.Command = set.String(), set, set.Family, filepath.Base(program.Path)
-		base.Drops, base.Rules = table.Policies[base.Name] == "DROP", map[string][]backend.OtherRule{}
+		base.Rules = map[string][]backend.OtherRule{}
 		readChain(base, table.Chains, base.Name)
 		s.Chains = append(s.Chains, base)
 	}

@@ -49,7 +49,7 @@ func surveyNFTables(s *backend.Survey, conn *nfnetlink.Conn) error {
 func surveyChain(s *backend.Survey, conn *nfnetlink.Conn, chain nft.Chain, family plan.Family) error {
 	const conntrackPriority = -200
 	base := backend.BaseChain{
-		Name: chain.Name, Table: chain.Table.String(), Family: family, Priority: chain.Priority, Drops: chain.Drops,
+		Name: chain.Name, Table: chain.Table.String(), Family: family, Priority: chain.Priority,
 		Where: fmt.Sprintf("nftables table %s, priority %d", chain.Table, chain.Priority), Rules: map[string][]backend.OtherRule{},
 	}
 	s.KubeProxy = s.KubeProxy || chain.Table.Name == "kube-proxy"
@@ -58,8 +58,6 @@ func surveyChain(s *backend.Survey, conn *nfnetlink.Conn, chain nft.Chain, famil
 		return surveyDNAT(s, conn, chain.Table)
 	case chain.Type == "nat" && chain.Number == unix.NF_INET_POST_ROUTING:
 		base.Stage = backend.SourceNAT
-	case chain.Number == unix.NF_INET_FORWARD:
-		base.Stage = backend.Forwarding
 	case chain.Number == unix.NF_INET_PRE_ROUTING && chain.Priority < conntrackPriority:
 		base.Stage = backend.BeforeConntrack
 	default:

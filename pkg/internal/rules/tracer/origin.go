@@ -13,15 +13,27 @@ import (
 	"ip-masq/pkg/internal/linux/netns"
 )
 
-// Origin is where a packet starts: a container's namespace, and its link to the node.
+// Origin is where a packet starts: in a container, at one of the node's links, or
+// for the zero value in the node itself.
 type Origin struct {
-	// Namespace is the caller's to close.
+	// Home is the index of the node's link by which it comes in.
+	Home int
+	// Namespace is the container's, and the caller's to close.
 	Namespace *os.File
 	// Link is the index there of the veth that leads to the node.
 	Link int
 	// Bridge is what that veth is a port of, and UnfilteredBridge is set if it has no br_netfilter.
 	Bridge           string
 	UnfilteredBridge bool
+}
+
+// Arriving returns the origin of what comes in by one of the node's links.
+func Arriving(link string) (Origin, error) {
+	index := links.Find(link).Index
+	if index == 0 {
+		return Origin{}, fmt.Errorf("the node has no link %q", link)
+	}
+	return Origin{Home: int(index)}, nil
 }
 
 // Container says where to find a namespace. Path, the runtime's name for it, may be empty.
@@ -84,6 +96,7 @@ func (o *Origin) findLink(census links.Census, far links.Namespace, from, to net
 	if err != nil || link.Type() != "veth" || nodeEnd.Attrs().ParentIndex != o.Link || census.Veths[nodeEnd.Attrs().Index].Far != far {
 		return fmt.Errorf("the container reaches %s by %s, which is no veth to this node; nothing was sent", to, link.Attrs().Name)
 	}
+	o.Home = nodeEnd.Attrs().Index
 	return o.findBridge(nodeEnd, from)
 }
 
@@ -107,7 +120,7 @@ func (o *Origin) findBridge(nodeEnd netlink.Link, from netip.Addr) error {
 	case err != nil:
 		return fmt.Errorf("looking up what %s is a port of: %w", nodeEnd.Attrs().Name, err)
 	case master.Type() == "bridge":
-		o.Bridge = master.Attrs().Name
+		o.Bridge, o.Home = master.Attrs().Name, master.Attrs().Index
 		o.UnfilteredBridge = !links.FiltersBridged(o.Bridge, from)
 	case master.Type() != "vrf":
 		return fmt.Errorf("the container's link is a port of %s (%s), which forwards past netfilter; nothing was sent", master.Attrs().Name, master.Type())

@@ -26,8 +26,8 @@ func Public(from netip.Addr) netip.Addr {
 // our own rules, and any others that are for single addresses.
 func OthersTranslate(origin Origin, from, decoy netip.Addr, patience time.Duration) (bool, error) {
 	const https = 443
-	p := newPacket(policy.Flow{Source: from, Destination: Public(from), Protocol: policy.TCP, Port: https})
-	p.decoy, p.patience = decoy, patience
+	p := newPacket(policy.Flow{Source: from, Destination: Public(from), Protocol: policy.TCP, Port: https}, patience)
+	p.decoy = decoy
 	j, err := p.trace(origin)
 	if err == nil && j.Reached != Left {
 		err = fmt.Errorf("a packet from %s to %s did not get past the node's routing and filters", from, p.to.Addr())
@@ -53,11 +53,9 @@ func (p packet) addDisguise(b *nft.Batch) {
 	addChain(b, disguisePrefix+"nat", unix.NF_INET_POST_ROUTING, beforeSourceNAT-1, as(p.decoy))
 }
 
-// limitHops ends the packet at the next router, should it come after our tables have gone.
 func limitHops(fd, domain int) error {
-	const hops = 2
 	if domain == unix.AF_INET {
-		return unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_TTL, hops)
+		return unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_TTL, LastHops)
 	}
-	return unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_UNICAST_HOPS, hops)
+	return unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_UNICAST_HOPS, LastHops)
 }

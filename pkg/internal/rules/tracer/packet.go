@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/rand"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"hash/crc32"
 	"net/netip"
@@ -25,9 +26,18 @@ type packet struct {
 	patience time.Duration
 	// decoy, if set, is the source that the node's NAT rules and our steering see.
 	decoy netip.Addr
+	// isReply makes it the answer to such a packet.
+	isReply bool
+	// vni, if set, makes a UDP packet a tunnel's own.
+	vni uint32
+	// solicits makes an ICMPv6 packet a neighbour solicitation.
+	solicits bool
 }
 
-func newPacket(flow policy.Flow) packet {
+// LastHops ends a packet at the next router, should it come after our tables have gone.
+const LastHops = 2
+
+func newPacket(flow policy.Flow, patience time.Duration) packet {
 	p := packet{to: netip.AddrPortFrom(flow.Destination, flow.Port), protocol: uint8(flow.Protocol), patience: patience}
 	_, _ = rand.Read(p.cookie[:]) // it never fails
 	// Above the ephemeral ports, no earlier connection's translation is inherited.
@@ -49,11 +59,13 @@ func (p packet) hasPorts() bool {
 
 // cookieOffset counts from the start of the transport header.
 func (p packet) cookieOffset() int {
-	switch p.protocol {
-	case unix.IPPROTO_TCP:
+	switch {
+	case p.protocol == unix.IPPROTO_TCP:
 		return 4 // the sequence and acknowledgement numbers
-	case unix.IPPROTO_SCTP:
+	case p.protocol == unix.IPPROTO_SCTP:
 		return 16 // INIT's tag and window
+	case p.vni != 0:
+		return 16 // what follows VXLAN's header
 	}
 	return 8 // the payload
 }
@@ -85,17 +97,29 @@ func (p packet) encode() []byte {
 	ports := slices.Concat(nft.Port(p.from.Port()), nft.Port(p.to.Port()))
 	switch p.protocol {
 	case unix.IPPROTO_TCP:
-		const fiveWords, syn = 5 << 4, 2
-		return p.withChecksum(slices.Concat(ports, p.cookie[:], []byte{fiveWords, syn, 0xff, 0xff, 0, 0, 0, 0}), 16)
+		const fiveWords, syn, ack = 5 << 4, 0x02, 0x10
+		flags := byte(syn)
+		if p.isReply {
+			flags |= ack
+		}
+		return p.withChecksum(slices.Concat(ports, p.cookie[:], []byte{fiveWords, flags, 0xff, 0xff, 0, 0, 0, 0}), 16)
 	case unix.IPPROTO_UDP:
-		const length = 16
-		return p.withChecksum(slices.Concat(ports, []byte{0, length, 0, 0}, p.cookie[:]), 6)
+		payload := p.cookie[:]
+		if p.vni != 0 {
+			const hasVNI = 0x08
+			payload = slices.Concat(binary.BigEndian.AppendUint32([]byte{hasVNI, 0, 0, 0}, p.vni<<8), payload)
+		}
+		return p.withChecksum(slices.Concat(ports, []byte{0, byte(8 + len(payload)), 0, 0}, payload), 6)
 	case unix.IPPROTO_SCTP:
 		const initChunk, length = 1, 20
 		streamsAndTSN := []byte{0, 1, 0, 1, 0, 0, 0, 1}
 		data := slices.Concat(ports, make([]byte, 8), []byte{initChunk, 0, 0, length}, p.cookie[:], streamsAndTSN)
 		binary.LittleEndian.PutUint32(data[8:], crc32.Checksum(data, crc32.MakeTable(crc32.Castagnoli)))
 		return data
+	}
+	if p.solicits {
+		const solicitation = 135
+		return p.withChecksum(slices.Concat([]byte{solicitation}, make([]byte, 7), p.cookie[:], make([]byte, 8)), 2)
 	}
 	echoRequest := byte(8)
 	if p.protocol == unix.IPPROTO_ICMPV6 {
@@ -109,16 +133,38 @@ func (p packet) withChecksum(data []byte, at int) []byte {
 	if p.protocol != unix.IPPROTO_ICMP {
 		summed = slices.Concat(p.from.Addr().AsSlice(), p.to.Addr().AsSlice(), []byte{0, p.protocol, 0, byte(len(data))}, data)
 	}
-	sum := 0
-	for word := range slices.Chunk(summed, 2) {
-		sum += int(binary.BigEndian.Uint16(word))
-	}
-	// This is the one's complement sum, and never 0, which to UDP means none.
-	binary.BigEndian.PutUint16(data[at:], ^uint16(sum%0xffff))
+	binary.BigEndian.PutUint16(data[at:], checksum(summed))
 	return data
 }
 
-// send must run in the container's namespace.
+func checksum(data []byte) uint16 {
+	sum := 0
+	for word := range slices.Chunk(data, 2) {
+		sum += int(binary.BigEndian.Uint16(word))
+	}
+	// This is the one's complement sum, and never 0, which to UDP means none.
+	return ^uint16(sum % 0xffff)
+}
+
+// withIPHeader returns the whole packet, for a link to receive.
+func (p packet) withIPHeader() []byte {
+	data, ends := p.encode(), slices.Concat(p.from.Addr().AsSlice(), p.to.Addr().AsSlice())
+	hops := byte(LastHops)
+	if p.solicits {
+		hops = 255
+	}
+	if p.from.Addr().Is6() {
+		return slices.Concat([]byte{6 << 4, 0, 0, 0, 0, byte(len(data)), p.protocol, hops}, ends, data)
+	}
+	const fiveWords = 4<<4 | 5
+	header := slices.Concat([]byte{fiveWords, 0, 0, byte(20 + len(data)), 0, 0, 0, 0, hops, p.protocol, 0, 0}, ends)
+	binary.BigEndian.PutUint16(header[10:], checksum(header))
+	return append(header, data...)
+}
+
+var errKeptBack = errors.New("the sender's own rules or routes keep the packet back")
+
+// send must run in the sender's namespace.
 func (p packet) send() error {
 	domain := unix.AF_INET6
 	if p.from.Addr().Is4() {
@@ -129,7 +175,7 @@ func (p packet) send() error {
 		return fmt.Errorf("opening a raw socket, which takes CAP_NET_RAW: %w", err)
 	}
 	defer func() { _ = unix.Close(fd) }()
-	if p.patience < patience {
+	if p.patience < Patience {
 		if err := limitHops(fd, domain); err != nil {
 			return err
 		}
@@ -138,7 +184,7 @@ func (p packet) send() error {
 		return fmt.Errorf("sending from %s: %w", p.from.Addr(), err)
 	}
 	if err := unix.Sendto(fd, p.encode(), 0, socketAddress(p.to.Addr())); err != nil {
-		return fmt.Errorf("the container's own rules or routes keep the packet from the node: %w", err)
+		return fmt.Errorf("%w: %w", errKeptBack, err)
 	}
 	return nil
 }

@@ -2,6 +2,8 @@ package tracer
 
 import (
 	"fmt"
+	"net/netip"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -24,31 +26,53 @@ type Rule struct {
 	Handle  uint64     `json:"handle,omitempty"`
 	Action  nft.Effect `json:"action"`
 	Comment string     `json:"comment,omitempty"`
-	// Text is the rule as iptables prints it, if it is one of iptables-nft's.
+	// Text is the rule as iptables prints it, if it is one of iptables-nft's. ReadText sets it.
 	Text string `json:"text,omitempty"`
 	Ours bool   `json:"ours"`
+
+	// Source is the range that it asks for, if any.
+	Source netip.Prefix `json:"-"`
+	// Trail holds the chains of that table that the packet had passed, in order.
+	Trail []string `json:"-"`
+	// Number is the rule's place in its chain, from 1.
+	Number int `json:"-"`
+	// Command is the iptables program that has the chain, if any has. ReadText sets it.
+	Command string `json:"-"`
+
+	id nft.TableID
+	// count is the number of rules in the chain.
+	count int
 }
 
 type ruleFinder struct {
-	conn nfnetlink.Conn
+	conn  *nfnetlink.Conn
+	table nft.TableID
+	trail []string
 }
 
 // find returns an event's rule if that translates, untracks or drops, or else nil.
 func (f *ruleFinder) find(event nft.TraceEvent) *Rule {
+	// Only a base chain's first event shows the packet.
+	if event.Table != f.table || event.Source.IsValid() {
+		f.table, f.trail = event.Table, nil
+	}
+	if !slices.Contains(f.trail, event.Chain) {
+		f.trail = append(f.trail, event.Chain)
+	}
 	rule := &Rule{
-		Table: event.Table.String(), Chain: event.Chain, Handle: event.Handle,
-		Ours: event.Table == nftables.Ours() || event.Table == nftables.PathTable() || strings.HasPrefix(event.Chain, iptables.Prefix),
+		Table: event.Table.String(), Chain: event.Chain, Handle: event.Handle, Trail: slices.Clone(f.trail), id: event.Table,
+		Ours: strings.HasPrefix(event.Table.Name, nftables.Ours().Name) || strings.HasPrefix(event.Chain, iptables.Prefix),
 	}
 	if event.Table.Family == unix.NFPROTO_BRIDGE {
 		rule.Table = "bridge " + event.Table.Name
 	}
-	var listed []nft.Rule
-	if event.Handle != 0 {
-		listed, _ = event.Table.Rules(&f.conn, event.Chain) // a rule that has gone stays undescribed
-	}
-	position := slices.IndexFunc(listed, func(r nft.Rule) bool { return r.Handle() == event.Handle })
-	if position >= 0 {
-		rule.Action, rule.Comment = listed[position].Summary().Effect, listed[position].Comment
+	if event.Handle != 0 && !event.Leads {
+		listed, _ := event.Table.Rules(f.conn, event.Chain) // a rule that has gone stays undescribed
+		if i := slices.IndexFunc(listed, func(r nft.Rule) bool { return r.Handle() == event.Handle }); i >= 0 {
+			summary := listed[i].Summary()
+			rule.Action, rule.Source, rule.Comment = summary.Effect, summary.Source, listed[i].Comment
+			rule.Number, rule.count = i+1, len(listed)
+		}
 	}
 	telling := []nft.Effect{nft.Masquerades, nft.SNATs, nft.DNATs, nft.NetMaps, nft.Untracks}
 	switch {
@@ -57,32 +81,35 @@ func (f *ruleFinder) find(event nft.TraceEvent) *Rule {
 	case !event.Drops && !slices.Contains(telling, rule.Action):
 		return nil
 	}
-	if position >= 0 && !rule.Ours {
-		rule.Text = iptablesText(event, position, len(listed))
-	}
 	return rule
 }
 
-// iptablesText is "" unless iptables-nft lists the chain with as many rules.
-func iptablesText(event nft.TraceEvent, position, count int) string {
-	family := plan.IPv4
-	if event.Table.Family == unix.NFPROTO_IPV6 {
-		family = plan.IPv6
+// ReadText asks iptables-nft for a rule that may be its own, which takes a process. r may be nil.
+func (r *Rule) ReadText() {
+	if r == nil || r.Ours || r.Command != "" {
+		return
 	}
-	if !slices.Contains([]string{"raw", "mangle", "nat", "filter"}, event.Table.Name) || event.Table.Family == unix.NFPROTO_INET {
-		return ""
+	family := plan.Family(nft.IPVersion(r.id.Family))
+	if family == 0 || !slices.Contains([]string{"raw", "mangle", "nat", "filter"}, r.id.Name) {
+		return
 	}
 	tools := xtables.Tools{Probes: &backend.Probes{}}
 	tool, err := tools.For(backend.RuleSetOf(backend.IPTablesNFT, family))
 	if err != nil {
-		return ""
+		return
 	}
 	tables, _ := tool.List() // the handle names the rule all the same
-	if rules := tables[event.Table.Name].Chains[event.Chain]; len(rules) == count {
-		return string(rules[position])
+	rules, listed := tables[r.id.Name].Chains[r.Chain]
+	switch {
+	case listed && r.Handle == 0:
+		r.Command = filepath.Base(tool.Path)
+	case r.Number > 0 && len(rules) == r.count:
+		r.Command, r.Text = filepath.Base(tool.Path), string(rules[r.Number-1])
 	}
-	return ""
 }
+
+// TableName is the table's name alone, as iptables' -t takes it.
+func (r *Rule) TableName() string { return r.id.Name }
 
 // String names the rule so that its owner's tool can find it.
 func (r *Rule) String() string {

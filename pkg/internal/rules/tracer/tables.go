@@ -24,6 +24,7 @@ const (
 	Routing     Stage = "routing"
 	Input       Stage = "input"
 	Forward     Stage = "forward"
+	Output      Stage = "output"
 	Postrouting Stage = "postrouting"
 	SourceNAT   Stage = "srcnat"
 	Delivered   Stage = "delivered"
@@ -45,7 +46,9 @@ func (p packet) newTable(family uint8) *nft.Batch {
 	return b
 }
 
-func (p packet) tableName() string { return "cni_ip_masq_trace_" + hex.EncodeToString(p.cookie[4:]) }
+const tablePrefix = "cni_ip_masq_trace_"
+
+func (p packet) tableName() string { return tablePrefix + hex.EncodeToString(p.cookie[4:]) }
 
 func addChain(b *nft.Batch, name Stage, hook uint32, priority int32, rules ...nft.Exprs) {
 	b.AddBaseChain(string(name), nft.Hook{Type: "filter", Number: hook, Priority: priority})
@@ -61,6 +64,7 @@ func (p packet) nodeTable() *nft.Batch {
 	addChain(b, Forward, unix.NF_INET_FORWARD, first)
 	addChain(b, Postrouting, unix.NF_INET_POST_ROUTING, first)
 	addChain(b, SourceNAT, unix.NF_INET_POST_ROUTING, beforeSourceNAT)
+	addChain(b, Output, unix.NF_INET_LOCAL_OUT, first, append(p.refusals(), p.match().Trace())...)
 	if p.decoy.IsValid() {
 		p.addDisguise(b)
 	}
@@ -68,6 +72,54 @@ func (p packet) nodeTable() *nft.Batch {
 	stop := p.match().Trace().Verdict(nft.Drop, "")
 	addChain(b, Delivered, unix.NF_INET_LOCAL_IN, last, stop)
 	addChain(b, Left, unix.NF_INET_POST_ROUTING, last, stop)
+	return b
+}
+
+// refusals keeps the node from telling the packet's supposed sender that it was refused.
+func (p packet) refusals() []nft.Exprs {
+	const icmpHeader, sequenceAt, acknowledgementAt, flagsAt, reset = 8, 4, 8, 13, 0x04
+	icmp, ipHeader := byte(unix.IPPROTO_ICMP), 20
+	if p.from.Addr().Is6() {
+		icmp, ipHeader = unix.IPPROTO_ICMPV6, 40
+	}
+	dropWith := func(e nft.Exprs, offset int, data []byte) nft.Exprs {
+		return e.Payload(unix.NFT_PAYLOAD_TRANSPORT_HEADER, uint32(offset), uint32(len(data)), unix.NFT_REG_1).Equals(data...).Verdict(nft.Drop, "")
+	}
+	resets := func() nft.Exprs {
+		return nft.Exprs{}.Meta(unix.NFT_META_L4PROTO).Equals(unix.IPPROTO_TCP).
+			Payload(unix.NFT_PAYLOAD_TRANSPORT_HEADER, flagsAt, 1, unix.NFT_REG_1).Mask([]byte{reset}).Equals(reset)
+	}
+	next := binary.BigEndian.AppendUint32(nil, binary.BigEndian.Uint32(p.cookie[:])+1)
+	return []nft.Exprs{
+		dropWith(nft.Exprs{}.Meta(unix.NFT_META_L4PROTO).Equals(icmp), icmpHeader+ipHeader+p.cookieOffset(), p.cookie[:]),
+		dropWith(resets(), acknowledgementAt, next),
+		dropWith(resets(), sequenceAt, p.cookie[4:]),
+	}
+}
+
+// The rule of each of these chains is reported only if it holds for the packet.
+const (
+	ifUntracked = "if_untracked"
+	ifReply     = "if_reply"
+	ifTracked   = "if_tracked"
+	ifLabelled  = "if_labelled"
+)
+
+// trackingChains tell what conntrack makes of the packet.
+func (p packet) trackingChains() *nft.Batch {
+	const afterConntrack, stateUntracked, directionReply = -199, 1 << 6, 1
+	b := &nft.Batch{Table: nft.TableID{Family: unix.NFPROTO_INET, Name: p.tableName()}}
+	addChain(b, ifUntracked, unix.NF_INET_PRE_ROUTING, afterConntrack, p.match().Ct(unix.NFT_CT_STATE).AnyBit(stateUntracked))
+	addChain(b, ifReply, unix.NF_INET_PRE_ROUTING, afterConntrack, p.match().Ct(unix.NFT_CT_DIRECTION).Equals(directionReply))
+	addChain(b, ifTracked, unix.NF_INET_POST_ROUTING, last-1, p.match().ShowConnMark())
+	return b
+}
+
+// labelChain is apart from the others, since a kernel may lack labels.
+func (p packet) labelChain() *nft.Batch {
+	b := &nft.Batch{Table: nft.TableID{Family: unix.NFPROTO_INET, Name: p.tableName()}}
+	addChain(b, ifLabelled, unix.NF_INET_POST_ROUTING, last-1,
+		p.match().ShowLabels(0), p.match().ShowLabels(1), p.match().ShowLabels(2), p.match().ShowLabels(3))
 	return b
 }
 

@@ -35,13 +35,12 @@ func (e *exam) checkAccepts() {
 
 // acceptedFrom returns the destinations that a chain's ACCEPT rules name.
 func acceptedFrom(s sender, base backend.BaseChain) (destinations []netip.Prefix) {
-	hits, _ := s.walk(base)
-	for _, h := range hits {
-		if h.rule().Effect != backend.Accepts || h.match == notUnderstood || h.author(base) == bridgeName {
+	for _, h := range s.reach(base) {
+		if h.rule().Effect != backend.Accepts || !h.isUnderstood() || h.author(base) == bridgeName {
 			continue
 		}
 		var narrowest netip.Prefix
-		for _, rule := range h.path {
+		for _, rule := range h {
 			if rule.Destination.Bits() > narrowest.Bits() {
 				narrowest = rule.Destination
 			}

@@ -12,8 +12,7 @@ import (
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/plan"
-	"ip-masq/pkg/internal/rules/tracer"
-	"ip-masq/pkg/policy"
+	"ip-masq/pkg/internal/tools/trace"
 )
 
 // Level says how much a finding matters.
@@ -35,6 +34,9 @@ type Finding struct {
 	Remedy  string `json:"remedy,omitempty"`
 	// Since, if set, is when a fault began that a container in mid-start also shows.
 	Since time.Time `json:"-"`
+
+	// cause is the same for findings that may be told as one.
+	cause string
 }
 
 type exam struct {
@@ -44,8 +46,12 @@ type exam struct {
 	outsiders []sender
 	// translated holds those, not ours, whose tracked connections some rule has given another source.
 	translated []sender
-	probes     map[policy.Flow]*tracer.Journey
-	findings   []Finding
+	// outings holds a few traces to the world at large for each subnet.
+	outings [][]outing
+	// isBlocked holds the VNIs of the served tunnels whose traces are lost.
+	isBlocked map[uint32]bool
+	answers   map[exemption]*trace.Answers
+	findings  []Finding
 }
 
 // Examine runs every check. Its error says what could not be looked at.
@@ -54,8 +60,9 @@ func Examine(dataDir string, log *slog.Logger) ([]Finding, error) {
 	if err != nil {
 		return nil, err
 	}
-	e := exam{Survey: survey, uplinks: findUplinks(), probes: map[policy.Flow]*tracer.Journey{}}
+	e := exam{Survey: survey, uplinks: findUplinks(), answers: map[exemption]*trace.Answers{}, isBlocked: map[uint32]bool{}}
 	e.members, e.outsiders = e.findMembers(), e.findOutsiders()
+	e.outings = e.goOut()
 	e.checkInstallation()
 	e.checkCoverage()
 	e.checkFlows()
@@ -63,6 +70,7 @@ func Examine(dataDir string, log *slog.Logger) ([]Finding, error) {
 	e.checkSavedRules()
 	e.checkForwarding()
 	e.checkFilters()
+	e.checkReplies()
 	e.checkBridgeFilter()
 	e.checkConntrack()
 	e.checkTracking()
@@ -95,6 +103,10 @@ func (e *exam) otherwise(check, message string) {
 
 func (e *exam) hasSaid(check string) bool {
 	return slices.ContainsFunc(e.findings, func(f Finding) bool { return f.Check == check })
+}
+
+func (e *exam) hasWarned(check string) bool {
+	return slices.ContainsFunc(e.findings, func(f Finding) bool { return f.Check == check && f.Level != OK })
 }
 
 // command returns a call of our own tool on this node.

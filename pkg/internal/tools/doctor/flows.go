@@ -38,17 +38,17 @@ func (e *exam) checkFlows() {
 	for _, c := range found {
 		story, err := trace.Run(e.Snapshot, c.Source.String(), c.Flow)
 		switch {
-		case c.closed && (err != nil || story.Outcome == trace.Dropped || story.Agrees):
+		case c.closed && (err != nil || story.Outcome == trace.Dropped || story.HasDueSource):
 			// It has ended, and nothing shows that a new one would be wrong.
 		case err != nil:
 			e.add(Warning, flowsCheck, fmt.Sprintf("%s. It may be older than the policy; no trace can tell here: %v", c, err), "# "+e.command("sync --flush-conntrack"))
 		case story.Expected.Verdict == policy.Yield:
-		case story.Outcome == trace.Dropped || story.Agrees:
+		case story.Outcome == trace.Dropped || story.HasDueSource:
 			older = append(older, c.String())
 		case story.Rule != nil:
-			e.add(Fault, flowsCheck, fmt.Sprintf("%s, and so would a new one be, by %s", c, story.Rule), e.traceOf(c))
+			e.add(Fault, flowsCheck, fmt.Sprintf("%s, and so would a new one be, by %s", c, story.Rule), e.traceOf(c.Flow))
 		default:
-			e.add(Fault, flowsCheck, c.String()+", and a new one would be wrong too", e.traceOf(c))
+			e.add(Fault, flowsCheck, c.String()+", and a new one would be wrong too", e.traceOf(c.Flow))
 		}
 	}
 	if older != nil {
@@ -71,7 +71,7 @@ func (c contradiction) String() string {
 	return fmt.Sprintf("a connection from %s to %s is seen as %s, not %s", c.Source, c.Destination, c.seen, c.due)
 }
 
-func (e *exam) traceOf(c contradiction) string {
+func (e *exam) traceOf(c policy.Flow) string {
 	protocol := map[policy.Protocol]string{policy.TCP: "tcp", policy.UDP: "udp", policy.SCTP: "sctp", 0: "icmp"}[c.Protocol]
 	return e.command(fmt.Sprintf("trace --protocol %s %s %s", protocol, c.Source, words.Quote(netip.AddrPortFrom(c.Destination, c.Port).String())))
 }
@@ -96,7 +96,9 @@ func (e *exam) findContradictions() (found []contradiction, more bool, err error
 		if !isOurs || f.DNATed || more {
 			return
 		}
-		c, contradicts := m.judge(f, e.State.Paths)
+		c, d := m.judge(f)
+		e.countAnswer(m, f, d)
+		contradicts := c.due.IsValid() && c.seen != c.due || d.Verdict == policy.Gateway && !isDiverted(f, e.State.Paths)
 		switch {
 		case !contradicts || slices.ContainsFunc(found, c.isLike):
 		case c.closed && (len(closed) == mostContradictions || slices.ContainsFunc(closed, c.isLike)):
@@ -128,7 +130,7 @@ func (e *exam) noteTranslated(f conntrack.Flow) {
 	}
 }
 
-func (m member) judge(f conntrack.Flow, paths *egress.Layout) (c contradiction, contradicts bool) {
+func (m member) judge(f conntrack.Flow) (c contradiction, d policy.Decision) {
 	c.Flow, c.seen = policy.Flow{Source: m.addr, Destination: f.Original.Destination.Addr()}, f.Reply.Destination.Addr()
 	c.closed = f.Closed
 	if slices.Contains([]policy.Protocol{policy.TCP, policy.UDP, policy.SCTP}, f.Protocol) {
@@ -137,15 +139,17 @@ func (m member) judge(f conntrack.Flow, paths *egress.Layout) (c contradiction, 
 	if len(m.policy.Interfaces) > 0 {
 		c.OutInterface = links.Toward(c.Destination)
 	}
-	switch d := m.policy.Decide(m.record.Subject(), c.Flow); d.Verdict {
+	d = m.policy.Decide(m.record.Subject(), c.Flow)
+	switch d.Verdict {
 	case policy.Keep:
 		c.due = m.addr
 	case policy.FixedSource:
 		c.due = d.To
-	case policy.Gateway:
-		return c, paths == nil || f.Mark&paths.Mask.Flag() == 0
 	default:
-		return c, false
 	}
-	return c, c.seen != c.due
+	return c, d
+}
+
+func isDiverted(f conntrack.Flow, paths *egress.Layout) bool {
+	return paths != nil && f.Mark&paths.Mask.Flag() != 0
 }

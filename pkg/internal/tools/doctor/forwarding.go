@@ -13,11 +13,25 @@ import (
 	"ip-masq/pkg/internal/rules/plan"
 )
 
-const forwardingCheck = "forwarding"
+const (
+	forwardingCheck = "forwarding"
+	ipv4Forwarding  = "net.ipv4.ip_forward"
+)
 
 func (e *exam) checkForwarding() {
-	e.checkIPv4Forwarding()
-	e.checkIPv6Forwarding()
+	for _, f := range plan.Families() {
+		off := slices.DeleteFunc(e.linksCrossed(f), func(link string) bool {
+			return links.Find(link) == links.Link{} || links.Forwards(link, f == plan.IPv6)
+		})
+		if len(off) == 0 {
+			continue
+		}
+		where := ""
+		if f == plan.IPv4 && !isSetTo(0, ipv4Forwarding) {
+			where = " for what comes in by " + words.Summary(off)
+		}
+		e.add(Warning, forwardingCheck, fmt.Sprintf("IPv%d forwarding is off%s, so containers cannot reach beyond the node", f, where), e.forwardingRemedy(f == plan.IPv6, off))
+	}
 	e.otherwise(forwardingCheck, "on wherever a container needs it")
 }
 
@@ -56,32 +70,24 @@ func setTo(value int, setting string) string {
 	return "sysctl -w " + words.Quote(fmt.Sprintf("%s=%d", setting, value))
 }
 
-// checkIPv4Forwarding goes by each link's own switch, of which ip_forward only sets all.
-func (e *exam) checkIPv4Forwarding() {
-	var off, remedy []string
-	for _, link := range e.linksCrossed(plan.IPv4) {
-		if setting := linkSetting("ipv4", link, "forwarding"); isSetTo(0, setting) {
-			off, remedy = append(off, link), append(remedy, setTo(1, setting))
-		}
+// forwardingRemedy goes by each link's own switch, of which ip_forward only sets all.
+func (e *exam) forwardingRemedy(ipv6 bool, off []string) string {
+	if ipv6 {
+		return e.forwardIPv6()
 	}
-	const everywhere = "net.ipv4.ip_forward"
-	switch {
-	case off == nil:
-	case isSetTo(0, everywhere):
-		e.add(Warning, forwardingCheck, "IPv4 forwarding is off, so containers cannot reach beyond the node", setTo(1, everywhere))
-	default:
-		e.add(Warning, forwardingCheck, "IPv4 forwarding is off for what comes in by "+words.Summary(off)+", so containers cannot reach beyond the node", strings.Join(remedy, "\n"))
+	if isSetTo(0, ipv4Forwarding) {
+		return setTo(1, ipv4Forwarding)
 	}
+	var remedy []string
+	for _, link := range off {
+		remedy = append(remedy, setTo(1, linkSetting("ipv4", link, "forwarding")))
+	}
+	return strings.Join(remedy, "\n")
 }
 
-// checkIPv6Forwarding keeps the node's own routes: a link that forwards drops
+// forwardIPv6 keeps the node's own routes: a link that forwards drops
 // what router advertisements have taught it, unless accept_ra is 2.
-func (e *exam) checkIPv6Forwarding() {
-	const everywhere = "net.ipv6.conf.all.forwarding"
-	isOff := func(link string) bool { return !isSetTo(1, linkSetting("ipv6", link, "force_forwarding")) }
-	if !isSetTo(0, everywhere) || !slices.ContainsFunc(e.linksCrossed(plan.IPv6), isOff) {
-		return
-	}
+func (e *exam) forwardIPv6() string {
 	advertised, _ := netlink.RouteListFiltered(unix.AF_INET6, &netlink.Route{Protocol: unix.RTPROT_RA}, netlink.RT_FILTER_PROTOCOL)
 	var remedy []string
 	for _, link := range slices.Concat(linksOf(advertised), e.uplinks[plan.IPv6], e.uplinks[plan.IPv4]) {
@@ -91,7 +97,7 @@ func (e *exam) checkIPv6Forwarding() {
 			remedy = appendNew(remedy, setTo(2, setting))
 		}
 	}
-	e.add(Warning, forwardingCheck, "IPv6 forwarding is off, so containers cannot reach beyond the node", strings.Join(append(remedy, setTo(1, everywhere)), "\n"))
+	return strings.Join(append(remedy, setTo(1, "net.ipv6.conf.all.forwarding")), "\n")
 }
 
 // checkBridgeFilter is about a reply that crosses a bridge: only br_netfilter undoes its DNAT.

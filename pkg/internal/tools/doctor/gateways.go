@@ -3,7 +3,6 @@ package doctor
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 	"strings"
 
@@ -12,12 +11,9 @@ import (
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/linux/links"
-	"ip-masq/pkg/internal/linux/routing"
-	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/store/revisions"
-	"ip-masq/pkg/policy"
 )
 
 const gatewaysCheck = "gateways"
@@ -64,20 +60,25 @@ func (e *exam) checkGateways() {
 	for _, g := range l.Groups {
 		e.checkGroup(l, g)
 	}
+	for _, u := range l.Uplinks {
+		if links.Find(u.Interface) == (links.Link{}) {
+			e.say(Warning, "there is no link "+u.Interface+", so snat's connections by it are refused", "# bring it up, or correct the name")
+		}
+	}
+	untried := e.checkPassages(l)
 	for _, exit := range e.Paths.Exits {
 		if exit.IsServed() {
 			e.checkServed(exit)
 		}
 	}
-	for _, u := range l.Uplinks {
-		e.checkUplink(u.Interface)
+	if untried != nil {
+		e.say(OK, "not checked by packets: "+untried.Error(), "")
 	}
-	e.checkGatewayFilters(l)
 
 	var good []string
 	for _, t := range l.Tunnels {
 		if t.IsServed() {
-			good = append(good, fmt.Sprintf("it serves %s, if UDP port %d is open between %s and the senders", t.Gateway, l.Port, t.Local))
+			good = append(good, fmt.Sprintf("it serves %s, if the network lets UDP port %d pass between %s and the senders", t.Gateway, l.Port, t.Local))
 		} else {
 			good = append(good, fmt.Sprintf("%s answers for %s", t.Node.Address, t.Gateway))
 		}
@@ -87,8 +88,15 @@ func (e *exam) checkGateways() {
 
 // say adds a finding that several exits may give rise to.
 func (e *exam) say(level Level, message, remedy string) {
-	if finding := (Finding{Level: level, Check: gatewaysCheck, Message: message, Remedy: remedy}); !slices.Contains(e.findings, finding) {
-		e.findings = append(e.findings, finding)
+	if !slices.ContainsFunc(e.findings, func(f Finding) bool { return f.Check == gatewaysCheck && f.Message == message }) {
+		e.add(level, gatewaysCheck, message, remedy)
+	}
+}
+
+// prescribe is say for a remedy that would do its work twice if it were pasted twice.
+func (e *exam) prescribe(level Level, message, remedy string) {
+	if !slices.ContainsFunc(e.findings, func(f Finding) bool { return f.Check == gatewaysCheck && f.Remedy == remedy }) {
+		e.add(level, gatewaysCheck, message, remedy)
 	}
 }
 
@@ -106,9 +114,8 @@ func (e *exam) checkGroup(l *egress.Layout, g egress.Group) {
 			level, result = Fault, "no other does, so its connections are dropped"
 		}
 		for _, t := range silent {
-			e.say(level, fmt.Sprintf("%s does not answer for the gateway %s; %s. It may be down, lack this policy, or fail its check, or a firewall may be in the way", t.Node.Address, g.Name, result),
-				fmt.Sprintf("# on %[1]s: ip-masq doctor\n# on %[1]s: iptables -I INPUT -p udp -s %[2]s --dport %[3]d -j ACCEPT\n# here: iptables -I INPUT -p udp -s %[1]s --dport %[3]d -j ACCEPT",
-					t.Node.Address, t.Local, l.Port))
+			e.say(level, fmt.Sprintf("%s does not answer for the gateway %s; %s. It may be down, lack this policy, fail its check or be unable to forward, or a firewall may be in the way", t.Node.Address, g.Name, result),
+				fmt.Sprintf("# on %s: ip-masq doctor\n# in the network between: allow UDP port %d from %s to %[1]s, and back", t.Node.Address, l.Port, t.Local))
 		}
 		if byAddresses := "net.ipv4.fib_multipath_hash_policy"; f == plan.IPv4 && len(tunnels) > 1 && (isSetTo(1, byAddresses) || isSetTo(3, byAddresses)) {
 			e.say(Warning, "the node spreads connections by more than their addresses, so a server may see one container at several of a gateway's addresses", "# "+setTo(0, byAddresses))
@@ -117,100 +124,17 @@ func (e *exam) checkGroup(l *egress.Layout, g egress.Group) {
 }
 
 func (e *exam) checkServed(exit inventory.Exit) {
-	if exit.State == inventory.Withheld {
+	if exit.State == inventory.Withheld && exit.Check.IsValid() && !e.isBlocked[exit.VNI] {
 		e.say(Warning, fmt.Sprintf("this node cannot reach %s, the check of the gateway %s, so senders avoid it", exit.Check, exit.Gateway), "ip route get "+exit.Check.Addr().String())
 	}
 	if to := exit.To(); to.IsValid() && !links.IsLocal(to) {
 		e.say(Warning, fmt.Sprintf("the gateway %s sends from %s, which this node lacks; unless it is routed here, no reply comes", exit.Gateway, to), "# ip addr add "+to.String()+" dev lo")
 	}
-	if len(e.uplinks[exit.Family]) == 0 && len(exit.Node.To) == 0 {
-		e.say(Warning, fmt.Sprintf("this node answers for IPv%d in the gateway %s, but has no such default route", exit.Family, exit.Gateway), "# give it a to of the other family alone")
-	}
-	if own := linkSetting("ipv4", exit.Device(), "rp_filter"); rpFilter(exit.Device()) != 1 {
+	if own := linkSetting("ipv4", exit.Device(), "rp_filter"); links.RPFilter(exit.Device()) != 1 {
 		remedy := setTo(1, own)
 		if isSetTo(2, "net.ipv4.conf.all.rp_filter") {
 			remedy = "# keep ip-masq sync --watch running, which repairs a flush at once"
 		}
 		e.say(Warning, "rp_filter is not strict on "+exit.Device()+", so after a flush of netfilter's rules this gateway forwards senders' packets untranslated until they pass it over", remedy)
-	}
-}
-
-// rpFilter returns the mode that counts for a link.
-func rpFilter(link string) int {
-	all, _ := sysctl("net.ipv4.conf.all.rp_filter")
-	own, _ := sysctl(linkSetting("ipv4", link, "rp_filter"))
-	return max(all, own)
-}
-
-// checkUplink is about settings of a device that is not ours to change.
-func (e *exam) checkUplink(name string) {
-	for _, f := range plan.Families() {
-		uses := func(m member) bool {
-			return plan.FamilyOf(m.addr) == f && slices.ContainsFunc(m.policy.SNAT, func(s policy.SNAT) bool { return s.Interface == name && plan.FamilyOf(s.To) == f })
-		}
-		if !slices.ContainsFunc(e.members, uses) {
-			continue
-		}
-		if found, err := routing.HasDefault(name, f == plan.IPv6); !found && err == nil {
-			e.say(Warning, fmt.Sprintf("%s has no IPv%d default route in any table, so snat's connections by it are refused beyond its own routes", name, f),
-				fmt.Sprintf("# ip -%d route add default via ROUTER dev %s metric 2000", f, name))
-		}
-		byMark := linkSetting("ipv4", name, "src_valid_mark")
-		if f == plan.IPv4 && rpFilter(name) == 1 && isSetTo(0, byMark) && isSetTo(0, "net.ipv4.conf.all.src_valid_mark") {
-			e.say(Warning, "strict rp_filter on "+name+" drops the replies to snat's connections by it", setTo(1, byMark))
-		}
-	}
-}
-
-// tunnelSenders returns a connection of each kind that comes in by a tunnel or leaves by one.
-func (e *exam) tunnelSenders(l *egress.Layout) (senders []sender) {
-	for _, exit := range e.Paths.Exits {
-		if exit.IsServed() {
-			from := map[plan.Family]netip.Addr{plan.IPv4: exit.From[0].Addr(), plan.IPv6: exit.Senders6().Addr()}[exit.Family]
-			senders = append(senders, e.leaving(member{sender: sender{addr: from, in: exit.Device()}}))
-		}
-	}
-	for _, m := range onePerSubnet(slices.DeleteFunc(slices.Clone(e.members), func(m member) bool { return !paths.Uses(m.policy) })) {
-		for _, exit := range e.Paths.Exits {
-			if !exit.IsServed() && exit.Family == plan.FamilyOf(m.addr) {
-				senders = append(senders, sender{addr: m.addr, in: m.in, out: exit.Device(), unmarked: m.unmarked})
-			}
-		}
-		for _, u := range l.Uplinks {
-			senders = append(senders, sender{addr: m.addr, in: m.in, out: u.Interface, unmarked: m.unmarked})
-		}
-	}
-	return senders
-}
-
-// checkGatewayFilters matters most on a gateway, whose probes pass while its traffic is lost.
-func (e *exam) checkGatewayFilters(l *egress.Layout) {
-	const comment = "ip-masq gateways"
-	flag := l.Mask.Flag()
-	match := fmt.Sprintf("-m connmark --mark %#x/%#x", flag, flag)
-	for _, base := range e.chainsAt(backend.Forwarding) {
-		for _, s := range e.tunnelSenders(l) {
-			hits, _ := s.walk(base)
-			b, found := blockageIn(base, s)
-			if !found || slices.ContainsFunc(hits, func(h hit) bool {
-				return h.rule().Effect == backend.Accepts && (h.rule().Comment == comment || strings.Contains(h.rule().Remove, match))
-			}) {
-				continue
-			}
-			var before *backend.OtherRule
-			if b.by != nil {
-				before = &b.by.path[0]
-			}
-			remedy := "nft " + words.Quote(fmt.Sprintf("%s ct mark & %#x != 0 accept comment %q", nftPlace(base, before), flag, comment))
-			if base.Command != "" {
-				remedy = iptablesPlace(base, before) + " " + match + " -j ACCEPT"
-			}
-			chain := fmt.Sprintf("chain %s (%s)", base.Name, base.Where)
-			if b.doubtful {
-				e.say(OK, "not judged: "+chain+" may drop the connections that take a gateway or an interface; if it does, run "+remedy, "")
-			} else {
-				e.say(Warning, chain+" drops the connections that take a gateway or an interface", remedy)
-			}
-		}
 	}
 }

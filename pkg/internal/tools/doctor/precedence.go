@@ -10,6 +10,7 @@ import (
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/tracer"
+	"ip-masq/pkg/internal/tools/trace"
 	"ip-masq/pkg/policy"
 )
 
@@ -38,7 +39,7 @@ func (m member) orderOf(base backend.BaseChain, h hit) outcome {
 		return loses
 	case m.record.Backend == backend.NFTables:
 		return wins
-	case sameTable && h.path[0].AheadOfUs:
+	case sameTable && h[0].AheadOfUs:
 		return winsUntilSync
 	case sameTable:
 		return loses
@@ -50,98 +51,76 @@ func (m member) orderOf(base backend.BaseChain, h hit) outcome {
 	return loses
 }
 
-// stake is a connection whose source our early rules choose, and that a rival may take first.
+// stake is a connection whose source our early rules choose, and that a rival's rules may take first.
 type stake struct {
 	member
-	order outcome
-	// seen is the source that a trace left with, if there was one.
-	seen, due netip.Addr
-	// certain is set if every match on the way to the rival's rule was understood.
-	certain bool
+	due  netip.Addr
+	hits []hit
 }
 
-// gravity puts a doubt below a trace that was spared, and that below a rule that surely takes.
-func (s stake) gravity() int {
-	switch {
-	case s.isLost():
-		return 4
-	case s.seen.IsValid():
-		return 2
-	case s.certain:
-		return 3
-	case s.to.IsValid():
-		return 1
-	}
-	return 0
-}
-
-func (s stake) isLost() bool { return s.seen.IsValid() && s.seen != s.due }
-
-// try traces, for each distinct policy and subnet, the exempt addresses that a rival's rules may
-// reach. It returns the gravest outcome, and the number of addresses that it looked at.
-func (e *exam) try(base backend.BaseChain, r *rival) (worst stake, tried int) {
-	const mostKinds = 64
+// stakesIn picks a few connections to trace for each distinct policy and subnet.
+func (e *exam) stakesIn(base backend.BaseChain) (stakes []stake) {
+	const mostKinds, mostOfKind, most = 64, 4, 32
 	kinds, done := map[string]bool{}, map[string]bool{}
-	for _, m := range r.ahead {
-		samples := m.samples(r.named)
+	for _, m := range e.members {
+		ahead := m.translationsAhead(base)
+		if ahead == nil {
+			continue
+		}
+		samples := m.samples(destinationsOf(ahead))
 		kind := fmt.Sprint(m.subnet, m.record.Backend, samples)
-		if kinds[kind] || len(kinds) == mostKinds || worst.isLost() {
+		if kinds[kind] || len(kinds) == mostKinds {
 			continue
 		}
 		kinds[kind] = true
 		// Later policies share most ranges with the first two, which are one for each family.
-		traces := 1
+		limit := len(stakes) + 1
 		if len(kinds) <= 2 {
-			traces = 4
+			limit = len(stakes) + mostOfKind
 		}
 		for _, to := range samples {
 			id := fmt.Sprint(m.subnet, m.record.Backend, to)
-			if done[id] || traces == 0 {
+			if done[id] || len(stakes) == min(limit, most) {
 				continue
 			}
-			s, isExempt := r.stakeOf(m, base, to)
-			done[id] = isExempt
-			if isExempt {
-				tried++
-			}
-			if s.order == loses {
-				continue
-			}
-			traces--
-			s.seen = e.sourceOf(base, s)
-			if s.gravity() > worst.gravity() {
-				worst = s
+			s := stake{member: m, due: m.due(base, to, 0)}
+			s.to, s.out = to, m.wayOut(to)
+			s.hits = s.translationsAhead(base)
+			if s.due.IsValid() && s.out != "" && s.hits != nil {
+				stakes, done[id] = append(stakes, s), true
 			}
 		}
 	}
-	return worst, tried
+	return stakes
 }
 
-// stakeOf returns a connection, whose order is loses unless it may reach one of the rival's rules.
-func (r *rival) stakeOf(m member, base backend.BaseChain, to netip.Addr) (s stake, isExempt bool) {
-	s = stake{member: m, due: m.due(base, to, 0)}
-	s.to, s.out = to, m.wayOut(to)
-	if !s.due.IsValid() || s.out == "" {
-		return s, false
+func (m member) translationsAhead(base backend.BaseChain) []hit {
+	hits := slices.DeleteFunc(translations(m.sender, base), func(h hit) bool { return m.orderOf(base, h) == loses })
+	if len(hits) == 0 {
+		return nil
 	}
-	for _, h := range translations(s.sender, base) {
-		if s.order == loses && slices.Contains(r.removals, h.rule().Remove) {
-			s.order, s.certain = m.orderOf(base, h), r.understood && h.isUnderstood()
+	return hits
+}
+
+func destinationsOf(hits []hit) (named []netip.Prefix) {
+	for _, rule := range slices.Concat(hits...) {
+		if rule.Destination.IsValid() {
+			named = appendNew(named, rule.Destination)
 		}
 	}
-	return s, true
+	return named
 }
 
-// sourceOf returns the source that a trace leaves with, if that is the due one or a chain's doing.
-func (e *exam) sourceOf(base backend.BaseChain, s stake) netip.Addr {
-	j := e.probe(s.member, s.to)
-	if j == nil || j.Reached != tracer.Left || j.Destination.Addr() != s.to || s.member.due(base, s.to, j.Mark) != s.due {
-		return netip.Addr{}
+// takenBy returns the rule that gave a trace another source than the due one, or nil.
+func (s stake) takenBy(base backend.BaseChain, j tracer.Journey) hit {
+	seen := j.Source.Addr()
+	if j.Reached != tracer.Left || j.Destination.Addr() != s.to || s.member.due(base, s.to, j.Mark) != s.due || seen == s.due || seen == s.addr {
+		return nil
 	}
-	if seen := j.Source.Addr(); seen == s.due || seen != s.addr && isOf(j.SNAT, base) {
-		return seen
+	if i := slices.IndexFunc(s.hits, func(h hit) bool { return h.isNamedBy(j.SNAT, base) }); i >= 0 {
+		return s.hits[i]
 	}
-	return netip.Addr{}
+	return nil
 }
 
 // due returns the source that an exemption or an snat entry gives, if a chain could take that connection.
@@ -167,7 +146,7 @@ func (m member) samples(named []netip.Prefix) (addrs []netip.Addr) {
 			prefixes = append(prefixes, r.Prefix)
 		}
 	}
-	addrs = []netip.Addr{anywhere(m.addr)}
+	addrs = []netip.Addr{trace.Anywhere(m.addr)}
 	for _, prefix := range prefixes {
 		first, last := prefix.Addr(), netipx.PrefixLastIP(prefix)
 		if first.BitLen()-prefix.Bits() > 1 {

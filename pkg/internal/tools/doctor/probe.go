@@ -1,53 +1,76 @@
 package doctor
 
 import (
+	"cmp"
+	"errors"
 	"net/netip"
 	"slices"
-	"strings"
-	"time"
+	"sync"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/base/words"
 	"ip-masq/pkg/internal/linux/links"
-	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/tracer"
+	"ip-masq/pkg/internal/tools/trace"
 	"ip-masq/pkg/policy"
 )
 
-// probePort is one that a firewall is likely to let out, if it lets any.
-const probePort = 443
-
 func (m member) flowTo(to netip.Addr) policy.Flow {
-	return policy.Flow{Source: m.addr, Destination: to, Protocol: policy.TCP, Port: probePort}
+	return policy.Flow{Source: m.addr, Destination: to, Protocol: policy.TCP, Port: trace.UsualPort}
 }
 
-// probe traces a connection. It returns nil where this node or this process cannot, and for a packet that never came.
-func (e *exam) probe(m member, to netip.Addr) *tracer.Journey {
-	const most, patience = 32, time.Second
-	flow := m.flowTo(to)
-	if j, known := e.probes[flow]; known || len(e.probes) == most {
-		return j
+// traced is what came of a trace. err is set where this node or this process can send none.
+type traced struct {
+	tracer.Trip
+	loss *trace.Loss
+	err  error
+}
+
+func tracedOf(t tracer.Trip, err error) traced {
+	if err == nil && t.First.Reached == tracer.Unseen {
+		err = errors.New("the node's netfilter never saw a trace")
 	}
-	e.probes[flow] = nil
-	origin, err := tracer.Open(tracer.Container{HostLink: m.record.HostLink, Census: &e.Census}, m.addr, to)
 	if err != nil {
+		return traced{err: err}
+	}
+	return traced{Trip: t, loss: trace.LossOn(t)}
+}
+
+func oneWay(j tracer.Journey, err error) traced { return tracedOf(tracer.Trip{First: j}, err) }
+
+// unreturned says why the reply was not seen to come back.
+func (t traced) unreturned() error {
+	if t.Reply != nil && t.loss == nil {
 		return nil
 	}
-	defer func() { _ = origin.Namespace.Close() }()
-	if j, err := tracer.SendBriefly(origin, flow, patience); err == nil && j.Reached != tracer.Unseen {
-		e.probes[flow] = &j
-	}
-	return e.probes[flow]
+	return cmp.Or(t.err, t.Unfollowed, errors.New("no trace got that far"))
 }
 
-// isOf reports whether the rule that a trace names is in a chain's table. The kernel names none in iptables-legacy.
-func isOf(rule *tracer.Rule, base backend.BaseChain) bool {
-	if rule == nil {
-		return base.RuleSet.Backend == backend.IPTablesLegacy
+// roundTrip traces one of a member's connections, and its reply.
+func (e *exam) roundTrip(m member, flow policy.Flow) traced {
+	origin, err := tracer.Open(tracer.Container{HostLink: m.record.HostLink, Census: &e.Census}, m.addr, flow.Destination)
+	if err != nil {
+		return traced{err: err}
 	}
-	return !rule.Ours && (rule.Table == base.Table || base.RuleSet.Backend == backend.IPTablesNFT && strings.HasSuffix(rule.Table, " "+base.Table))
+	defer func() { _ = origin.Namespace.Close() }()
+	return tracedOf(tracer.RoundTrip(origin, flow, trace.Brief))
+}
+
+// sideBySide is for traces, which mostly wait. Each has a table that reports all the others' packets, so it runs few at a time.
+func sideBySide(n int, do func(i int)) {
+	const most = 6
+	var running sync.WaitGroup
+	places := make(chan struct{}, most)
+	for i := range n {
+		places <- struct{}{}
+		running.Go(func() {
+			do(i)
+			<-places
+		})
+	}
+	running.Wait()
 }
 
 // decide returns what the policy makes of a probe.
@@ -84,16 +107,8 @@ func onePerSubnet(members []member) (picked []member) {
 
 // traceTo returns the command that repeats a probe.
 func (e *exam) traceTo(from, to netip.Addr) string {
-	return e.command("trace " + from.String() + " " + words.Quote(netip.AddrPortFrom(to, probePort).String()))
+	return e.command("trace " + from.String() + " " + words.Quote(netip.AddrPortFrom(to, trace.UsualPort).String()))
 }
 
 // traceFrom returns a trace that shows what the rules do to a container's packets.
-func (e *exam) traceFrom(addr netip.Addr) string { return e.traceTo(addr, anywhere(addr)) }
-
-// anywhere returns a documentation address, to stand for the world at large.
-func anywhere(from netip.Addr) netip.Addr {
-	if from.Is6() {
-		return netip.MustParseAddr("2001:db8:ff::1")
-	}
-	return netip.MustParseAddr("203.0.113.1")
-}
+func (e *exam) traceFrom(addr netip.Addr) string { return e.traceTo(addr, trace.Anywhere(addr)) }

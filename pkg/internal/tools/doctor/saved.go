@@ -20,20 +20,25 @@ const backupSuffix = ".before-ip-masq"
 // cannot load what they hold of ours, and refuses the administrator's tables with it.
 func (e *exam) checkSavedRules() {
 	const check = "saved"
-	for _, pattern := range savedRuleFiles {
-		paths, _ := filepath.Glob(pattern) // the patterns are good
-		for _, path := range paths {
-			text := readSaved(path)
-			if table := "table netdev cni_ip_masq_egress"; strings.Contains(text, table) {
-				e.add(Warning, check, path+" holds our "+table+", whose devices are not there at boot, so on most kernels nft will load none of that file; take it out",
-					"sed -i"+backupSuffix+` '/^`+table+` /,/^}/d' `+words.Quote(path))
-			}
-			if holdsOurNETMAP(text) {
-				e.add(Warning, check, path+" holds our iptables-nft rules, so nft will load none of that file; take them out, and save only your own tables",
-					"sed -i"+backupSuffix+` -E '/^\s*chain CNI-IPM/,/^\s*\}/d; /(jump|goto) CNI-IPM/d' `+words.Quote(path))
-			}
+	for _, path := range savedRulePaths() {
+		text := readSaved(path)
+		if table := "table netdev cni_ip_masq_egress"; strings.Contains(text, table) {
+			e.add(Warning, check, path+" holds our "+table+", whose devices are not there at boot, so on most kernels nft will load none of that file; take it out",
+				"sed -i"+backupSuffix+` '/^`+table+` /,/^}/d' `+words.Quote(path))
+		}
+		if holdsOurNETMAP(text) {
+			e.add(Warning, check, path+" holds our iptables-nft rules, so nft will load none of that file; take them out, and save only your own tables",
+				"sed -i"+backupSuffix+` -E '/^\s*chain CNI-IPM/,/^\s*\}/d; /(jump|goto) CNI-IPM/d' `+words.Quote(path))
 		}
 	}
+}
+
+func savedRulePaths() (all []string) {
+	for _, pattern := range savedRuleFiles {
+		paths, _ := filepath.Glob(pattern) // the patterns are good
+		all = append(all, paths...)
+	}
+	return all
 }
 
 func readSaved(path string) string {

@@ -75,26 +75,6 @@ func linksOf(routes []netlink.Route) (names []string) {
 	return names
 }
 
-// leaving narrows a member's connections to those for the world at large.
-func (e *exam) leaving(m member) sender {
-	s := m.sender
-	s.out = "an uplink"
-	if uplinks := e.uplinks[plan.FamilyOf(m.addr)]; len(uplinks) > 0 {
-		s.out = uplinks[0]
-	}
-	return s
-}
-
-// trackedFor returns the kinds of packet that conntrack must see for a member's NAT to
-// work: its own, those of a neighbour behind a Service, and the replies from outside.
-func (e *exam) trackedFor(m member) []sender {
-	out := e.leaving(m)
-	neighbour, reply := out, out
-	neighbour.out, neighbour.to = m.in, m.addr
-	reply.addr, reply.in = anywhere(m.addr), out.out
-	return []sender{out, neighbour, reply}
-}
-
 func appendNew[T comparable](list []T, item T) []T {
 	if slices.Contains(list, item) {
 		return list

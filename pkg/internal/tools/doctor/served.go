@@ -42,7 +42,7 @@ func (m member) takesPodTraffic() (policy.SNAT, bool) {
 		return policy.SNAT{}, false
 	}
 	for _, entry := range p.SNAT {
-		if len(entry.Destinations) == 0 && (entry.Gateway != "" || entry.To.Is4() == m.addr.Is4()) {
+		if len(entry.Destinations) == 0 && entry.Concerns(m.addr) {
 			return entry, true
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"go4.org/netipx"
 
 	"ip-masq/pkg/internal/tools/explain"
+	"ip-masq/pkg/internal/tools/trace"
 	"ip-masq/pkg/policy"
 )
 
@@ -24,7 +25,7 @@ func (e *exam) checkSNAT() {
 	said := map[netip.Addr]bool{}
 	for _, m := range e.members {
 		for _, entry := range m.policy.SNAT {
-			if entry.Gateway != "" || entry.To.Is4() != m.addr.Is4() || said[entry.To] {
+			if !entry.To.IsValid() || !entry.Concerns(m.addr) || said[entry.To] {
 				continue
 			}
 			trouble := troubleWith(entry, m, held[entry.To])
@@ -53,7 +54,7 @@ func troubleWith(entry policy.SNAT, m member, holders []netlink.Link) string {
 		}
 		names = append(names, link.Attrs().Name)
 	}
-	samples := []netip.Addr{anywhere(m.addr)}
+	samples := []netip.Addr{trace.Anywhere(m.addr)}
 	if len(entry.Destinations) > 0 {
 		const mostLookups = 32
 		samples = nil

@@ -2,62 +2,64 @@ package doctor
 
 import (
 	"fmt"
-	"net/netip"
 	"slices"
 	"strings"
 
 	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/tracer"
-	"ip-masq/pkg/policy"
+	"ip-masq/pkg/internal/tools/trace"
 )
 
 // checkTracking finds the rules that keep containers' packets out of conntrack, and so out of NAT.
 func (e *exam) checkTracking() {
 	const check = "tracking"
-	for _, base := range e.chainsAt(backend.BeforeConntrack) {
-		removals, certain, doubtful := e.findUntracking(base)
-		untranslated := slices.DeleteFunc(onePerSubnet(doubtful), func(m member) bool { return !e.leavesUntranslated(m) })
-		switch {
-		case certain.IsValid():
-			e.add(Warning, check, fmt.Sprintf("a NOTRACK rule (%s) keeps packets of %s out of conntrack, so NAT fails for them; turn that off in the program that made the rule, and then",
-				base.Where, certain), strings.Join(removals, "\n"))
-		case doubtful == nil:
-		case len(untranslated) > 0:
-			from := untranslated[0].addr
-			e.add(Warning, check, fmt.Sprintf("a NOTRACK rule (%s) has a match that doctor cannot read, and a trace from %s is not masqueraded", base.Where, from), e.traceFrom(from))
-		default:
-			e.add(OK, check, fmt.Sprintf("not judged: a NOTRACK rule (%s) has a match that doctor cannot read; ip-masq trace shows whether it takes a connection", base.Where), "")
-		}
-	}
-	e.otherwise(check, "no NOTRACK rule keeps a container from being masqueraded")
-}
-
-// findUntracking returns a container that a chain untracks, and those that it may.
-func (e *exam) findUntracking(base backend.BaseChain) (removals []string, certain netip.Addr, doubtful []member) {
-	for _, m := range e.members {
-		if !m.policy.Masquerade && !m.policy.Served && m.policy.SNAT == nil {
+	for _, outings := range e.outings {
+		i := slices.IndexFunc(outings, func(o outing) bool { return o.needsTracking() && len(o.untracked()) > 0 })
+		if i < 0 {
 			continue
 		}
-		for _, s := range e.trackedFor(m) {
-			hits, _ := s.walk(base)
-			for _, h := range hits {
-				if h.rule().Effect == backend.Untracks && h.isUnderstood() {
-					removals, certain = appendNew(removals, h.rule().Remove), m.addr
-				} else if h.rule().Effect == backend.Untracks {
-					doubtful = append(doubtful, m)
-				}
+		var remedy []string
+		for _, j := range outings[i].untracked() {
+			remedy = appendNew(remedy, e.stopUntracking(j))
+		}
+		e.addToLike("NOTRACK", check, fmt.Sprintf("a NOTRACK rule keeps packets of %s out of conntrack, so NAT fails for them; turn that off in the program that made the rule, and then",
+			outings[i].addr), strings.Join(remedy, "\n"))
+	}
+	e.conclude(check, "no NOTRACK rule takes a trace to the world at large", func(o outing) error { return o.err })
+}
+
+func (m member) needsTracking() bool {
+	return m.policy.Masquerade || m.policy.Served || m.policy.SNAT != nil
+}
+
+func (t traced) untracked() (journeys []tracer.Journey) {
+	for _, j := range []*tracer.Journey{&t.First, t.Reply} {
+		if j != nil && j.NoTrack {
+			journeys = append(journeys, *j)
+		}
+	}
+	return journeys
+}
+
+// stopUntracking deletes a rule only if all its matches are understood, since it may be meant for a part of the traffic.
+func (e *exam) stopUntracking(j tracer.Journey) string {
+	var removals []string
+	s := sender{addr: j.Source.Addr(), in: trace.LinkName(j.In), to: j.Destination.Addr()}
+	for _, base := range e.chainsAt(backend.BeforeConntrack) {
+		for _, h := range s.reach(base) {
+			if h.rule().Effect == backend.Untracks && h.isNamedBy(j.Untracked, base) && h.isUnderstood() {
+				removals = append(removals, h.rule().Remove)
 			}
 		}
 	}
-	return removals, certain, doubtful
-}
-
-// leavesUntranslated reports whether a trace keeps a source that it should lose.
-func (e *exam) leavesUntranslated(m member) bool {
-	j := e.probe(m, anywhere(m.addr))
-	if j == nil || j.Reached != tracer.Left || j.Source.Addr() != m.addr {
-		return false
+	if removals != nil {
+		return strings.Join(removals, "\n")
 	}
-	verdict := m.decide(anywhere(m.addr), j.Mark).Verdict
-	return verdict != policy.Keep && (verdict != policy.Yield || j.Untracked != nil && m.policy.Served)
+	w := wall{family: plan.FamilyOf(s.addr)}
+	if j.Untracked != nil {
+		j.Untracked.ReadText()
+		w.Rule, w.table = *j.Untracked, j.Untracked.TableName()
+	}
+	return w.listing()
 }

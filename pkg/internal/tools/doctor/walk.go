@@ -8,122 +8,74 @@ import (
 
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/internal/rules/tracer"
 )
 
-// sender is what is known of a container's new connections.
+// Other programs' rules are read to choose what to trace, and to word a remedy. A trace judges.
+
+// sender is what is known of some new connections.
 type sender struct {
 	addr netip.Addr
 	// in is the link by which they reach the node.
 	in string
-	// out, if set, narrows them to those that leave by this link for to, or with no to for the world at large.
-	out string
+	// to and out narrow them to a destination and a link, if set.
 	to  netip.Addr
+	out string
 	// unmarked holds the bits that their mark does not have.
 	unmarked uint32
 }
 
-// match is how a rule's tests come out, the least hopeful last.
-type match uint8
+// hit is a rule, after the jumps that lead to it.
+type hit []backend.OtherRule
 
-const (
-	matchesAll match = iota
-	// matchesSome is by their destination or their way out.
-	matchesSome
-	notUnderstood
-	matchesNone
-)
+func (h hit) rule() backend.OtherRule { return h[len(h)-1] }
 
-// hit is a rule that may settle a sender's connections in its base chain.
-type hit struct {
-	// path holds the jumps that lead to the rule, and then the rule.
-	path  []backend.OtherRule
-	match match
-	// preceded is set if an earlier rule may take connections from it, and it is not known which.
-	preceded bool
+// isUnderstood is false too for a rule that asks for a mark, since who sets that is not known.
+func (h hit) isUnderstood() bool {
+	return !slices.ContainsFunc(h, func(r backend.OtherRule) bool { return r.Partial || r.Protocol != 0 || r.Port != 0 || r.Mark.Value != 0 })
 }
 
-func (h hit) isUnderstood() bool { return h.match != notUnderstood && !h.preceded }
-
-func (h hit) rule() backend.OtherRule { return h.path[len(h.path)-1] }
-
-// walk returns a base chain's hits in order, and whether any connection may meet its policy.
-func (s sender) walk(base backend.BaseChain) (hits []hit, meetsPolicy bool) {
+// reach returns the rules of a base chain that the connections may meet.
+func (s sender) reach(base backend.BaseChain) (hits []hit) {
 	if base.Family != 0 && base.Family != plan.FamilyOf(s.addr) {
-		return nil, false
+		return nil
 	}
-	if !s.to.IsValid() {
-		s.to = anywhere(s.addr)
+	visited := map[string]bool{}
+	var visit func(chain string, way hit)
+	visit = func(chain string, way hit) {
+		visited[chain] = true
+		for _, rule := range base.Rules[chain] {
+			if rule.Effect == "" || s.misses(rule) {
+				continue
+			}
+			here := append(slices.Clip(way), rule)
+			if rule.Next == "" {
+				hits = append(hits, here)
+			} else if !visited[rule.Next] {
+				visit(rule.Next, here)
+			}
+			if rule.Effect != backend.Jumps && rule.Effect != backend.Untracks && s.surelyMeets(rule) {
+				return
+			}
+		}
 	}
-	w := walker{sender: s, chains: base.Rules, steps: mostSteps}
-	settled := w.chain(base.Name, hit{})
-	return w.hits, !settled
+	visit(base.Name, nil)
+	return hits
 }
 
-// Chains that many others jump to could otherwise take for ever.
-const mostSteps = 200_000
-
-type walker struct {
-	sender
-	chains map[string][]backend.OtherRule
-	hits   []hit
-	steps  int
-	// mayHaveLeft is set after an ACCEPT that was not understood, which ends more than its own chain.
-	mayHaveLeft bool
-}
-
-// chain reports whether it settles every connection that enters it.
-func (w *walker) chain(name string, way hit) (settled bool) {
-	someReturned := false
-	for i := range w.chains[name] {
-		rule := &w.chains[name][i]
-		own := w.test(rule)
-		if w.steps--; own == matchesNone || rule.Effect == "" {
-			continue
-		}
-		here := hit{append(slices.Clip(way.path), *rule), max(way.match, own), way.preceded || w.mayHaveLeft}
-		ends := rule.Effect != backend.Returns && rule.Effect != backend.Untracks
-		switch {
-		case rule.Effect == backend.Returns:
-		case rule.Next == "":
-			w.hits = append(w.hits, here)
-			leaves := rule.Effect == backend.Accepts || rule.Effect == backend.Delegates
-			w.mayHaveLeft = w.mayHaveLeft || leaves && !here.isUnderstood()
-		case w.steps > 0:
-			ends = w.chain(rule.Next, here)
-		default:
-			here.path[len(here.path)-1].Effect, here.match = backend.Delegates, notUnderstood
-			w.hits, ends = append(w.hits, here), false
-		}
-		returns := rule.Effect == backend.Returns || rule.Effect == backend.GoesTo
-		if own == matchesAll && (ends || returns) {
-			return ends && !someReturned
-		}
-		someReturned = someReturned || returns
-		way.preceded = way.preceded || returns && own == notUnderstood
-	}
-	return false
-}
-
-func (s sender) test(r *backend.OtherRule) match {
+func (s sender) misses(r backend.OtherRule) bool {
 	otherFamily := r.Version != 0 && plan.Family(r.Version) != plan.FamilyOf(s.addr)
-	switch {
-	case r.Never || otherFamily || !isIn(s.addr, r.Source, r.NotSource) || !isNamed(s.in, r.In, r.NotIn):
-		return matchesNone
-	case s.out != "" && (!isIn(s.to, r.Destination, r.NotDestination) || !isNamed(s.out, r.Out, r.NotOut)):
-		return matchesNone
-	case s.lacks(r.Mark) || r.NotMark.Mask != 0 && s.has(r.NotMark):
-		return matchesNone
-	case r.Partial || r.Protocol != 0 || r.Port != 0 || !s.has(r.Mark) || r.NotMark.Mask != 0 && !s.lacks(r.NotMark):
-		return notUnderstood
-	case s.out == "" && (r.Destination.IsValid() || r.NotDestination.IsValid() || r.Out+r.NotOut != ""):
-		return matchesSome
-	}
-	return matchesAll
+	return r.Never || otherFamily || !isIn(s.addr, r.Source, r.NotSource) || !isNamed(s.in, r.In, r.NotIn) ||
+		s.to.IsValid() && !isIn(s.to, r.Destination, r.NotDestination) || s.out != "" && !isNamed(s.out, r.Out, r.NotOut) ||
+		r.Mark.Value&s.unmarked != 0 || r.NotMark.Mask != 0 && r.NotMark.Value == 0 && r.NotMark.Mask&^s.unmarked == 0
 }
 
-// has and lacks report whether the mark surely has a value, or surely has not.
-func (s sender) has(b backend.Bits) bool   { return b.Value == 0 && b.Mask&^s.unmarked == 0 }
-func (s sender) lacks(b backend.Bits) bool { return b.Value&s.unmarked != 0 }
+// surelyMeets is for a rule that they do not miss.
+func (s sender) surelyMeets(r backend.OtherRule) bool {
+	byDestination := r.Destination.IsValid() || r.NotDestination.IsValid()
+	byMark := r.Mark.Mask&^s.unmarked != 0 || r.NotMark.Mask != 0 && r.NotMark.Value&s.unmarked == 0
+	return hit{r}.isUnderstood() && !byMark && (s.to.IsValid() || !byDestination) && (s.out != "" || r.Out+r.NotOut == "")
+}
 
 func isIn(addr netip.Addr, prefix, except netip.Prefix) bool {
 	return (!prefix.IsValid() || prefix.Contains(addr)) && !except.Contains(addr)
@@ -137,17 +89,32 @@ func isNamed(link, pattern, except string) bool {
 	return (pattern == "" || fits(pattern)) && (except == "" || !fits(except))
 }
 
+// isNamedBy reports whether this is the rule that a trace names. The kernel names none in iptables-legacy.
+func (h hit) isNamedBy(rule *tracer.Rule, base backend.BaseChain) bool {
+	switch {
+	case rule == nil || base.RuleSet.Backend == backend.IPTablesLegacy:
+		return rule == nil && base.RuleSet.Backend == backend.IPTablesLegacy
+	case base.Command == "":
+		return rule.Table == base.Table && rule.Handle == h.rule().Number
+	}
+	chain := base.Name
+	if len(h) > 1 {
+		chain = h[len(h)-2].Next
+	}
+	return rule.TableName() == base.Table && rule.Chain == chain && uint64(rule.Number) == h.rule().Number
+}
+
 // author names the program that made a rule, as far as the names on the way give it away.
 func (h hit) author(base backend.BaseChain) string {
 	trail := base.Table
 	var named netip.Prefix
-	for _, rule := range h.path {
+	for _, rule := range h {
 		trail += " " + rule.Next + " " + rule.Comment + " " + rule.Out + " " + rule.NotOut
 		named = cmp.Or(rule.Source, rule.Destination, named)
 	}
 	for _, known := range []struct{ sign, name string }{
 		{"cni_hostport", portmapName}, {"cni-hostport", portmapName}, {"cni_plugins_masquerade", bridgeName}, {" cni-", bridgeName},
-		{"flannel", flannelName}, {"ip-masq", agentName}, {"kind", "kindnet"}, {"docker", "Docker"}, {" br-", "Docker"},
+		{"flannel", flannelName}, {"ip-masq", agentName}, {"kind", "kindnet"}, {"docker", dockerName}, {" br-", dockerName},
 		{"firewalld", "firewalld"}, {"kube", "kube-proxy"}, {" cali", "Calico"},
 	} {
 		if strings.Contains(strings.ToLower(trail), known.sign) {
@@ -168,4 +135,5 @@ const (
 	bridgeName  = "bridge's ipMasq"
 	flannelName = "flannel"
 	agentName   = "ip-masq-agent"
+	dockerName  = "Docker"
 )

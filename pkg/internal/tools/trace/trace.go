@@ -5,7 +5,6 @@ package trace
 import (
 	"cmp"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 
@@ -51,10 +50,15 @@ type Story struct {
 	Rule     *Rule `json:"rule,omitempty"`
 	DNATRule *Rule `json:"dnatRule,omitempty"`
 
+	// Reply is set if it left by another link than it came by.
+	Reply *Reply `json:"reply,omitempty"`
+
 	// Expected is explain's answer for the connection as source NAT met it.
 	Expected explain.Outcome `json:"explain"`
-	Agrees   bool            `json:"agrees"`
-	Notes    []string        `json:"notes"`
+	// HasDueSource is set if it has the source that explain names, and Agrees if its reply is not lost either.
+	HasDueSource bool     `json:"-"`
+	Agrees       bool     `json:"agrees"`
+	Notes        []string `json:"notes"`
 }
 
 // DNATed reports whether the destination changed on the way.
@@ -73,12 +77,12 @@ func Run(node *inventory.Snapshot, query string, flow policy.Flow) (*Story, erro
 		return nil, err
 	}
 	defer func() { _ = from.Namespace.Close() }()
-	journey, err := tracer.Send(from, flow)
+	trip, err := tracer.RoundTrip(from, flow, tracer.Patience)
 	if err != nil {
 		return nil, err
 	}
 
-	s := tell(flow, journey, from.Bridge)
+	s := tell(flow, trip.First, from.Bridge)
 	s.Attachment, s.Identity = before.Attachment, before.Identity
 	flow.Destination, flow.Port, flow.DNATed = s.Destination, s.Port, s.DNATed()
 	flow.Mark, flow.OutInterface = s.Mark, s.OutInterface
@@ -87,10 +91,18 @@ func Run(node *inventory.Snapshot, query string, flow policy.Flow) (*Story, erro
 		return nil, err
 	}
 	s.Expected = after.Outcome
-	s.Agrees = s.Outcome != Dropped && agrees(after, journey.Source)
+	s.Agrees = s.Outcome != Dropped && agrees(after, trip.First.Source)
 	if after.Verdict == policy.Gateway {
 		s.followTunnel()
 	}
+	if s.Outcome == Left {
+		s.Reply = replyOn(trip)
+	}
+	s.HasDueSource = s.Agrees
+	s.Agrees = s.Agrees && (s.Reply == nil || s.Reply.Outcome != Lost)
+	s.noteSilence()
+	s.Rule.ReadText()
+	s.DNATRule.ReadText()
 	if len(after.Drift) > 0 {
 		s.note("our rules differ from the container's record; ip-masq sync repairs them")
 	}
@@ -103,9 +115,7 @@ func tell(flow policy.Flow, j tracer.Journey, bridge string) *Story {
 		Destination: j.Destination.Addr(), Port: j.Destination.Port(), Mark: j.Mark, SeenAs: j.Source.Addr(),
 		Rule: cmp.Or(j.Dropped, j.SNAT, j.Untracked), DNATRule: j.DNAT, Notes: []string{},
 	}
-	if link, err := net.InterfaceByIndex(j.Out); err == nil {
-		s.OutInterface = link.Name
-	}
+	s.OutInterface = LinkName(j.Out)
 	switch j.Reached {
 	case tracer.Left:
 		s.Outcome = Left
@@ -121,7 +131,7 @@ func tell(flow policy.Flow, j tracer.Journey, bridge string) *Story {
 	case s.Rule != nil && s.Outcome != Dropped, j.Dropped != nil:
 	case s.Outcome == Dropped:
 		s.Rule = nil
-		s.note("%s", whereLost(j.Reached))
+		s.note("%s", whereLost(j))
 	case s.SeenAs != s.Source:
 		s.note("the kernel names no rule, so one in iptables-legacy translated it")
 	}
@@ -129,16 +139,15 @@ func tell(flow policy.Flow, j tracer.Journey, bridge string) *Story {
 }
 
 // whereLost is for a drop that the kernel puts down to no rule.
-func whereLost(last tracer.Stage) string {
-	switch last {
-	case tracer.Unseen:
+func whereLost(j tracer.Journey) string {
+	loss := LossOf(j)
+	switch {
+	case loss == nil:
 		return "the node's netfilter never saw it: its next hop did not answer, or a tc or eBPF program took it first"
-	case tracer.Routing:
-		return "it was lost in routing: forwarding is off, the node has no route, rp_filter refused it, or nothing on the bridge has that address"
-	case tracer.SourceNAT:
-		last = tracer.Postrouting
+	case loss.Cause == NoRoute:
+		return "it was lost in routing: the node has no route, or nothing on the bridge has that address"
 	}
-	return fmt.Sprintf("it was lost in the %s hook, where the kernel names no rule: look in iptables-legacy", last)
+	return "it " + loss.String()
 }
 
 // agrees holds explain to as much as it said.
