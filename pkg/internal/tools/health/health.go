@@ -1,4 +1,4 @@
-// Package health is what a watcher adds to the kernel's own probing of gateways.
+// Package health keeps senders away from a gateway that cannot carry their connections.
 package health
 
 import (
@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -14,6 +15,8 @@ import (
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/internal/tools/trace"
+	"ip-masq/pkg/policy"
 )
 
 const (
@@ -25,14 +28,25 @@ const (
 type checker struct {
 	node *node.Node
 	log  *slog.Logger
-	// failing holds the VNIs of the served tunnels whose last check failed.
-	failing map[uint32]bool
+	// served is by VNI.
+	served map[uint32]*served
+	// saidBlind is set once it has logged that it cannot trace.
+	saidBlind bool
 }
 
-// Run keeps a gateway from answering probes while its check fails, and has a
-// sender's kernel start again at once on a gateway that it has just given up.
+// served is what is known of a tunnel of which this node is the gateway.
+type served struct {
+	egress.Tunnel
+	forwarders []*forwarder
+	// checkFailure is this round's, and checkFails what was last logged.
+	checkFailure           error
+	checkFails, isWithheld bool
+}
+
+// Run keeps a gateway from answering probes while its check fails, or in a family that it cannot forward.
 func Run(ctx context.Context, dataDir string, log *slog.Logger) {
-	c := checker{node.Open(dataDir, log), log, map[uint32]bool{}}
+	c := &checker{node: node.Open(dataDir, log), log: log, served: map[uint32]*served{}}
+	defer c.follow(nil)
 	for tick := time.Tick(interval); ; {
 		_ = c.node.Peek(func(v *node.View) error { // the next sync tells of an error
 			c.round(ctx, v)
@@ -46,28 +60,85 @@ func Run(ctx context.Context, dataDir string, log *slog.Logger) {
 	}
 }
 
-func (c checker) round(ctx context.Context, v *node.View) {
+func (c *checker) round(ctx context.Context, v *node.View) {
 	l := v.State.Paths
+	c.follow(l)
 	if l == nil {
 		return
 	}
-	var checks sync.WaitGroup
-	results := make([]error, len(l.Tunnels))
-	for i, t := range l.Tunnels {
-		if t.Check.IsValid() {
-			checks.Go(func() { results[i] = connect(ctx, t) })
-		}
+	for _, t := range l.Tunnels {
 		for _, f := range plan.Families() {
 			if !t.IsServed() && l.Carries(t, f) {
 				_, _ = v.Kernel.Paths().Answers(t, f, true) // without it the kernel starts again within 5 s
 			}
 		}
 	}
-	checks.Wait()
-	for i, t := range l.Tunnels {
-		if ctx.Err() == nil && (results[i] != nil || c.failing[t.VNI]) {
-			c.withhold(t, results[i])
+	var running sync.WaitGroup
+	var readingPolicies sync.Mutex
+	for _, s := range c.served {
+		s.checkFailure = nil
+		if s.Check.IsValid() {
+			running.Go(func() { s.checkFailure = connect(ctx, s.Tunnel) })
 		}
+		for _, f := range s.forwarders {
+			running.Go(func() {
+				f.blind = f.judge(func() []policy.Flow {
+					readingPolicies.Lock()
+					defer readingPolicies.Unlock()
+					return trace.Served(v.Revisions, l, f.tunnel, f.family)
+				})
+			})
+		}
+	}
+	running.Wait()
+	for _, s := range c.served {
+		if ctx.Err() == nil {
+			c.report(s)
+			c.withhold(s)
+		}
+	}
+}
+
+// follow takes up the tunnels that a layout serves, and lets go of the others. l may be nil.
+func (c *checker) follow(l *egress.Layout) {
+	before := c.served
+	c.served = map[uint32]*served{}
+	if l != nil {
+		for _, t := range l.Served() {
+			s := before[t.VNI]
+			if s == nil {
+				s = &served{}
+			}
+			s.follow(l, t)
+			c.served[t.VNI] = s
+			delete(before, t.VNI)
+		}
+	}
+	for _, s := range before {
+		s.close()
+	}
+}
+
+// follow keeps what it has heard when the policy or the device is another, so that an edit does not bring back a closed gateway.
+func (s *served) follow(l *egress.Layout, t egress.Tunnel) {
+	s.Tunnel = t
+	for _, family := range l.Families() {
+		if l.Carries(t, family) && !slices.ContainsFunc(s.forwarders, func(f *forwarder) bool { return f.family == family }) {
+			s.forwarders = append(s.forwarders, &forwarder{family: family})
+		}
+	}
+	link := links.Find(t.Device()).Index
+	for _, f := range s.forwarders {
+		if f.link != link {
+			f.close()
+		}
+		f.tunnel, f.link = t, link
+	}
+}
+
+func (s *served) close() {
+	for _, f := range s.forwarders {
+		f.close()
 	}
 }
 
@@ -85,15 +156,44 @@ func connect(ctx context.Context, t egress.Tunnel) error {
 	return errors.Join(conn.(*net.TCPConn).SetLinger(0), conn.Close())
 }
 
-func (c checker) withhold(t egress.Tunnel, failure error) {
-	err := c.node.Withhold(t, failure != nil)
-	switch was := c.failing[t.VNI]; {
-	case err != nil && !was:
-		c.log.Error("the gateway's check fails, but senders cannot be told", "gateway", t.Gateway, "check", failure, "error", err)
-	case failure == nil:
-		c.log.Info("the gateway's check passes again", "gateway", t.Gateway)
-	case !was:
-		c.log.Warn("the gateway's check fails, so senders are to avoid this node", "gateway", t.Gateway, "error", failure)
+// report logs what has changed.
+func (c *checker) report(s *served) {
+	switch fails := s.checkFailure != nil; {
+	case fails && !s.checkFails:
+		c.log.Warn("the gateway's check fails, so senders are to avoid this node", "gateway", s.Gateway, "error", s.checkFailure)
+	case !fails && s.checkFails:
+		c.log.Info("the gateway's check passes again", "gateway", s.Gateway)
 	}
-	c.failing[t.VNI] = failure != nil
+	s.checkFails = s.checkFailure != nil
+	for _, f := range s.forwarders {
+		switch fails := f.failure != nil; {
+		case fails && !f.saidFailure:
+			c.log.Warn("this node cannot forward, so senders are to avoid it; ip-masq doctor has the remedy", "gateway", s.Gateway, "error", f.failure)
+		case !fails && f.saidFailure:
+			c.log.Info("this node forwards again", "gateway", s.Gateway, "family", int(f.family))
+		}
+		f.saidFailure = f.failure != nil
+		// A missing device is the next sync's to tell of.
+		if f.blind != nil && f.link != 0 && !c.saidBlind {
+			c.log.Warn("cannot tell whether this node forwards, so senders go on using it", "gateway", s.Gateway, "error", f.blind)
+			c.saidBlind = true
+		}
+	}
+}
+
+// withhold is repeated, since the kernel answers again a few seconds after the last.
+func (c *checker) withhold(s *served) {
+	var families []plan.Family
+	for _, f := range s.forwarders {
+		if s.checkFails || f.failure != nil {
+			families = append(families, f.family)
+		}
+	}
+	if families == nil && !s.isWithheld {
+		return
+	}
+	if err := c.node.WithholdFamilies(s.Tunnel, families); err != nil && !s.isWithheld {
+		c.log.Error("senders cannot be told to avoid this node", "gateway", s.Gateway, "error", err)
+	}
+	s.isWithheld = families != nil
 }
