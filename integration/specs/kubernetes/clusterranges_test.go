@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
@@ -161,7 +162,7 @@ allowRequests: {nonMasqueradeCIDRs: [kubernetes-nodes]}`)).To(Succeed())
 	It("are missed by CHECK and put back by sync when old rules are restored", func() {
 		view.SetRanges(podRanges, nil)
 		c := payPod.Start(node, network)
-		restore := Must(node.SaveAllRules())
+		restore := Must(node.SaveRules(backend))
 		view.SetRanges([]string{"10.244.3.0/24"}, nil)
 		Expect(node.Tool("sync").Err()).To(Succeed())
 		Expect(restore()).To(Succeed())
@@ -220,31 +221,43 @@ allowRequests: {nonMasqueradeCIDRs: [kubernetes-nodes]}`)).To(Succeed())
 		Expect(site.Tool("doctor").Stdout).NotTo(ContainSubstring("ip-masq-kube"))
 	})
 
+	DescribeTable("are put right in a set that was edited by hand", func(edit string) {
+		view.SetRanges(podRanges, nil)
+		c := payPod.Start(node, network)
+		set := "inet cni_ip_masq " + regexp.MustCompile(`cidrs4_\w+`).FindString(Must(node.Rules()))
+		Must(node.Run("nft", strings.ReplaceAll(edit, "SET", set)))
+		Expect(c.Check(network)).To(MatchError(ContainSubstring("cidrs4_")))
+		Expect(node.Tool("sync").Err()).To(Succeed())
+		Expect(c.Check(network)).To(Succeed())
+		ExpectSources(c, map[string]string{farPodV4: PodV4, joinedPod: lab.NodeV4, ElsewhereV4: lab.NodeV4})
+	},
+		Entry("emptied", "flush set SET"),
+		Entry("with a range that touches ours", "add element SET { 10.244.3.0/24 }"),
+		Entry("with a range that has no end", "add element SET { 128.0.0.0/1 }"),
+		Entry("with every address", "flush set SET; add element SET { 0.0.0.0/0 }"),
+	)
+
 	It("do not pile up in a gateway's watcher", Slow, func() {
 		Expect(node.WriteFile(PolicyFile, namingFile+"snat: [{gateway: out}]\n"+
 			"gateways: [{name: out, from: [192.0.2.0/24], nodes: [{address: "+lab.NodeV4+"}]}]\n")).To(Succeed())
 		view.SetRanges(scattered(5000), nil)
 		watcher := StartWatching(node)
 		Expect(node.Paths()).NotTo(BeEmpty())
-		// The least of several looks, since garbage comes and goes.
-		leastKiB := func(first, changes int) int {
-			least := math.MaxInt
-			for i := range changes {
-				state := Must(node.ReadFile(lab.DataDir + "/state.json"))
-				view.SetRanges(scattered(first+i), nil)
-				Eventually(func() string {
-					now, _ := node.ReadFile(lab.DataDir + "/state.json")
-					return gjson.Get(now, "paths.rangesID").String()
-				}, "1m").ShouldNot(BeElementOf("", gjson.Get(state, "paths.rangesID").String()))
-				least = min(least, residentKiB(watcher))
-			}
-			return least
+		followed := func() string {
+			state, _ := node.ReadFile(lab.DataDir + "/state.json")
+			return gjson.Get(state, "paths.rangesID").String()
 		}
-		early := leastKiB(5001, 8)
-		leastKiB(5009, 34)
-		late := leastKiB(5043, 8)
-		GinkgoWriter.Printf("%d KiB at first, %d KiB after 50 changes\n", early, late)
-		Expect(late).To(BeNumerically("<", early+12<<10))
+		early := math.MaxInt
+		for i := range 50 {
+			before := followed()
+			view.SetRanges(scattered(5001+i), nil)
+			Eventually(followed, "1m").ShouldNot(BeElementOf("", before))
+			if i < 8 {
+				early = min(early, residentKiB(watcher))
+			}
+		}
+		// Garbage goes once the sync has ended.
+		Eventually(residentKiB, "1m").WithArguments(watcher).Should(BeNumerically("<", early+6<<10))
 	})
 
 	It("wake sync --watch on a node with no container", func() {
@@ -288,5 +301,23 @@ allowRequests: {nonMasqueradeCIDRs: [kubernetes-nodes]}`)).To(Succeed())
 		Expect(node.Tool("sync").Err()).To(Succeed())
 		Expect(node.Glob(RangesWanted)).To(BeEmpty())
 		Expect(node.Glob(copies)).To(BeEmpty())
+	})
+})
+
+var _ = Describe("An entry with a gateway and no destinations", OnGateways, func() {
+	It("does not divert the cluster's Nodes, and follows them", func() {
+		f := NewFleet()
+		view := NewClusterView(f.W1)
+		view.SetRanges(nil, []string{ServerV4 + "/32"})
+		f.Apply(FleetPolicy(FixedNodes))
+		pod := payPod.Start(f.W1, Jobs())
+		Expect(f.W1.Glob(RangesWanted)).To(HaveLen(1))
+		Expect(pod.SeenBy(TLSV4)).To(Equal(f.W1.Name))
+		Expect(ExitTo(pod, lab.Flow{To: TLSV6})).To(Equal(3))
+
+		view.SetRanges(nil, []string{"198.51.100.8/32"})
+		Expect(f.W1.Tool("sync").Err()).To(Succeed())
+		Expect(ExitTo(pod, lab.Flow{To: TLSV4})).To(Equal(3))
+		Expect(pod.Check(Jobs())).To(Succeed())
 	})
 })
