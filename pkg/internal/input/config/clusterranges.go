@@ -128,7 +128,9 @@ func (c *ClusterRanges) podList() []policy.Range {
 	return c.pods
 }
 
-func divertsEverywhere(entry policy.SNAT) bool { return entry.Diverts() && len(entry.Destinations) == 0 }
+func divertsEverywhere(entry policy.SNAT) bool {
+	return entry.Diverts() && len(entry.Destinations) == 0
+}
 
 // sparesNodes reports whether c may have an entry that is not to divert kubernetes-nodes.
 func (s *Settings) sparesNodes(c Container) bool {

@@ -44,9 +44,6 @@ func (b *Batch) AddChain(name string) {
 // AddBaseChain makes a chain that accepts what its rules leave undecided.
 func (b *Batch) AddBaseChain(name string, at Hook) {
 	where := attrs{}.PutUint32(unix.NFTA_HOOK_HOOKNUM, at.Number).PutUint32(unix.NFTA_HOOK_PRIORITY, uint32(at.Priority))
-	if at.Device != "" {
-		where = where.PutText(unix.NFTA_HOOK_DEV, at.Device)
-	}
 	b.add(unix.NFT_MSG_NEWCHAIN, unix.NLM_F_CREATE, namedChain(name).Nest(unix.NFTA_CHAIN_HOOK, where).PutText(unix.NFTA_CHAIN_TYPE, at.Type))
 }
 

@@ -10,4 +10,4 @@ type Store struct{ Dir string }
 
 // Paths names the files whose every change calls for a sync. Labels are not among
 // them: most of their changes concern no container.
-func (s Store) Paths() []string { return []string{s.Path(), s.Cluster().RangesPath()} }
+func (s Store) Paths() []string { return []string{s.servedPath(), s.Cluster().RangesPath()} }

@@ -38,12 +38,12 @@ type servedFile struct {
 	Networks []Network `json:"networks"`
 }
 
-// Path is the file of the networks, which changes only with its content.
-func (s Store) Path() string { return filepath.Join(s.Dir, "served.json") }
+// servedPath is the file of the networks, which changes only with its content.
+func (s Store) servedPath() string { return filepath.Join(s.Dir, "served.json") }
 
 // read takes a file that is damaged for none: all of it can be asked again.
 func (s Store) read() (f servedFile) {
-	if data, err := os.ReadFile(s.Path()); err != nil || json.Unmarshal(data, &f) != nil {
+	if data, err := os.ReadFile(s.servedPath()); err != nil || json.Unmarshal(data, &f) != nil {
 		return servedFile{}
 	}
 	return f
@@ -83,9 +83,9 @@ func (s Store) edit(change func([]Network) []Network) error {
 	case slices.Equal(networks, old.Networks):
 		return nil
 	case old.Version > servedVersion:
-		return fmt.Errorf("%s was written by a newer ip-masq and is left alone; install that version again, or delete the file", s.Path())
+		return fmt.Errorf("%s was written by a newer ip-masq and is left alone; install that version again, or delete the file", s.servedPath())
 	case len(networks) == 0:
-		if err := os.Remove(s.Path()); !errors.Is(err, fs.ErrNotExist) {
+		if err := os.Remove(s.servedPath()); !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 		return nil
@@ -95,5 +95,5 @@ func (s Store) edit(change func([]Network) []Network) error {
 		return err
 	}
 	// Synced, since it decides the first containers of the next boot.
-	return atomicfile.WriteSynced(s.Path(), append(data, '\n'))
+	return atomicfile.WriteSynced(s.servedPath(), append(data, '\n'))
 }

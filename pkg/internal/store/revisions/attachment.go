@@ -77,16 +77,6 @@ func (s *Store) policyOf(record *records.Record, of func(*config.Settings, confi
 	return p, nil
 }
 
-// NoteChange sets next.DecidesTwice if its rules are to replace those of old, a
-// running container's. Of a flow that the early hook passes over, the late one
-// otherwise asks only for the mark and for masquerade.
-func (s *Store) NoteChange(old, next *records.Record) {
-	before, oldErr := s.NamedPolicyOf(old)
-	after, nextErr := s.NamedPolicyOf(next)
-	next.DecidesTwice = old.DecidesTwice || oldErr != nil || nextErr != nil ||
-		before.Masquerade != after.Masquerade || before.YieldMark != after.YieldMark || before.EnableIPv6 != after.EnableIPv6
-}
-
 // Today returns what old's conflist entry gives with today's files. It reads
 // them once for each entry, however many containers ask.
 type Today struct {

@@ -9,7 +9,7 @@ import (
 	"ip-masq/pkg/policy"
 )
 
-// The cache is a revision's parsed form, since parsing 5,000 ranges takes twice as
+// The cache is a revision's parsed form, since parsing 5,000 ranges takes as
 // long as all the rest of an ADD. It follows config.Source by reflection, and so
 // knows no key. gob would do the same, but its start-up slows every call by 2%.
 
