@@ -130,11 +130,8 @@ func (e *exam) checkServed(exit inventory.Exit) {
 	if to := exit.To(); to.IsValid() && !links.IsLocal(to) {
 		e.say(Warning, fmt.Sprintf("the gateway %s sends from %s, which this node lacks; unless it is routed here, no reply comes", exit.Gateway, to), "# ip addr add "+to.String()+" dev lo")
 	}
-	if own := linkSetting("ipv4", exit.Device(), "rp_filter"); links.RPFilter(exit.Device()) != 1 {
-		remedy := setTo(1, own)
-		if isSetTo(2, "net.ipv4.conf.all.rp_filter") {
-			remedy = "# keep ip-masq sync --watch running, which repairs a flush at once"
-		}
-		e.say(Warning, "rp_filter is not strict on "+exit.Device()+", so after a flush of netfilter's rules this gateway forwards senders' packets untranslated until they pass it over", remedy)
+	if isSetTo(2, "net.ipv4.conf.all.rp_filter") {
+		e.say(Warning, "rp_filter is not strict on "+exit.Device()+", so after a flush of netfilter's rules this gateway forwards senders' packets untranslated until they pass it over",
+			"# keep ip-masq sync --watch running, which repairs a flush at once")
 	}
 }
