@@ -14,8 +14,6 @@ type Hook struct {
 	Type     string
 	Number   uint32
 	Priority int32
-	// Device is for a table of the netdev family.
-	Device string
 }
 
 // Chain is a chain as the kernel lists it.
@@ -38,7 +36,6 @@ func decodeChain(family uint8, a attrs) Chain {
 			Type:     a.Get(unix.NFTA_CHAIN_TYPE).Text(),
 			Number:   uint32(hook.Get(unix.NFTA_HOOK_HOOKNUM).Uint()),
 			Priority: int32(hook.Get(unix.NFTA_HOOK_PRIORITY).Uint()),
-			Device:   hook.Get(unix.NFTA_HOOK_DEV).Text(),
 		},
 		Drops: policy != nil && policy.Uint() == Drop,
 		uses:  int(a.Get(unix.NFTA_CHAIN_USE).Uint()),
