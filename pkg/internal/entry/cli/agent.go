@@ -16,6 +16,7 @@ import (
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/tools/agent"
 	"ip-masq/pkg/internal/tools/daemon"
+	"ip-masq/pkg/internal/tools/doctor"
 	"ip-masq/pkg/internal/tools/metrics"
 )
 
@@ -97,7 +98,8 @@ func (a agentCommand) run(cmd *cobra.Command) error {
 		return err
 	}
 	installer.Force = a.force
-	a.Log, a.Checkup = stderrLogger(cmd, slog.LevelInfo), daemon.NewCheckup(dataDir(cmd), a.checkInterval)
+	a.Log = stderrLogger(cmd, slog.LevelInfo)
+	a.Checkup = daemon.NewCheckup(func() []doctor.Finding { return daemon.Examine(dataDir(cmd)) }, a.checkInterval)
 	node, err := agent.Start(installer, a.Options)
 	if err != nil {
 		return err

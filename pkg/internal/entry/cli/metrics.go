@@ -4,11 +4,13 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"log/slog"
 	"net"
 
 	"github.com/spf13/cobra"
 
 	"ip-masq/pkg/internal/tools/daemon"
+	"ip-masq/pkg/internal/tools/doctor"
 	"ip-masq/pkg/internal/tools/metrics"
 )
 
@@ -27,13 +29,23 @@ func newMetricsCommand() *cobra.Command {
 			if err := needNetAdmin(cmd); err != nil {
 				return err
 			}
-			text, err := metrics.Collect(dataDir(cmd), daemon.Examine(dataDir(cmd)))
+			text, err := metrics.Collect(dataDir(cmd), examineAll(dataDir(cmd)))
 			if err == nil {
 				_, err = io.WriteString(cmd.OutOrStdout(), text)
 			}
 			return err
 		},
 	}
+}
+
+// examineAll has the engines' findings too, unless doctor could look at nothing.
+func examineAll(dataDir string) []doctor.Finding {
+	findings := daemon.Examine(dataDir)
+	if len(findings) == 1 {
+		return findings
+	}
+	ofEngines, _ := examineEngines(dataDir, slog.New(slog.DiscardHandler)) // doctor has read the same records
+	return append(findings, ofEngines...)
 }
 
 func checkMetricsAddr(addr string) error {

@@ -2,9 +2,12 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
+	"net"
+	"os"
 	"os/signal"
 	"strings"
 	"syscall"
@@ -14,7 +17,9 @@ import (
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/outdated"
+	"ip-masq/pkg/internal/entry/docker"
 	"ip-masq/pkg/internal/tools/daemon"
+	"ip-masq/pkg/internal/tools/doctor"
 	"ip-masq/pkg/internal/tools/metrics"
 )
 
@@ -81,6 +86,9 @@ func syncOnce(cmd *cobra.Command, flushFlows, dryRun, asJSON bool) (err error) {
 	}
 	if err != nil {
 		return err
+	}
+	if !dryRun && docker.Serves(dataDir(cmd)) {
+		report.Faults = append(report.Faults, docker.Sync(cmd.Context(), stderrLogger(cmd, slog.LevelWarn))...)
 	}
 	if asJSON {
 		err = printJSON(cmd.OutOrStdout(), report)
@@ -152,13 +160,37 @@ func watchNode(ctx context.Context, watcher *daemon.Daemon, metricsAddr string) 
 	ctx, stop := signal.NotifyContext(ctx, syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
 	if metricsAddr != "" {
-		doctor := daemon.NewCheckup(watcher.DataDir, daemon.CheckupInterval)
-		collect := func() (string, error) { return metrics.Collect(watcher.DataDir, doctor.Findings()) }
+		checkup := daemon.NewCheckup(func() []doctor.Finding { return examineAll(watcher.DataDir) }, daemon.CheckupInterval)
+		collect := func() (string, error) { return metrics.Collect(watcher.DataDir, checkup.Findings()) }
 		if err := serveMetrics(ctx, metricsAddr, &metrics.Server{Metrics: collect, Health: watcher.Health}); err != nil {
 			return err
 		}
-		go doctor.Run(ctx)
+		go checkup.Run(ctx)
+	}
+	ready := func() { tellSystemd(watcher.Log) }
+	if docker.Serves(watcher.DataDir) {
+		follower := docker.NewFollower(watcher.Log)
+		watcher.Synced, watcher.Files = follower.Synced, []string{docker.Marker}
+		go follower.Run(ctx, ready)
+	} else {
+		ready()
 	}
 	watcher.Run(ctx)
 	return nil
+}
+
+// tellSystemd lets the units that are ordered after ours start.
+func tellSystemd(log *slog.Logger) {
+	socket := os.Getenv("NOTIFY_SOCKET")
+	if socket == "" {
+		return
+	}
+	conn, err := net.Dial("unixgram", socket)
+	if err == nil {
+		_, err = io.WriteString(conn, "READY=1")
+		err = errors.Join(err, conn.Close())
+	}
+	if err != nil {
+		log.Warn("cannot tell systemd that the service has started", "error", err)
+	}
 }

@@ -41,8 +41,8 @@ type Checkup struct {
 }
 
 // NewCheckup returns a Checkup that has no findings until it runs.
-func NewCheckup(dataDir string, interval time.Duration) *Checkup {
-	return &Checkup{examine: func() []doctor.Finding { return Examine(dataDir) }, interval: interval, changed: make(chan struct{}, 1)}
+func NewCheckup(examine func() []doctor.Finding, interval time.Duration) *Checkup {
+	return &Checkup{examine: examine, interval: interval, changed: make(chan struct{}, 1)}
 }
 
 // Findings never waits.

@@ -16,7 +16,7 @@ func TestOnlyAFaultThatLastsIsReported(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		g := NewWithT(t)
 		var faulty atomic.Bool
-		c := NewCheckup("", time.Hour)
+		c := NewCheckup(nil, time.Hour)
 		c.examine = func() []doctor.Finding {
 			if faulty.Load() {
 				return []doctor.Finding{{Level: doctor.Fault, Check: "drift"}}
@@ -46,7 +46,7 @@ func TestOnlyAFaultThatLastsIsReported(t *testing.T) {
 // returns the faults that it shows in turn.
 func published(t *testing.T, examinations ...[]doctor.Finding) (faults [][]string) {
 	synctest.Test(t, func(t *testing.T) {
-		c := NewCheckup("", time.Minute)
+		c := NewCheckup(nil, time.Minute)
 		c.examine = func() []doctor.Finding {
 			next := examinations[0]
 			examinations = examinations[min(1, len(examinations)-1):]
@@ -92,7 +92,7 @@ func TestALastingFaultOutlivesAFailedExamination(t *testing.T) {
 func TestAFaultOfAPodInMidStartIsLeftOut(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		g, began := NewWithT(t), time.Now()
-		c := NewCheckup("", time.Minute)
+		c := NewCheckup(nil, time.Minute)
 		c.examine = func() []doctor.Finding {
 			return append(faulty(), doctor.Finding{Level: doctor.Fault, Check: "names", Since: began})
 		}

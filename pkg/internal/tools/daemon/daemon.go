@@ -39,6 +39,9 @@ type Daemon struct {
 	DataDir    string
 	FlushFlows bool
 	Log        *slog.Logger
+	// Synced, unless nil, is called after each sync. A change to one of Files starts one.
+	Synced func()
+	Files  []string
 
 	recorder flows.Recorder
 	jobs     sync.WaitGroup
@@ -73,6 +76,7 @@ func (d *Daemon) Run(ctx context.Context) {
 
 func (d *Daemon) loop(ctx context.Context) {
 	reasons := newReasons(ctx, d.DataDir, d.Log)
+	reasons.paths = append(reasons.paths, d.Files...)
 	d.doubts = served.Doubts{}
 	var due time.Time
 	for retry := firstRetry; ctx.Err() == nil; reasons.await(ctx, due) {
@@ -102,6 +106,9 @@ func (d *Daemon) sync() (node.SyncReport, error) {
 	report, err := n.Sync(d.FlushFlows)
 	d.recorder.Reconfigure()
 	d.tell(report, err)
+	if d.Synced != nil {
+		d.Synced()
+	}
 	return report, err
 }
 

@@ -31,7 +31,7 @@ type reasons struct {
 	sightings    ruleset.Sightings
 
 	// The last sync gave these. stuck keeps a flush that it could not mend from making us spin.
-	configPaths                                       []string
+	paths                                             []string
 	hasSelectors, hasGateways, awaitsContainer, stuck bool
 	// These describe what a sync goes by, as it was last seen.
 	files, syncedFiles, stamp string
@@ -43,7 +43,7 @@ func newReasons(ctx context.Context, dataDir string, log *slog.Logger) *reasons 
 	listener, err := changes.Listen(ctx, changes.All)
 	r := &reasons{
 		dataDir: dataDir, log: log, listener: listener, probe: node.Open(dataDir, log),
-		sightings: ruleset.Sightings{}, configPaths: []string{config.DefaultConfigPath}, graceEnds: time.Now().Add(addressGrace),
+		sightings: ruleset.Sightings{}, paths: []string{config.DefaultConfigPath}, graceEnds: time.Now().Add(addressGrace),
 	}
 	r.pollAfter(err)
 	listener.Note(changes.Files)
@@ -118,21 +118,21 @@ func (r *reasons) filesMoved() bool {
 
 // describeFiles covers the policy files, the facts, and the stored revisions, since an ADD may bring a network with paths of its own.
 func (r *reasons) describeFiles() string {
-	paths := append(facts.Store{Dir: r.dataDir}.Paths(), filepath.Join(r.dataDir, "policies"))
+	all := append(facts.Store{Dir: r.dataDir}.Paths(), filepath.Join(r.dataDir, "policies"))
 	if r.awaitsContainer {
-		paths = append(paths, filepath.Join(r.dataDir, "attachments"))
+		all = append(all, filepath.Join(r.dataDir, "attachments"))
 	}
-	r.pollAfter(r.listener.Watch(r.configPaths...))
-	for _, path := range r.configPaths {
-		paths = append(paths, path)
+	r.pollAfter(r.listener.Watch(r.paths...))
+	for _, path := range r.paths {
+		all = append(all, path)
 		files, _ := os.ReadDir(path)
 		for _, file := range files {
-			paths = append(paths, filepath.Join(path, file.Name()))
+			all = append(all, filepath.Join(path, file.Name()))
 		}
 	}
-	r.pollAfter(r.listener.Watch(append(paths, facts.Store{Dir: r.dataDir}.Cluster().StampPath())...))
+	r.pollAfter(r.listener.Watch(append(all, facts.Store{Dir: r.dataDir}.Cluster().StampPath())...))
 	var text strings.Builder
-	for _, path := range paths {
+	for _, path := range all {
 		var stat unix.Stat_t
 		if unix.Stat(path, &stat) == nil {
 			fmt.Fprintln(&text, path, stat.Ino, stat.Size, stat.Mtim, stat.Ctim)
@@ -148,9 +148,9 @@ func (r *reasons) synced(report node.SyncReport, err error) {
 	r.hasSelectors = err != nil || slices.ContainsFunc(report.Settings, (*config.Settings).HasSelectors)
 	r.hasGateways = slices.ContainsFunc(report.Settings, func(s *config.Settings) bool { return len(s.Egress.Gateways) > 0 })
 	for _, settings := range report.Settings {
-		r.configPaths = append(r.configPaths, settings.ConfigPaths...)
+		r.paths = append(r.paths, settings.ConfigPaths...)
 	}
-	r.configPaths = slices.Compact(slices.Sorted(slices.Values(r.configPaths)))
+	r.paths = slices.Compact(slices.Sorted(slices.Values(r.paths)))
 	r.listener.Note(changes.Files)
 }
 
