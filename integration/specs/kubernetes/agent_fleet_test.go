@@ -100,7 +100,7 @@ var _ = Describe("an agent in a fleet", Label(lab.Nftables.Name), func() {
 		Expect(site.Installed()).To(BeARegularFile())
 
 		Expect(web.Del(network)).To(Succeed())
-		Eventually(site.Installed()).ShouldNot(BeAnExistingFile())
+		Eventually(site.Installed).ShouldNot(BeAnExistingFile())
 		Eventually(site.Run).WithArguments("ls", "/var/lib/cni").ShouldNot(ContainSubstring("ip-masq"))
 	})
 })
