@@ -1,6 +1,8 @@
 package node
 
 import (
+	"time"
+
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/linux/links"
 )
@@ -22,4 +24,17 @@ func (n *Node) Link(a names.Attachment, veth links.Link) (done bool, err error) 
 		return h.converge(scope{adding: &member, isNew: true, linking: true}).ownError(h.Logs.About(a, r.Log()))
 	})
 	return done, err
+}
+
+// Unlink announces that the runtime is about to remove a running container's interface, and that a
+// DEL follows. A sweep in between would take the container for dead, and end its open connections.
+func (n *Node) Unlink(a names.Attachment) error {
+	return n.changing("DEL "+a.ContainerID, func(h *hold) error {
+		r, err := h.Records.Load(a.Key())
+		if err != nil || r == nil || !h.Liveness.IsLive(r) {
+			return err
+		}
+		r.Unlinked = time.Now().UTC()
+		return h.Records.Update(r)
+	})
 }

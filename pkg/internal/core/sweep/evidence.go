@@ -38,8 +38,8 @@ type Container struct {
 	Veth int
 	// Adding is set for the container whose ADD this is.
 	Adding bool
-	// Starting is set while the runtime makes its interface.
-	Starting bool
+	// InFlux is set while the runtime makes or removes its interface.
+	InFlux bool
 }
 
 func (c Container) has(addr netip.Addr) bool {

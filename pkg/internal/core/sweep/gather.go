@@ -127,7 +127,7 @@ func (e Evidence) describeContainers(all []*records.Record, live *records.Livene
 		if r == nil || live.Elsewhere(r) != nil || r == e.Adding.Replaced && live.IsLive(r) {
 			continue
 		}
-		c := Container{Attachment: r.Attachment, Addresses: r.Addresses, Death: live.Death(r), Deleted: r.Dead, Starting: r.IsStarting()}
+		c := Container{Attachment: r.Attachment, Addresses: r.Addresses, Death: live.Death(r), Deleted: r.Dead, InFlux: r.IsInFlux()}
 		if _, isVeth := e.Census.Veths[int(r.HostLink.Index)]; isVeth || e.Census.Veths == nil {
 			c.Veth = int(r.HostLink.Index)
 		}

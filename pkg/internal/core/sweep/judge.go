@@ -57,7 +57,7 @@ func (f facts) judge(c backend.Claim) Verdict {
 		return ordered(fmt.Sprintf("its container has been added again without port %d", c.Port.Port))
 	case own.isWitness() && len(f.holders[c.Addr]) > 1:
 		return kept("%d namespaces hold %s", len(f.holders[c.Addr]), c.Addr)
-	case own.isWitness(), own.Starting && own.Death == "":
+	case own.isWitness(), own.InFlux && own.Death == "":
 		return Verdict{}
 	case f.censusSpeaks(c):
 		return f.byCensus(c, own)

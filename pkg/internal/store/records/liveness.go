@@ -59,11 +59,11 @@ func (l *Liveness) Death(r *Record) string {
 		return "its DEL has been called"
 	case l.Elsewhere(r) != nil:
 		return ""
-	case l.Stack.Gone(r.HostLink):
+	case l.Stack.Gone(r.HostLink) && !r.IsInFlux():
 		return "its link " + r.HostLink.Name + " no longer exists"
 	case linkless && !r.Follows && len(r.Lost) > 0 && len(r.Owned()) == 0:
 		return "its address " + r.Lost[0].String() + " was given to another container"
-	case r.IsStarting():
+	case r.IsInFlux():
 		return ""
 	case r.AwaitsLink && !slices.ContainsFunc(r.Addrs(), l.mayBeHeld):
 		return "its interface was never made"

@@ -43,6 +43,8 @@ type Record struct {
 	HostLink links.Link   `json:"hostLink,omitzero"`
 	// AwaitsLink is set while the runtime makes the interface whose rules these are.
 	AwaitsLink bool `json:"awaitsLink,omitempty"`
+	// Unlinked is when the runtime began to remove the interface, ahead of its DEL.
+	Unlinked time.Time `json:"unlinked,omitzero"`
 	// Relay names the node's link to a user-space network stack, if that is its only way out.
 	Relay string `json:"relay,omitempty"`
 	// Shares is set if a live container lost an address to this one, and is to have it back.
@@ -57,6 +59,9 @@ type Record struct {
 	IPv4Missing backend.Missing `json:"ipv4Lacks,omitzero"`
 	IPv6Missing backend.Missing `json:"ipv6Lacks,omitzero"`
 	Layout      plan.Layout     `json:"layout,omitempty"`
+	// DecidesTwice is set once a change to the running container's rules could have
+	// fallen between a packet's two hooks, and given it a blend of two policies.
+	DecidesTwice bool `json:"decidesTwice,omitempty"`
 
 	// Revision names the stored conflist entry and policy files.
 	Revision string `json:"revision"`
@@ -99,11 +104,11 @@ func (r *Record) Owned() []netip.Addr {
 	return slices.DeleteFunc(r.Addrs(), func(addr netip.Addr) bool { return slices.Contains(r.Lost, addr) })
 }
 
-// IsStarting reports whether the record awaits its link, and has not done so for longer
-// than a start can take. Until then no namespace need hold its address.
-func (r *Record) IsStarting() bool {
-	const longestStart = 3 * time.Minute
-	return r.AwaitsLink && time.Since(r.Added).Abs() < longestStart
+// IsInFlux reports whether the runtime is making or removing the interface, and has not been at it
+// for longer than that can take. Meanwhile neither a missing link nor a vacant address shows a death.
+func (r *Record) IsInFlux() bool {
+	isRecent := func(t time.Time) bool { return time.Since(t).Abs() < 3*time.Minute }
+	return r.AwaitsLink && isRecent(r.Added) || isRecent(r.Unlinked)
 }
 
 // IsAliasOf reports whether both are one interface, under two networks' names.
