@@ -11,7 +11,6 @@ import (
 	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/core/served"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/internal/store/nodelock"
 	"ip-masq/pkg/internal/store/records"
@@ -69,11 +68,6 @@ func (n *Node) AnyBehind() (bool, error) {
 		return err
 	})
 	return pods.AnyBehind(n.host.Revisions, live), err
-}
-
-// Withhold keeps a served tunnel from answering probes for a few seconds, or lets it again.
-func (n *Node) Withhold(t egress.Tunnel, withheld bool) error {
-	return n.changing("check "+t.Gateway, func(h *hold) error { return h.Kernel.Paths().Withhold(t, withheld) })
 }
 
 // Busy reports whether err is a wait for a lock that ran out.
