@@ -59,9 +59,6 @@ type Record struct {
 	IPv4Missing backend.Missing `json:"ipv4Lacks,omitzero"`
 	IPv6Missing backend.Missing `json:"ipv6Lacks,omitzero"`
 	Layout      plan.Layout     `json:"layout,omitempty"`
-	// DecidesTwice is set once a change to the running container's rules could have
-	// fallen between a packet's two hooks, and given it a blend of two policies.
-	DecidesTwice bool `json:"decidesTwice,omitempty"`
 
 	// Revision names the stored conflist entry and policy files.
 	Revision string `json:"revision"`
