@@ -7,7 +7,6 @@ import (
 	"context"
 	"fmt"
 	"path/filepath"
-	"regexp"
 	"strings"
 
 	. "github.com/onsi/ginkgo/v2"
@@ -43,10 +42,9 @@ firewall_driver = %q
 `
 )
 
-// podmanHost has podman 5 and the network "front", 10.89.1.0/24. It also holds 192.0.2.20 to .23.
+// podmanHost has podman 5 and the network "front", 10.89.1.0/24.
 type podmanHost struct {
-	*harness.Host
-	outside *harness.Outside
+	engineHost
 	// settings is the folder that this build reads in place of /etc/containers.
 	settings string
 }
@@ -55,18 +53,15 @@ func newPodmanHost(firewall, helpers string) podmanHost {
 	GinkgoHelper()
 	prefix, err := filepath.EvalSymlinks(harness.ProjectPath(".cache/podman5"))
 	Expect(err).NotTo(HaveOccurred())
-	outside := harness.NewOutside()
-	h := podmanHost{outside.NewHost("podman5"), outside, prefix + "/etc/containers"}
-	outside.Route("10.88.0.0/15", h.Host)
-	h.InstallPlugin()
+	h := podmanHost{newEngineHost("podman5"), prefix + "/etc/containers"}
+	h.outside.Route("10.88.0.0/15", h.Host)
 	h.Sh(`cp -r "$2" /var/lib/podman-settings
 		mount --bind /var/lib/podman-settings "$2"
 		rm -rf /usr/libexec/podman/netavark /usr/lib/podman /usr/local/libexec/podman
 		mkdir -p /usr/lib/podman /usr/libexec/dns
 		ln -s "$1/lib/podman/netavark" "$1/bin/aardvark-dns" /usr/lib/podman/
 		ln -s "$1/bin/aardvark-dns" /usr/libexec/dns/
-		ln -s "$1/bin/podman" /usr/local/bin/
-		for n in 20 21 22 23; do ip address add 192.0.2.$n/24 dev "$3"; done`, prefix, h.settings, harness.Uplink)
+		ln -s "$1/bin/podman" /usr/local/bin/`, prefix, h.settings)
 	h.WriteFile(h.settings+"/containers.conf", fmt.Sprintf(podman5Config, prefix, helpers, firewall))
 	h.Run("podman", "load", "--input", h.ImageArchive())
 	h.Run("podman", "network", "create", "--subnet=10.89.1.0/24", "front")
@@ -97,12 +92,11 @@ func (h podmanHost) inspect(name, field string) string {
 	return h.Run("podman", "container", "inspect", "--format={{."+field+"}}", name)
 }
 
-// faults returns the report of a doctor that must fail.
-func (h podmanHost) faults() string {
+// replaceNetavark has the wrapper run a script, /run/netavark, in place of the real one.
+func (h podmanHost) replaceNetavark(script string) {
 	GinkgoHelper()
-	report, err := h.Try("ip-masq", "doctor")
-	Expect(err).To(MatchError(ContainSubstring("exit status 1")))
-	return report
+	h.WriteFile("/run/netavark", "#!/bin/sh\n"+script)
+	h.Sh(`chmod +x /run/netavark; ln -sf /run/netavark "$1"`, realNetavark)
 }
 
 func (h podmanHost) removeAll() {
@@ -115,7 +109,7 @@ func (h podmanHost) removeAll() {
 func (h podmanHost) connect(name, listener string) (seenAs func() (string, error)) {
 	GinkgoHelper()
 	ctx, cancel := context.WithCancel(context.Background())
-	cmd := h.Command(ctx, "nsenter", "--net="+h.inspect(name, "NetworkSettings.SandboxKey"), "socat", "-T", "100", "-", "TCP:"+listener+":"+harness.StreamPort)
+	cmd := h.Command(ctx, "nsenter", "--net="+h.inspect(name, "NetworkSettings.SandboxKey"), "socat", "-T", "300", "-", "TCP:"+listener+":"+harness.StreamPort)
 	questions, err := cmd.StdinPipe()
 	Expect(err).NotTo(HaveOccurred())
 	stdout, err := cmd.StdoutPipe()
@@ -133,15 +127,5 @@ func (h podmanHost) connect(name, listener string) (seenAs func() (string, error
 		}
 		line, err := answers.ReadString('\n')
 		return strings.TrimSpace(line), err
-	}
-}
-
-// noteSenders has the outside note the source of each packet that fits an nft match.
-func (h podmanHost) noteSenders(match string) (senders func() []string) {
-	GinkgoHelper()
-	h.outside.Run("nft", "table ip witness { set seen { type ipv4_addr; flags dynamic; }; "+
-		"chain in { type filter hook prerouting priority 0; "+match+" add @seen { ip saddr }; }; }")
-	return func() []string {
-		return regexp.MustCompile(`\d+(\.\d+){3}`).FindAllString(h.outside.Run("nft", "list", "set", "ip", "witness", "seen"), -1)
 	}
 }

@@ -32,12 +32,13 @@ var _ = Describe("podman 5", Label("podman", "podman5"), func() {
 			host.WriteFile("/etc/cni/ip-masq.d/gateways.yaml", gateways)
 		}
 		gateway.Run(harness.ProjectPath("bin/ip-masq"), "sync")
+		h.layVPN()
 		h.install(podmanPolicy)
 		h.Run("podman", "network", "create", "--subnet=10.89.2.0/24", "--label=ip-masq.snat-to=192.0.2.23", "later")
 
 		type caller struct{ name, network, source string }
 		fixed, _ := fixedAddresses(1)
-		callers := []caller{{"export", "front:ip-masq.gateway=fixed", fixed}, {"fetch", "front", "192.0.2.20"}}
+		callers := []caller{{"export", "front:ip-masq.gateway=fixed", fixed}, {"fetch", "front:ip-masq.interface=wg0", vpnAddress}}
 		for range 8 {
 			callers = append(callers,
 				caller{"shop", "front", "192.0.2.20"}, caller{"billing", "podman", "192.0.2.20"},
@@ -84,7 +85,7 @@ var _ = Describe("podman 5", Label("podman", "podman5"), func() {
 			"--opt=no_default_route=true", "--label=ip-masq.snat-to=192.0.2.23", "partner")
 		senders := h.noteSenders("udp dport 9005")
 		stream := h.Start("stream", "nsenter", "--net="+h.inspect("web", "NetworkSettings.SandboxKey"), "sh", "-c",
-			`while :; do echo; sleep 0.005; done | socat -u - UDP4-SENDTO:$0:9005,bind=:4000`, harness.Partner)
+			`while :; do while echo; do sleep 0.005; done | socat -u - UDP4-SENDTO:$0:9005,bind=:4000; done`, harness.Partner)
 		Eventually(senders).Should(ConsistOf("192.0.2.20"))
 		h.Run("podman", "network", "connect", "partner", "web")
 		Eventually(senders).Should(ConsistOf("192.0.2.20", "192.0.2.23"))
@@ -113,6 +114,12 @@ var _ = Describe("podman 5", Label("podman", "podman5"), func() {
 		expectOpen()
 		expectWeb()
 
+		By("the same, with a sync while the veths are gone")
+		h.replaceNetavark(`/usr/lib/podman/netavark "$@" || exit
+			case "$*" in *teardown*) ip-masq sync >&2 ;; esac`)
+		h.Run("podman", "network", "reload", "web")
+		expectOpen()
+
 		By("the commands, which take podman's names and short IDs")
 		Expect(h.Run("ip-masq", "list", "--network=partner", h.inspect("web", "Id")[:12])).To(MatchRegexp(`web +podman/partner +eth1 .*\+request +live`))
 		Expect(h.Run("ip-masq", "explain", "billing", harness.Internet)).To(And(ContainSubstring("192.0.2.21"), ContainSubstring(`CONTAINER_NAME is "billing"`)))
@@ -130,6 +137,36 @@ var _ = Describe("podman 5", Label("podman", "podman5"), func() {
 		Entry("with netavark's nftables driver", "nftables"),
 		Entry("with netavark's iptables driver", "iptables"),
 	)
+
+	It("gives the policy to IPv6, and to the steps of a build", func() {
+		h := newPodmanHost("nftables", usualHelpers)
+		h.install("nonMasqueradeCIDRs: [10.240.0.0/16, fd00:240::/32]\nsnat: [{to: 192.0.2.20}]")
+		h.outside.Route("fd00:89::/64", h.Host)
+		h.Run("podman", "network", "create", "--subnet=10.89.2.0/24", "--subnet=fd00:89::/64", "both")
+		web := h.run("web", "--network=both", "--ip6=fd00:89::9")
+		Eventually(web.seenBy).WithArguments(harness.Intranet6).Should(Equal("fd00:89::9"))
+		Expect(web.seenBy(harness.Internet6)).To(Equal(h.Addr6))
+		h.removeAll()
+
+		h.WriteFile("/run/image/Containerfile", fmt.Sprintf("FROM %s\nRUN nc -w 30 %s %s\n", harness.Image, harness.Internet, harness.SourcePort))
+		Expect(h.Run("podman", "build", "--pull=never", "--network=front", "/run/image")).To(ContainSubstring("\n192.0.2.20\n"))
+		expectNothingOfOurs(&h.Machine)
+	})
+
+	It("lets a container out by wg0 or not at all", func() {
+		h := newPodmanHost("nftables", usualHelpers)
+		h.install(podmanPolicy)
+		h.Start("watcher", "ip-masq", "sync", "--watch")
+		senders := h.noteSenders("tcp dport " + harness.SourcePort)
+		fetch := h.run("fetch", "--network=front:ip-masq.interface=wg0")
+		Expect(fetch.seenBy(harness.Internet)).Error().To(HaveOccurred())
+
+		h.layVPN()
+		Eventually(fetch.seenBy).WithArguments(harness.Internet).Should(Equal(vpnAddress))
+		h.Run("ip", "link", "delete", "wg0")
+		Expect(fetch.seenBy(harness.Internet)).Error().To(HaveOccurred())
+		Expect(senders()).To(ConsistOf(vpnAddress))
+	})
 
 	It("guards a container's address against its neighbours", func() {
 		h := newPodmanHost("nftables", usualHelpers)
@@ -161,13 +198,11 @@ var _ = Describe("podman 5", Label("podman", "podman5"), func() {
 		expectFailure("netavark: ", "--network=front:host_interface_name="+harness.Uplink)
 
 		By("a veth that cannot be found after netavark's setup")
-		h.WriteFile("/run/netavark", `#!/bin/sh
-			for namespace; do :; done
+		h.replaceNetavark(`for namespace; do :; done
 			rename() { nsenter --net="$namespace" sh -c "ip link set $1 down; ip link set $1 name $2"; }
 			case "$*" in *teardown*) rename hidden eth0 ;; esac
 			/usr/lib/podman/netavark "$@" || exit
 			case "$*" in *setup*) rename eth0 hidden ;; esac`)
-		h.Sh(`chmod +x /run/netavark; ln -sf /run/netavark "$1"`, realNetavark)
 		expectFailure(`ip-masq: looking for "eth0"`, "--network=front")
 	})
 
@@ -194,8 +229,8 @@ var _ = Describe("podman 5", Label("podman", "podman5"), func() {
 		expectNothingOfOurs(&h.Machine)
 
 		By("calls that are not ours, or of an unknown form")
-		h.WriteFile("/run/netavark", "#!/bin/sh\necho \"$*\"; cat; exit 3\n")
-		h.Sh(`chmod +x /run/netavark; touch /run/namespace; ln -sf /run/netavark "$1"`, realNetavark)
+		h.replaceNetavark(`echo "$*"; cat; exit 3`)
+		h.Run("touch", "/run/namespace")
 		const input = `{"container": {"id": "c1"}}`
 		for _, args := range []string{"version", "--rootless=true setup /run/namespace", "--rootless=false setup /run/namespace"} {
 			said, err := h.TryInput(input, append([]string{netavarkLink}, strings.Fields(args)...)...)

@@ -14,6 +14,7 @@ import (
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/linux/sockets"
 	"ip-masq/pkg/internal/store/logging"
 	"ip-masq/pkg/internal/tools/engines"
 )
@@ -119,6 +120,11 @@ func (w wrapper) undo() error {
 
 // teardown removes the rules last, so that the container at no time sends without them.
 func (w wrapper) teardown() (outcome, error) {
+	if sockets.UsageOf(w.namespace).InUse {
+		for _, a := range w.attachments {
+			_ = w.node.Unlink(a.Names()) // the DEL logs what is amiss, and nothing may stop a teardown
+		}
+	}
 	answer, err := w.real.run()
 	failed := err != nil || answer.status != 0
 	for _, a := range w.attachments {
