@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
@@ -58,6 +59,7 @@ var _ = Describe("Docker", Label("docker"), func() {
 		h.run("export", harness.Internet, "--label=ip-masq.gateway=fixed")
 		h.run("fetch", harness.Internet, "--label=ip-masq.interface=wg0")
 		for i := range 8 {
+			var burst sync.WaitGroup
 			for _, c := range []struct{ name, listener, flag, source string }{
 				{"plain", harness.Internet, "--network=bridge", h.Addr},
 				{"exempt", harness.Intranet, "--network=bridge", ""},
@@ -67,9 +69,13 @@ var _ = Describe("Docker", Label("docker"), func() {
 				{"later", harness.Internet, "--network=later", "192.0.2.23"},
 			} {
 				name := fmt.Sprint(c.name, "-", i)
-				h.run(name, c.listener, c.flag)
 				want[name] = c.source
+				burst.Go(func() {
+					defer GinkgoRecover()
+					h.run(name, c.listener, c.flag)
+				})
 			}
+			burst.Wait()
 		}
 		Expect(want).To(HaveLen(50))
 		for name, source := range want {

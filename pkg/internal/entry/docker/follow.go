@@ -164,7 +164,7 @@ func (f *Follower) stream(ctx context.Context, a *api) {
 			use(a)
 			f.ask(everyone)
 		}, func(event string) {
-			f.ask(map[string]depth{"container rename": everyone, "network create": networks, "network destroy": networks}[event])
+			f.ask(depthAfter(event))
 		})
 		use(nil)
 		if opened {
@@ -176,6 +176,16 @@ func (f *Follower) stream(ctx context.Context, a *api) {
 			f.log.Warn("Docker sends no events, so new containers are held until it does", "error", err)
 		}
 	}
+}
+
+func depthAfter(event string) depth {
+	switch event {
+	case "container rename":
+		return everyone
+	case "network create", "network destroy":
+		return networks
+	}
+	return newcomers
 }
 
 func pause(ctx context.Context, d time.Duration) {

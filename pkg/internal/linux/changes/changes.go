@@ -115,7 +115,7 @@ func (l *Listener) hearFiles(ctx context.Context) (err error) {
 		for ctx.Err() == nil {
 			select {
 			case <-l.files.Events:
-			case <-l.files.Errors:
+			case <-l.files.Errors: //nolint:errcheck // an overflow is a change too
 			}
 			l.Note(Files)
 		}
