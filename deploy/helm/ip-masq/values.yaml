@@ -25,7 +25,7 @@ dataDir: /var/lib/cni/ip-masq
 logFlows: ""
 
 # Gives the agent CAP_SYS_ADMIN. Without it `ip-masq trace` cannot run in the
-# pod, and doctor warns of what only a trace could settle.
+# pod, doctor checks less, and senders go on using a gateway that cannot forward.
 allowTrace: true
 
 # The time between runs of doctor, for metrics and Events.

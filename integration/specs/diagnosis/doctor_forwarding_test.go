@@ -116,6 +116,15 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 		Entry("by being dormant", nativeForward("policy drop")+"; nft 'add table inet wall { flags dormant; }'"),
 	)
 
+	It("finds Docker's policy where it can send no trace, and says what it has not checked", func() {
+		c.sh("iptables -P FORWARD DROP; iptables -A FORWARD -i docker0 -j ACCEPT")
+		var found Diagnosis
+		Expect(c.diagnoseWithoutTrace()).To(ContainElement(BeFinding("warning", "filter", "no rule lets"), &found))
+		c.paste(found, "")
+		ExpectExempting(c.web)
+		Expect(c.diagnoseWithoutTrace()).To(ContainElements(BeFinding("ok", "filter", "not checked"), BeFinding("ok", "replies", "not checked")))
+	})
+
 	It("leaves be a rule that shuts one container in", func() {
 		jailed := Must(c.RunContainer("jailed", c.network))
 		c.sh("iptables -A FORWARD -s " + jailed.V4() + " -j DROP")

@@ -83,6 +83,18 @@ var _ = Describe("A gateway's health:", OnGateways, func() {
 		Expect(f.G1.ReadFile("/run/flows.log")).To(And(ContainSubstring("198.51.100."), Not(ContainSubstring("203.0.113.254"))))
 	})
 
+	It("goes on serving where it may not trace, and says so", func() {
+		watcher := Must(f.G1.Start(lab.Command{Args: []string{"setpriv", "--bounding-set=-sys_admin,-bpf", f.G1.Binary, "sync", "--watch"}}))
+		Eventually(watcher.Output, time.Minute).Should(ContainSubstring("cannot tell whether this node forwards"))
+		awaitExits(all...)
+	})
+
+	It("doctor can send each of its packets on each node", func() {
+		for _, n := range f.All {
+			Expect(Diagnose(n)).To(ContainElement(BeFinding("ok", "gateways", "the paths are in place")), n.Name)
+		}
+	})
+
 	DescribeTable("doctor finds where a chosen packet or its reply is lost, and its remedy cures that", func(onGateway bool, harm, to, why string) {
 		n := f.W1
 		if onGateway {
@@ -111,3 +123,21 @@ var _ = Describe("A gateway's health:", OnGateways, func() {
 		Expect(f.W1.Tool("trace", "job", TLSV4).Code).To(Equal(1))
 	})
 })
+
+var _ = DescribeTable("doctor follows a connection that takes an interface, and its remedy opens the way", OnGateways, func(rules, why string) {
+	node := NewNode(lab.Nftables)
+	OnEach(secondDefaults, node)
+	web := Must(node.RunContainer("web", Pods(lab.Nftables, `{"snat": [{"interface": "ens1"}]}`)))
+	Expect(Complaints(node)).NotTo(ContainElement(HaveField("Check", "gateways")))
+	OnEach(otherChain("forward", rules), node)
+	sources := map[string]string{ElsewhereV4: lab.SecondV4, ElsewhereV6: lab.SecondV6}
+	for to := range sources {
+		Expect(web.SeenAs(lab.Flow{To: to, Timeout: NoAnswer})).Error().To(HaveOccurred())
+	}
+	Expect(Diagnose(node)).To(ContainElement(BeFinding("warning", "gateways", "which takes the interface ens1, "+why)))
+	applyRemedies(node, "gateways")
+	ExpectSources(web, sources)
+},
+	Entry("on its way out", "oifname ens1 drop", "is dropped by"),
+	Entry("on its way back", "iifname ens1 drop", "gets out, but its reply is dropped by"),
+)

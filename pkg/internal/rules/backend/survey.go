@@ -13,7 +13,7 @@ type Survey struct {
 	NFTablesFault string
 	// IPTables is the node's own iptables and ip6tables, as far as it has them.
 	IPTables []OwnIPTables
-	// Chains holds the base chains that can untrack or translate a forwarded packet.
+	// Chains holds the base chains that can untrack or translate a forwarded packet, and the Closed ones.
 	Chains []BaseChain
 	// KubeProxy is set if its rules are here.
 	KubeProxy bool
@@ -36,6 +36,8 @@ type Stage uint8
 const (
 	BeforeConntrack Stage = iota
 	SourceNAT
+	// Closed is iptables' FORWARD, if its policy is to drop.
+	Closed
 )
 
 // SourceNATPriority is the priority of iptables' POSTROUTING chain.

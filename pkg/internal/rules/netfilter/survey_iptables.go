@@ -20,10 +20,11 @@ func surveyListing(s *backend.Survey, program backend.Program, tables map[string
 	set := backend.RuleSetOf(program.Backend, program.Family)
 	for _, base := range []backend.BaseChain{
 		{Table: "raw", Name: "PREROUTING", Stage: backend.BeforeConntrack},
+		{Table: "filter", Name: "FORWARD", Stage: backend.Closed},
 		{Table: "nat", Name: "POSTROUTING", Stage: backend.SourceNAT, Priority: backend.SourceNATPriority},
 	} {
 		table := tables[base.Table]
-		if table.Policies[base.Name] == "" {
+		if policy := table.Policies[base.Name]; policy == "" || base.Stage == backend.Closed && policy != "DROP" {
 			continue
 		}
 		base.Where, base.RuleSet, base.Family, base.Command = set.String(), set, set.Family, filepath.Base(program.Path)

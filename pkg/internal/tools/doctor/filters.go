@@ -2,18 +2,26 @@ package doctor
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
+	"ip-masq/pkg/internal/rules/backend"
+	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/internal/rules/tracer"
 	"ip-masq/pkg/internal/tools/trace"
 	"ip-masq/pkg/policy"
 )
 
-const filterCheck = "filter"
+const (
+	filterCheck  = "filter"
+	acceptAdvice = "; unless that is meant, accept the containers' traffic"
+)
 
 // outing is a trace of a container's connection to the world at large.
 type outing struct {
 	member
+	flow policy.Flow
 	traced
 }
 
@@ -21,18 +29,19 @@ type outing struct {
 func (e *exam) goOut() (bySubnet [][]outing) {
 	var all []outing
 	for _, first := range onePerSubnet(e.members) {
-		peers := slices.DeleteFunc(slices.Clone(e.members), func(m member) bool { return m.subnet != first.subnet || !m.goesDirectly() })
+		peers := slices.DeleteFunc(slices.Clone(e.members), func(m member) bool { return m.subnet != first.subnet })
 		slices.SortStableFunc(peers, func(a, b member) int { return a.record.Added.Compare(b.record.Added) })
 		if len(peers) > 3 {
 			peers = slices.Delete(peers, 2, len(peers)-1)
 		}
 		for _, m := range peers {
-			all = append(all, outing{member: m})
+			if flow, found := m.directFlow(); found {
+				all = append(all, outing{member: m, flow: flow})
+			}
 		}
 	}
 	sideBySide(len(all), func(i int) {
-		m := all[i].member
-		all[i].traced = e.roundTrip(m, m.flowTo(trace.Anywhere(m.addr)))
+		all[i].traced = e.roundTrip(all[i].member, all[i].flow)
 	})
 	for i, o := range all {
 		if i == 0 || o.subnet != all[i-1].subnet {
@@ -43,10 +52,16 @@ func (e *exam) goOut() (bySubnet [][]outing) {
 	return bySubnet
 }
 
-// goesDirectly is false too on a node with no default route, which may be meant.
-func (m member) goesDirectly() bool {
-	d := m.decide(trace.Anywhere(m.addr), 0)
-	return d.Verdict != policy.Gateway && d.Interface == "" && m.wayOut(trace.Anywhere(m.addr)) != ""
+// directFlow returns one that no gateway or interface takes. A node may have no default route on purpose.
+func (m member) directFlow() (flow policy.Flow, found bool) {
+	const http = 80
+	flow = m.flowTo(trace.Anywhere(m.addr))
+	for _, flow.Port = range []uint16{flow.Port, http} {
+		if d := m.policy.Decide(m.record.Subject(), flow); d.Verdict != policy.Gateway && d.Interface == "" {
+			return flow, m.wayOut(flow.Destination) != ""
+		}
+	}
+	return flow, false
 }
 
 // checkFilters finds a rule that lets no connection out.
@@ -56,21 +71,44 @@ func (e *exam) checkFilters() {
 			return o.loss == nil || o.loss.OfReply || o.loss.Cause != trace.Filtered || o.loss.IsOurs()
 		})
 		if len(dropped) == 0 {
+			e.checkUntraced(outings[0])
 			continue
 		}
 		o := dropped[0]
 		message := fmt.Sprintf("a trace from %s to %s %s", o.addr, trace.Anywhere(o.addr), o.loss)
 		switch rule := o.loss.Rule(); {
 		case rule != nil && rule.Source.IsSingleIP():
-			e.add(Warning, filterCheck, message+", which may be meant", e.traceFrom(o.addr))
+			e.add(Warning, filterCheck, message+", which may be meant", e.traceOf(o.flow))
 		case len(dropped) < len(outings):
 			e.add(OK, filterCheck, message+"; other containers there get out", "")
 		default:
-			e.addToLike(o.loss.String(), filterCheck, message+"; unless that is meant, accept the containers' traffic",
-				admit(o.loss, allowance{source: o.subnet}, allowance{destination: o.subnet, replies: true, published: true}))
+			e.addToLike(o.loss.String(), filterCheck, message+acceptAdvice, admit(o.loss, o.allowances()...))
 		}
 	}
 	e.conclude(filterCheck, "no rule drops a trace to the world at large", func(o outing) error { return o.err })
+}
+
+func (m member) allowances() []allowance {
+	return []allowance{{source: m.subnet}, {destination: m.subnet, replies: true, published: true}}
+}
+
+// checkUntraced finds the commonest case, such as Docker's, where no trace can be sent.
+func (e *exam) checkUntraced(o outing) {
+	if o.err == nil {
+		return
+	}
+	s := o.sender
+	s.to, s.out = trace.Anywhere(o.addr), o.wayOut(trace.Anywhere(o.addr))
+	mayAccept := func(h hit) bool { return h.rule().Effect == backend.Accepts || h.rule().Effect == backend.Delegates }
+	for _, base := range e.chainsAt(backend.Closed) {
+		if base.Family != plan.FamilyOf(o.addr) || slices.ContainsFunc(s.reach(base), mayAccept) {
+			continue
+		}
+		w := wall{hook: tracer.Forward, family: base.Family, table: base.Table, isPolicy: true}
+		w.Chain, w.Command, w.Trail = base.Name, base.Command, slices.Sorted(maps.Keys(base.Rules))
+		e.addToLike(base.Where, filterCheck, fmt.Sprintf("the policy of chain FORWARD (%s) is to drop, and no rule lets %s out%s", base.Where, o.addr, acceptAdvice),
+			w.admit(o.allowances()...))
+	}
 }
 
 // addToLike adds a warning, or only its remedy to an earlier one of the same cause.

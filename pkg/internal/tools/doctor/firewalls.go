@@ -89,9 +89,16 @@ func (w wall) isUFW() bool {
 // words of the firewall that dropped one. Every other rule holds as before.
 func admit(loss *trace.Loss, allowances ...allowance) string {
 	w, known := wallOf(loss)
+	if !known {
+		return w.listing()
+	}
+	return w.admit(allowances...)
+}
+
+func (w wall) admit(allowances ...allowance) string {
 	var render func(allowance) []string
 	switch {
-	case !known || !slices.Contains([]tracer.Stage{tracer.Input, tracer.Forward, tracer.Output}, w.hook):
+	case !slices.Contains([]tracer.Stage{tracer.Input, tracer.Forward, tracer.Output}, w.hook):
 		return w.listing()
 	case w.isFirewalld():
 		render = w.byFirewalld

@@ -32,7 +32,9 @@ func (h hit) rule() backend.OtherRule { return h[len(h)-1] }
 
 // isUnderstood is false too for a rule that asks for a mark, since who sets that is not known.
 func (h hit) isUnderstood() bool {
-	return !slices.ContainsFunc(h, func(r backend.OtherRule) bool { return r.Partial || r.Protocol != 0 || r.Port != 0 || r.Mark.Value != 0 })
+	return !slices.ContainsFunc(h, func(r backend.OtherRule) bool {
+		return r.Partial || r.Protocol != 0 || r.Port != 0 || r.Mark.Value != 0
+	})
 }
 
 // reach returns the rules of a base chain that the connections may meet.
