@@ -2,6 +2,7 @@ package gateways_test
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -90,7 +91,8 @@ var _ = Describe("A gateway's health:", OnGateways, func() {
 	})
 
 	It("doctor can send each of its packets on each node", func() {
-		for _, n := range f.All {
+		// One trace's end must not take the table of another that is starting.
+		for _, n := range slices.Repeat(f.All, 3) {
 			Expect(Diagnose(n)).To(ContainElement(BeFinding("ok", "gateways", "the paths are in place")), n.Name)
 		}
 	})

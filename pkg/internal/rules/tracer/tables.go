@@ -143,7 +143,10 @@ func (p packet) containerTable(link int) *nft.Batch {
 }
 
 func commit(b *nft.Batch, conn *nfnetlink.Conn) error {
-	err := b.Commit(conn)
+	err := conn.OpenAsOwner()
+	if err == nil {
+		err = b.Commit(conn)
+	}
 	refused := errors.Is(err, unix.ENOENT) || nfnetlink.Unsupported(err)
 	switch {
 	case refused && b.Table.Family == unix.NFPROTO_BRIDGE:
