@@ -49,7 +49,11 @@ func startInNFTables(f plan.Family) (func() error, error) {
 	b.AddChain("track")
 	b.AddRules("track", []nft.Exprs{nft.Exprs{}.Ct(unix.NFT_CT_STATE).AnyBit(1)})
 	conn := new(nfnetlink.Conn)
-	if err := b.Commit(conn); err != nil {
+	err := conn.OpenAsOwner()
+	if err == nil {
+		err = b.Commit(conn)
+	}
+	if err != nil {
 		conn.Close()
 		return nil, err
 	}
