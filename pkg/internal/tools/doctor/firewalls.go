@@ -3,16 +3,12 @@ package doctor
 import (
 	"fmt"
 	"net/netip"
-	"path/filepath"
 	"slices"
 	"strings"
 
 	"ip-masq/pkg/internal/base/words"
-	"ip-masq/pkg/internal/linux/nft"
-	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/tracer"
-	"ip-masq/pkg/internal/rules/xtables"
 	"ip-masq/pkg/internal/tools/trace"
 )
 
@@ -42,35 +38,13 @@ func wallOf(loss *trace.Loss) (wall, bool) {
 	w := wall{hook: loss.Hook(), family: plan.FamilyOf(loss.Source.Addr())}
 	rule := loss.Rule()
 	if rule == nil {
-		return w.inLegacy()
+		rule = tracer.LegacyCatchAll(w.family, w.hook)
 	}
-	w.Rule, w.table, w.isPolicy = *rule, rule.TableName(), rule.Handle == 0
-	return w, true
-}
-
-// inLegacy finds a catch-all at the end of the hook's filter chain, since the kernel names no rule of iptables-legacy.
-func (w wall) inLegacy() (wall, bool) {
-	tools := xtables.Tools{Probes: &backend.Probes{}}
-	tool, err := tools.For(backend.RuleSetOf(backend.IPTablesLegacy, w.family))
-	if err != nil || !xtables.LegacyInUse(w.family) {
+	if rule == nil {
 		return w, false
 	}
-	tables, _ := tool.List() // what cannot be listed has no catch-all
-	w.table, w.Chain, w.Command = "filter", strings.ToUpper(string(w.hook)), filepath.Base(tool.Path)
-	filter := tables[w.table]
-	for name := range filter.Chains {
-		w.Trail = append(w.Trail, name)
-	}
-	slices.Sort(w.Trail)
-	for i, rule := range filter.Chains[w.Chain] {
-		effect := nft.EffectOfTarget(rule.Target())
-		if strings.HasPrefix(string(rule), "-j ") && (effect == nft.Drops || effect == nft.Rejects) {
-			w.Number, w.Text = i+1, string(rule)
-			return w, true
-		}
-	}
-	w.isPolicy = filter.Policies[w.Chain] == "DROP"
-	return w, w.isPolicy || w.isFirewalld()
+	w.Rule, w.table, w.isPolicy = *rule, rule.TableName(), rule.Handle == 0 && rule.Number == 0
+	return w, true
 }
 
 func (w wall) isFirewalld() bool {

@@ -7,7 +7,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"ip-masq/pkg/internal/linux/nft"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/rules/tracer"
 	"ip-masq/pkg/policy"
@@ -26,7 +25,8 @@ func listen(link uint32, f plan.Family) (*arrivals, error) {
 		return nil, fmt.Errorf("opening a packet socket, which takes CAP_NET_RAW: %w", err)
 	}
 	a := &arrivals{fd}
-	if err := unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: binary.NativeEndian.Uint16(nft.Port(etherType)), Ifindex: int(link)}); err != nil {
+	inNetworkOrder := binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, etherType))
+	if err := unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: inNetworkOrder, Ifindex: int(link)}); err != nil {
 		a.close()
 		return nil, fmt.Errorf("listening on a tunnel: %w", err)
 	}

@@ -102,7 +102,7 @@ func (l *Loss) Rule() (rule *Rule) {
 	case Filtered:
 		rule = l.Dropped
 	case Untracked:
-		rule = l.Journey.Untracked
+		rule = l.Untracked
 	}
 	rule.ReadText()
 	return rule
