@@ -12,6 +12,7 @@ import (
 
 var (
 	changingText = regexp.MustCompile(`(?m)^#.*\n| \[\d+:\d+\]`)
+	ourDevices   = regexp.MustCompile(`^(cni|ip)masq`)
 	ourNames     = regexp.MustCompile(`(?m)^.*(CNI-IPM|cni_ip_masq).*$`)
 )
 
@@ -29,13 +30,13 @@ func (n *Node) Records() ([]string, error) {
 	return n.Glob(DataDir + "/attachments/*")
 }
 
-// Paths returns each tunnel, nexthop, route and routing rule of the product.
+// Paths returns each tunnel, route and routing rule of the product.
 func (n *Node) Paths() (paths []string, err error) {
 	err = n.Do(func() error {
 		links, linkErr := netlink.LinkList()
 		for _, l := range links {
-			if strings.HasPrefix(l.Attrs().Name, "ipmasq") {
-				paths = append(paths, "device "+l.Attrs().Name) // its nexthops go with it
+			if ourDevices.MatchString(l.Attrs().Name) {
+				paths = append(paths, "device "+l.Attrs().Name)
 			}
 		}
 		routes, routeErr := netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{}, netlink.RT_FILTER_TABLE)
@@ -46,7 +47,7 @@ func (n *Node) Paths() (paths []string, err error) {
 		}
 		rules, _ := netlink.RuleList(netlink.FAMILY_ALL) // a kernel may have none
 		for _, r := range rules {
-			if r.Protocol == unix.RTPROT_KERNEL && r.Priority > 0 && r.Priority < 1000 {
+			if r.Protocol == unix.RTPROT_KERNEL && !slices.Contains([]int{0, 32766, 32767}, r.Priority) {
 				paths = append(paths, r.String())
 			}
 		}

@@ -112,8 +112,11 @@ func (h *Host) Dial(f Flow) (*Conn, error) {
 }
 
 // Ask returns the far end's view of this connection.
-func (c *Conn) Ask() (Answer, error) {
-	if err := c.SetDeadline(time.Now().Add(c.timeout)); err != nil {
+func (c *Conn) Ask() (Answer, error) { return c.AskWithin(c.timeout) }
+
+// AskWithin is Ask with a timeout of its own.
+func (c *Conn) AskWithin(timeout time.Duration) (Answer, error) {
+	if err := c.SetDeadline(time.Now().Add(timeout)); err != nil {
 		return Answer{}, err
 	}
 	if _, err := c.Write([]byte("?")); err != nil {

@@ -218,7 +218,7 @@ func (p *Policy) MasqueradesOn(name string) bool {
 func (p *Policy) translate(entry SNAT, f Flow) Decision {
 	d := Decision{Verdict: FixedSource, Setting: "snat", Layer: entry.Layer, Origin: entry.Origin, To: entry.To}
 	if entry.Gateway != "" {
-		d.Verdict, d.Gateway = Gateway, entry.Gateway
+		d.Verdict, d.Gateway, d.Ports = Gateway, entry.Gateway, p.portsFor(f)
 		return d
 	}
 	if !entry.To.IsValid() {
@@ -235,11 +235,16 @@ func (p *Policy) shape(d Decision, f Flow) Decision {
 	if !p.MasqueradesOn(f.OutInterface) {
 		return Decision{Verdict: Keep, Setting: "masqueradeInterfaces"}
 	}
-	if len(p.ToPorts) > 0 && (f.Protocol == TCP || f.Protocol == UDP || f.Protocol == SCTP) {
-		d.Ports = p.ToPorts
-	}
+	d.Ports = p.portsFor(f)
 	d.Late = d.Late && d.Ports == nil && !p.RandomFully.Explicit()
 	return d
+}
+
+func (p *Policy) portsFor(f Flow) []PortRange {
+	if len(p.ToPorts) > 0 && (f.Protocol == TCP || f.Protocol == UDP || f.Protocol == SCTP) {
+		return p.ToPorts
+	}
+	return nil
 }
 
 func (f Flow) matches(s SNAT) bool {

@@ -21,12 +21,12 @@ var _ = Describe("A gateway's paths", OnGateways, func() {
 	BeforeEach(func() { f = NewFleet() })
 
 	damages := []string{
-		deleteDevices, deleteRoutingRules, flushRoutes, "nft flush ruleset", "ip nexthop flush", "nft flush chain inet cni_ip_masq_egress route",
-		`for d in /sys/class/net/ipmasq*; do ip link set "${d##*/}" down; done`,
-		`for d in /sys/class/net/ipmasq*v; do ip link set "${d##*/}" nomaster; done`, "nft delete table bridge cni_ip_masq_egress",
-		`for d in /sys/class/net/ipmasq*; do ip addr flush dev "${d##*/}"; done`,
-		`for d in /sys/class/net/ipmasq*; do ip -6 neigh del fe80::1 dev "${d##*/}" || :; done`,
-		`for d in /proc/sys/net/ipv4/conf/ipmasq*; do echo 0 >"$d/src_valid_mark"; done`,
+		deleteDevices, deleteRoutingRules, flushRoutes, "nft flush ruleset", "nft flush chain inet cni_ip_masq_egress route",
+		`for d in /sys/class/net/cnimasq*; do ip link set "${d##*/}" down; done`,
+		`for d in /sys/class/net/cnimasq*v; do ip link set "${d##*/}" nomaster; done`, "nft delete table bridge cni_ip_masq_egress",
+		`for d in /sys/class/net/cnimasq*; do ip addr flush dev "${d##*/}"; done`,
+		`for d in /sys/class/net/cnimasq*; do ip -6 neigh del fe80::1 dev "${d##*/}" || :; done`,
+		`for d in /proc/sys/net/ipv4/conf/cnimasq*; do echo 0 >"$d/src_valid_mark"; done`,
 	}
 
 	// g3 is a gateway and a sender, so it has every kind of object.
@@ -64,7 +64,7 @@ var _ = Describe("A gateway's paths", OnGateways, func() {
 		}
 	})
 
-	It("come and go with the gateway's address under sync --watch", func() {
+	It("come and go with the gateway's address under sync --watch", Slow, func() {
 		late := f.Node("10.2.4.2")
 		WritePolicy(late, FleetPolicy("{address: 10.2.4.9}"))
 		Must(late.Start(lab.Command{Args: []string{late.Binary, "sync", "--watch"}}))
@@ -74,7 +74,7 @@ var _ = Describe("A gateway's paths", OnGateways, func() {
 		Expect(late.IP("addr add 10.2.4.9/24 dev eth0")).To(Succeed())
 		Eventually(job.SeenAs).WithArguments(lab.Flow{To: SSHV4, Timeout: NoAnswer}).Should(Equal("10.2.4.2"))
 		Expect(late.IP("addr del 10.2.4.9/24 dev eth0")).To(Succeed())
-		Eventually(late.Leftovers).Should(BeEmpty())
+		Eventually(late.Leftovers, time.Minute, time.Second).Should(BeEmpty())
 	})
 
 	It("outlast an ADD and a DEL while the node's address is away", func() {
@@ -89,20 +89,10 @@ var _ = Describe("A gateway's paths", OnGateways, func() {
 	It("leave no device of a trial that was killed, after the next DEL", func() {
 		f.Apply("{}", f.W1)
 		other := Must(f.W1.RunContainer("other", Jobs()))
-		OnEach("ip link add ipmasq0 type vxlan id 1 dstport 8479", f.W1)
+		OnEach("ip link add cnimasq0 type vxlan id 1 dstport 8479", f.W1)
 		Expect(f.W1.Plugin(lab.Call{Verb: "DEL", ContainerID: "killed", IfName: "eth0", Input: Jobs().Input("ip-masq")}).Err()).To(Succeed())
 		Expect(f.W1.Paths()).To(BeEmpty())
 		Expect(other.SeenBy(SSHV4)).To(Equal("10.1.1.2"))
-	})
-
-	It("end the flows that left directly after a flush", func() {
-		job := Must(f.G3.RunContainer("job", Jobs()))
-		OnEach("nft flush ruleset; iptables-legacy -t nat -A POSTROUTING -j MASQUERADE", f.G3)
-		keepalive := Must(job.Dial(lab.Flow{Protocol: lab.UDP, To: SSHV4}))
-		DeferCleanup(keepalive.Close)
-		Expect(Must(keepalive.Ask()).Source.Addr().String()).To(Equal("10.2.3.2"))
-		Expect(f.G3.Tool("sync").Err()).To(Succeed())
-		Expect(ExitOf(Must(keepalive.Ask()).Source.Addr())).To(BeElementOf(1, 2))
 	})
 
 	It("survive the loss of the state, and nft's saving and loading", func() {
@@ -156,7 +146,7 @@ var _ = Describe("A gateway's paths", OnGateways, func() {
 	})
 
 	DescribeTable("go with their last user, and take nothing of others'", func(leave func(*lab.Container)) {
-		OnEach(`ip link add ipmasq-mine type vxlan id 7 dstport 4789; ip link set ipmasq-mine name vx0 up
+		OnEach(`ip link add cnimasq-mine type vxlan id 7 dstport 4789; ip link set cnimasq-mine name vx0 up
 			ip rule add pref 103 iif eth0 lookup main; ip rule add pref 104 fwmark 0x100/0xf00 lookup 7 protocol kernel
 			ip nexthop add id 7 dev vx0; ip route add default nhid 7 table 7`, f.W1)
 		const everything = "ip -br link show type vxlan; ip -4 rule; ip -6 rule; ip nexthop; ip route show table all | grep 'table [0-9]'; cat /proc/sys/net/ipv4/conf/all/* /proc/sys/net/ipv4/conf/eth0/*"

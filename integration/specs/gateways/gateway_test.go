@@ -171,13 +171,13 @@ var _ = Describe("A gateway", OnGateways, func() {
 		Expect(exitsInUse(senders[0], 0)).To(ConsistOf("v4:1", "v6:1"))
 	})
 
-	DescribeTable("shows one server one IPv4 address, whatever the order of the file", func(sender int) {
+	DescribeTable("shows one server one address, whatever the order of the file", func(sender int) {
 		job := Must(f.All[sender].RunContainer("job", Jobs()))
 		Eventually(exitsInUse).WithArguments(job, NoAnswer).Should(HaveLen(4))
 		seen := func() (exits []int) {
-			for i := range 20 {
+			for i, to := range servers(20) {
 				for _, protocol := range []string{lab.TCP, lab.UDP, lab.TCP} {
-					exits = append(exits, Must(ExitTo(job, lab.Flow{Protocol: protocol, To: fmt.Sprintf("198.51.100.%d:22", 10+i)})))
+					exits = append(exits, Must(ExitTo(job, lab.Flow{Protocol: protocol, To: to})))
 				}
 				Expect(exits[3*i:]).To(HaveEach(exits[3*i]))
 			}
@@ -190,7 +190,7 @@ var _ = Describe("A gateway", OnGateways, func() {
 	}, Entry("on a plain node", 0), Entry("on the other group's gateway", 3))
 
 	Describe("serves only", func() {
-		const greedy = "gateways: [{name: fixed, from: 10.0.0.0/8, nodes: [%s]}]\nsnat: [{gateway: fixed}]\nmasqLinkLocal: true"
+		const greedy = "gateways: [{name: fixed, from: 10.0.0.0/8, nodes: [%s]}]\nsnat: [{gateway: fixed, destinations: [0.0.0.0/0, '::/0']}]\nmasqLinkLocal: true"
 		first, _, _ := strings.Cut(FixedNodes, "}, ")
 
 		It("the nodes in from", func() {
@@ -248,7 +248,7 @@ var _ = Describe("A gateway", OnGateways, func() {
 
 		// Each device counts what VXLAN has handed to it.
 		const marker = "udp dport 7777"
-		entered := []func() int{Count(f.G1.Host, `iifname "ipmasq*" `+marker), Count(f.G3.Host, `iifname "ipmasq*" `+marker)}
+		entered := []func() int{Count(f.G1.Host, `iifname "cnimasq*" `+marker), Count(f.G3.Host, `iifname "cnimasq*" `+marker)}
 		vni := 0
 		Expect(f.G1.Do(func() error {
 			all, err := netlink.LinkList()
@@ -314,8 +314,8 @@ var _ = Describe("A gateway", OnGateways, func() {
 })
 
 const (
-	deleteDevices      = `for d in /sys/class/net/ipmasq*; do ip link del "${d##*/}"; done`
-	deleteRoutingRules = `for f in -4 -6; do for p in 102 103 104; do while ip $f rule del pref $p 2>/dev/null; do :; done; done; done`
+	deleteDevices      = `for d in /sys/class/net/cnimasq*; do ip link del "${d##*/}"; done`
+	deleteRoutingRules = `for f in -4 -6; do for p in $(ip $f rule | grep -E 'lookup 269|goto|nop' | cut -d: -f1); do ip $f rule del pref $p; done; done`
 	flushRoutes        = `for t in $(ip rule | grep -o '269[0-9]*'); do for f in -4 -6; do while ip $f route del default table $t 2>/dev/null; do :; done; done; done`
 )
 

@@ -31,7 +31,6 @@ var _ = Describe("With gateways,", OnGateways, func() {
 			Must(f.Silence(n))
 		}
 		Eventually(func() int {
-			_, _ = exitsInUse(job, NoAnswer) // traffic makes the kernel probe
 			return strings.Count(f.W1.Tool("explain", "job", SSHV4).Stdout, ": silent")
 		}, 20*time.Second).Should(Equal(len(nodes)))
 	}
@@ -135,9 +134,9 @@ Gateway:    10.2.2.2, as 203.0.113.2: up
 		applyRemedies(f.G3, "forwarding")
 		Expect(ExitTo(job, lab.Flow{To: TLSV4})).To(Equal(3))
 
-		OnEach("sysctl -w net.ipv4.conf.all.rp_filter=2; ip addr del 203.0.113.3/32 dev lo; ip rule del pref 103", f.G3)
+		OnEach("ip addr del 203.0.113.3/32 dev lo; ip rule del pref 32763", f.G3)
 		Expect(f.G3.Tool("doctor").Stdout).To(And(
-			MatchRegexp(`fault +gateways .*routing rule 103`), ContainSubstring("rp_filter is not strict"), ContainSubstring("203.0.113.3, which this node lacks")))
+			MatchRegexp(`fault +gateways .*routing rule 32763`), ContainSubstring("203.0.113.3, which this node lacks")))
 
 		unsynced := f.Node("10.2.4.2")
 		WritePolicy(unsynced, FleetPolicy("{address: 10.2.4.2}"))

@@ -60,12 +60,27 @@ var _ = Describe("An upgrade of a fleet with gateways", OnGateways, Slow, func()
 			Expect(n.Tool("sync").Err()).To(Succeed())
 			f.expectAllWell()
 			Expect(n.Rules()).NotTo(ContainSubstring("netdev"))
+			Expect(n.Run("sh", "-c", "ip link; ip -4 rule; ip -6 rule; ip nexthop")).NotTo(MatchRegexp(`(?m)ipmasq|^10[234]:|^id `))
 		}
 		Expect(leaks()).To(BeZero())
 	},
 		Entry("the gateways first", func(f *Fleet) []*lab.Node { return []*lab.Node{f.G1, f.G2, f.G3, f.W1} }),
 		Entry("the sender first", func(f *Fleet) []*lab.Node { return []*lab.Node{f.W1, f.G3, f.G2, f.G1} }),
 	)
+
+	It("goes by the earlier release's marks only while its connections last", func() {
+		f := newReleasedFleet()
+		f.upgrade[f.W1]()
+		state := func() string {
+			Expect(f.W1.Tool("sync").Err()).To(Succeed())
+			return Must(f.W1.ReadFile(lab.DataDir + "/state.json"))
+		}
+		Expect([]string{state(), state()}).To(HaveEach(ContainSubstring(`"inherits"`)))
+		f.expectAllWell()
+		Expect(f.FlushConntrack()).To(Succeed())
+		Expect(state()).NotTo(ContainSubstring(`"inherits"`))
+		ExpectFleetPolicy(f.jobs[f.W1], f.W1)
+	})
 
 	It("keeps them when an ADD on a gateway is the first to run", func() {
 		f := newReleasedFleet()

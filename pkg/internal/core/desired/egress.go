@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/store/revisions"
@@ -19,7 +20,7 @@ type Role struct {
 // Diverting returns the gateway or the interface of each snat entry that has one.
 func Diverting(p *policy.Policy) (entries []policy.SNAT) {
 	for _, entry := range p.SNAT {
-		if plan.Diverts(entry) {
+		if entry.Diverts() {
 			entries = append(entries, policy.SNAT{Gateway: entry.Gateway, Interface: entry.Interface})
 		}
 	}
@@ -33,7 +34,7 @@ func (s State) Egress(roles []Role) (sources []egress.Source) {
 		i := slices.IndexFunc(sources, func(s egress.Source) bool { return s.Revision == rev.ID })
 		if i < 0 {
 			i = len(sources)
-			sources = append(sources, egress.Source{Network: network, Revision: rev.ID, Settings: &rev.Settings.Egress})
+			sources = append(sources, egress.Source{Network: network, Revision: rev.ID, Settings: &rev.Settings.Egress, ToPorts: rev.Settings.Base.ToPorts})
 		}
 		return &sources[i]
 	}
@@ -57,6 +58,31 @@ func (s State) Egress(roles []Role) (sources []egress.Source) {
 		of(role.Network, role.Revision).Current = true
 	}
 	return sources
+}
+
+// SteeringOf returns what a member's kill switch goes by, or nil if it has none. An earlier
+// release's rules do not vouch for their container.
+func SteeringOf(m inventory.Member, sets *plan.Sets) *plan.Steering {
+	if m.Lost != nil || !m.Record.IsCurrent() || !slices.ContainsFunc(m.Policy.SNAT, policy.SNAT.Diverts) {
+		return nil
+	}
+	families := Families(m.Record, &m.Policy)
+	if len(families) == 0 {
+		return nil
+	}
+	slices.Sort(families)
+	return plan.NewSteering(&m.Policy, m.Record.Subject(), families, plan.Target{Network: m.Record.Network, Names: m.Ranges}, sets)
+}
+
+// Steerings returns those of the members, each once.
+func (s State) Steerings() (all []*plan.Steering) {
+	seen := map[string]bool{}
+	for _, m := range s.Members {
+		if steering := SteeringOf(m, s.Sets); steering != nil && !seen[steering.ID()] {
+			all, seen[steering.ID()] = append(all, steering), true
+		}
+	}
+	return all
 }
 
 // Subnets returns the members' own ranges.
@@ -87,6 +113,11 @@ func KeepWaysOut(next, old *egress.Layout) {
 	for _, u := range old.Uplinks {
 		if u.Slot = 0; !slices.Contains(next.Uplinks, u) {
 			next.Uplinks = append(next.Uplinks, u)
+		}
+	}
+	for _, second := range old.SecondLinks {
+		if !slices.ContainsFunc(next.SecondLinks, func(known egress.SecondLink) bool { return known.To == second.To }) {
+			next.SecondLinks = append(next.SecondLinks, second)
 		}
 	}
 	if len(next.Revisions) == 0 {

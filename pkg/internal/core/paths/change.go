@@ -3,9 +3,12 @@ package paths
 import (
 	"slices"
 
+	"ip-masq/pkg/internal/core/desired"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/egress"
+	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/internal/store/records"
 )
 
 // Change takes the node from one layout to the next.
@@ -45,12 +48,48 @@ func (k *Keeper) Plan() (*Change, error) {
 	if err != nil {
 		return nil, err
 	}
-	change := &Change{Next: next, Trouble: trouble, goal: goal}
-	change.Remarks = len(next.Slots()) > 0 && (len(old.Slots()) == 0 || old.Mask != next.Mask)
-	if ended := old.Ended(next); len(ended) > 0 {
-		change.Ends = func(f conntrack.Flow) bool { return slices.Contains(ended, f.Mark&uint32(old.Mask)) }
+	live, err := k.Node.Live()
+	if err != nil {
+		return nil, err
 	}
+	for _, m := range k.Node.Members(live...) {
+		if Uses(&m.Policy) && len(next.Slots()) > 0 {
+			goal.Veths = append(goal.Veths, m.Record.HostLink)
+		}
+	}
+	change := &Change{Next: next, Trouble: trouble, Ends: severed(old, next), goal: goal}
+	change.Remarks = len(next.Slots()) > 0 && (len(old.Slots()) == 0 || old.Mask != next.Mask)
 	return change, nil
+}
+
+// LabelOf says which way a flow takes. l may be nil.
+func LabelOf(l *egress.Layout, f conntrack.Flow) egress.Label {
+	return l.Read(f.Labels, f.Mark, plan.FamilyOf(f.Original.Source.Addr()))
+}
+
+func severed(old, next *egress.Layout) func(conntrack.Flow) bool {
+	severs := old.Severs(next)
+	if severs == nil {
+		return nil
+	}
+	return func(f conntrack.Flow) bool { return severs(f.Labels, f.Mark, plan.FamilyOf(f.Original.Source.Addr())) }
+}
+
+// WouldEnd is Change.Ends for live records and current policies that are not stored.
+func (k *Keeper) WouldEnd(live []*records.Record, current []desired.Role) (func(conntrack.Flow) bool, error) {
+	if len(k.Node.State.Paths.Slots()) == 0 {
+		return nil, nil
+	}
+	all, _, err := k.Node.All()
+	if err != nil {
+		return nil, err
+	}
+	roles := slices.DeleteFunc(slices.Clone(current), func(r desired.Role) bool { return len(k.Serves(&r.Revision.Settings.Egress)) == 0 })
+	next, err := k.layoutFor(live, all, roles)
+	if next == nil && err != nil {
+		return nil, err
+	}
+	return severed(k.Node.State.Paths, next), nil
 }
 
 // Apply makes a change in the kernel. It ends no flow.

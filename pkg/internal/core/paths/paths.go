@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/desired"
@@ -27,33 +28,17 @@ type Keeper struct {
 	Kernel backend.Kernel
 	Node   *inventory.Inventory
 
-	// Reviews is set where the node's addresses count as they are now. Otherwise
-	// one that the layout has is taken to be away for a moment, so that a passing
-	// ADD or DEL cuts nobody off.
+	// Reviews is set where the node may give up an address that has been away for a while.
+	// A passing ADD or DEL never does.
 	Reviews bool
 
-	host egress.Host
+	host  egress.Host
+	began time.Time
+	sets  plan.Sets
 	// vetted remembers the answers of Check.
 	vetted map[need]error
 	faults *[]string
 }
-
-func (k *Keeper) stack() egress.Host {
-	if k.host == nil {
-		k.host = k.Kernel.Paths().Host()
-	}
-	if k.Reviews {
-		return k.host
-	}
-	return remembering{k.host, k.Node.State.Paths.Addresses()}
-}
-
-type remembering struct {
-	egress.Host
-	had []netip.Addr
-}
-
-func (r remembering) Addresses() []netip.Addr { return slices.Concat(r.had, r.Host.Addresses()) }
 
 // owner stands for the dataDir, since a node has one set of paths.
 func (k *Keeper) owner() string {
@@ -62,7 +47,7 @@ func (k *Keeper) owner() string {
 }
 
 // Uses reports whether a policy has an entry with a gateway or an interface.
-func Uses(p *policy.Policy) bool { return slices.ContainsFunc(p.SNAT, plan.Diverts) }
+func Uses(p *policy.Policy) bool { return slices.ContainsFunc(p.SNAT, policy.SNAT.Diverts) }
 
 // Ready reports whether a record that is being added finds all that it needs, and
 // the rest is still in the kernel too. It lists nothing that grows with the node.
@@ -79,17 +64,28 @@ func (k *Keeper) Ready(m inventory.Member) bool {
 	if l == nil {
 		return true
 	}
+	if steering := desired.SteeringOf(m, &k.sets); steering != nil && l.TagOf(steering) == 0 {
+		return false
+	}
 	unknown := func(own netip.Prefix) bool { return !slices.Contains(l.Containers, own.Masked()) }
-	return (len(l.Served()) == 0 || !slices.ContainsFunc(r.Addresses, unknown)) && !k.LookLost()
+	return (len(l.Served()) == 0 || !slices.ContainsFunc(r.Addresses, unknown)) && !k.looksDamaged()
 }
 
-// LookLost reports whether the kernel has lost some of the layout, by a quick look.
+// LookLost reports, by a quick look, whether the layout is in need of a sync.
 func (k *Keeper) LookLost() bool {
+	return k.Node.State.Paths != nil && k.graceIsOver() || k.looksDamaged()
+}
+
+func (k *Keeper) looksDamaged() bool {
 	if k.Node.State.Paths == nil {
 		return false
 	}
 	faults, err := k.quickCheck()
-	return err != nil || len(faults) > 0 || k.rangesMoved()
+	if err != nil || len(faults) > 0 || k.rangesMoved() {
+		return true
+	}
+	placement, err := k.Kernel.Paths().Placement()
+	return err != nil || placement.Moves
 }
 
 func (k *Keeper) quickCheck() ([]string, error) {
@@ -107,7 +103,7 @@ func (k *Keeper) Settled(rulesWereLost bool) bool {
 		present, _ := k.Kernel.Paths().Present() // what cannot be read cannot be removed
 		return !present
 	}
-	return next.Equal(k.Node.State.Paths) && !k.LookLost()
+	return next.Equal(k.Node.State.Paths) && !k.looksDamaged()
 }
 
 // Due reports whether a change would make another layout, and what it would have to leave out.
@@ -134,6 +130,18 @@ func (k *Keeper) rangesMoved() bool {
 
 // Faults names each way in which the kernel differs from the layout that was last made.
 func (k *Keeper) Faults() ([]string, error) {
+	faults, err := k.damage()
+	if err != nil || len(k.Node.State.Paths.Slots()) == 0 {
+		return faults, err
+	}
+	placement, err := k.Kernel.Paths().Placement()
+	for _, rule := range placement.Passed {
+		faults = append(faults, rule+" has come ahead of ours")
+	}
+	return faults, err
+}
+
+func (k *Keeper) damage() ([]string, error) {
 	if k.Node.State.Paths == nil {
 		return nil, nil
 	}
@@ -147,7 +155,8 @@ func (k *Keeper) Faults() ([]string, error) {
 	return k.Kernel.Paths().Diff(goal)
 }
 
-// FaultsOf is Faults for a record, which has none if it needs no path.
+// FaultsOf is Faults for a record, which has none if it needs no path. That another
+// program has added a routing rule is no reason to fail a container's CHECK.
 func (k *Keeper) FaultsOf(r *records.Record) ([]string, error) {
 	p, err := k.Node.Revisions.PolicyOf(r)
 	if err != nil || !Uses(&p) {
@@ -159,7 +168,7 @@ func (k *Keeper) FaultsOf(r *records.Record) ([]string, error) {
 	}
 	if k.faults == nil {
 		// doctor asks for each container in turn.
-		faults, err := k.Faults()
+		faults, err := k.damage()
 		if err != nil {
 			return nil, err
 		}
@@ -176,7 +185,7 @@ func (k *Keeper) goal(l *egress.Layout) (backend.PathGoal, error) {
 	goal := backend.PathGoal{Layout: l, Owner: k.owner(), Admission: map[egress.Slot][]*plan.Chain{}}
 	var sets plan.Sets
 	for _, t := range l.Served() {
-		target := plan.Target{PathOf: func(policy.SNAT) plan.Path { return plan.Path{Mark: l.Mask.Mark(t.Slot)} }}
+		target := plan.Target{PathOf: func(policy.SNAT) plan.Path { return plan.Path{Slot: uint8(t.Slot)} }}
 		for _, id := range t.Revisions {
 			rev, err := k.Node.Revisions.Get(id)
 			if err != nil {

@@ -8,6 +8,7 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/desired"
+	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/store/records"
@@ -24,7 +25,11 @@ func (k *Keeper) Wanted() (*egress.Layout, error) {
 	if err != nil {
 		return nil, err
 	}
-	want := desired.State{Members: k.Node.Members(k.Node.Liveness.Live(all)...)}
+	return k.layoutFor(k.Node.Liveness.Live(all), all, roles)
+}
+
+func (k *Keeper) layoutFor(live, all []*records.Record, roles []desired.Role) (*egress.Layout, error) {
+	want := desired.State{Members: k.Node.Members(live...), Sets: &k.sets}
 	sources, old := want.Egress(roles), k.Node.State.Paths
 	if len(sources) == 0 && !k.mayStrand(&egress.Layout{}, all) {
 		return nil, nil
@@ -35,7 +40,7 @@ func (k *Keeper) Wanted() (*egress.Layout, error) {
 		}
 		return nil, nil
 	}
-	l := egress.Build(k.stack(), sources, want.Subnets())
+	l := egress.Build(k.stack(), sources, want.Subnets(), old)
 	if k.mayStrand(l, all) {
 		desired.KeepWaysOut(l, old)
 		l.Port, l.Mask, l.Network = old.Port, old.Mask, old.Network
@@ -53,7 +58,27 @@ func (k *Keeper) Wanted() (*egress.Layout, error) {
 	if err := l.Number(old); err != nil {
 		return nil, err
 	}
+	if len(l.Slots()) > 0 {
+		l.SetKillSwitches(want.Steerings(), old)
+		l.Away, l.Inherits = k.absences(l), k.inherits(live)
+	}
 	return l, trouble
+}
+
+// inherits reports whether connections may still go by the marks of release 0.2.0. A review looks whether any does.
+func (k *Keeper) inherits(live []*records.Record) bool {
+	old := k.Node.State.Paths
+	if !old.GoesByMarks() {
+		return false
+	}
+	if !k.Reviews || !old.Labels || slices.ContainsFunc(live, func(r *records.Record) bool { return !r.IsCurrent() }) {
+		return true
+	}
+	found := false
+	err := conntrack.Each(func(f conntrack.Flow) {
+		found = found || !f.Closed && LabelOf(old, f) != egress.LabelOf(f.Labels)
+	})
+	return found || err != nil
 }
 
 func (k *Keeper) hasNFTables() bool {
@@ -129,7 +154,7 @@ func (k *Keeper) choosePortAndMask(l *egress.Layout, sources []egress.Source) er
 	if old := k.Node.State.Paths; err != nil && len(old.Slots()) > 0 {
 		l.Port, l.Mask = old.Port, old.Mask
 	} else if err != nil {
-		l.Tunnels, l.Groups, l.Uplinks = nil, nil, nil
+		l.Tunnels, l.Groups, l.Uplinks, l.SecondLinks = nil, nil, nil, nil
 		return err
 	}
 	if k.vet(need{mask: l.Mask, port: l.Port, tunnels: len(l.Tunnels) > 0}) != nil {

@@ -3,6 +3,7 @@ package conflist
 import (
 	"encoding/json"
 	"net/netip"
+	"slices"
 
 	"ip-masq/pkg/internal/input/hostlocal"
 )
@@ -23,6 +24,8 @@ type Network struct {
 	// Bridge is the device that the veths join, or "".
 	Bridge   string
 	HasEntry bool
+	// EndsWithEntry is set if no plugin comes after ours, but for those that leave the veth alone.
+	EndsWithEntry bool
 }
 
 // Configured returns a network for each readable list in the runtimes' usual
@@ -47,15 +50,25 @@ func (l List) Network() Network {
 	_ = json.Unmarshal([]byte(main.setting("ipam").Raw), &ipam) // judging it is the IPAM's job
 	flannel := readFlannelEnv(main)
 	return Network{
-		Name:     l.Name(),
-		Path:     l.Path,
-		Main:     main.Type(),
-		Store:    ipam.Store(l.Name()),
-		Subnets:  append(flannel.subnets, ipam.Subnets()...),
-		Routes:   append(flannel.cluster, ipam.Routes()...),
-		Unread:   flannel.unread,
-		Veths:    main.usesVeths(),
-		Bridge:   main.bridge(),
-		HasEntry: l.Entry().Exists(),
+		Name:          l.Name(),
+		Path:          l.Path,
+		Main:          main.Type(),
+		Store:         ipam.Store(l.Name()),
+		Subnets:       append(flannel.subnets, ipam.Subnets()...),
+		Routes:        append(flannel.cluster, ipam.Routes()...),
+		Unread:        flannel.unread,
+		Veths:         main.usesVeths(),
+		Bridge:        main.bridge(),
+		HasEntry:      l.Entry().Exists(),
+		EndsWithEntry: l.endsWithEntry(),
 	}
+}
+
+func (l List) endsWithEntry() bool {
+	for _, p := range slices.Backward(l.Plugins()) {
+		if !slices.Contains([]string{"portmap", "firewall", "tuning"}, p.Type()) {
+			return l.Entry().Exists() && p.Type() == l.Entry().Type()
+		}
+	}
+	return false
 }

@@ -56,6 +56,10 @@ func decodeExpression(name string, a attrs) expression {
 		x.kind, x.offset, x.length = number(unix.NFTA_PAYLOAD_BASE), number(unix.NFTA_PAYLOAD_OFFSET), number(unix.NFTA_PAYLOAD_LEN)
 	case "numgen":
 		x.kind, x.length = number(unix.NFTA_NG_TYPE), number(unix.NFTA_NG_MODULUS)
+	case "hash":
+		x.kind, x.length = number(unix.NFTA_HASH_SEED), number(unix.NFTA_HASH_MODULUS)
+	case "dynset":
+		x.kind, x.target = number(unix.NFTA_DYNSET_OP), a.Get(unix.NFTA_DYNSET_SET_NAME).Text()
 	case "cmp":
 		x.kind, x.value = number(unix.NFTA_CMP_OP), data(unix.NFTA_CMP_DATA)
 	case "bitwise":

@@ -74,3 +74,38 @@ func (e Exprs) StorePayload(base, offset, length uint32) Exprs {
 	return e.add("payload", attrs{}.PutUint32(unix.NFTA_PAYLOAD_SREG, unix.NFT_REG_1).PutUint32(unix.NFTA_PAYLOAD_BASE, base).
 		PutUint32(unix.NFTA_PAYLOAD_OFFSET, offset).PutUint32(unix.NFTA_PAYLOAD_LEN, length))
 }
+
+// Labels is a connection's 128 label bits.
+type Labels = [16]byte
+
+// HasLabels matches if the connection's labels have the value in the mask's bits.
+func (e Exprs) HasLabels(mask, value Labels) Exprs {
+	return e.Ct(unix.NFT_CT_LABELS).Mask(mask[:]).Equals(value[:]...)
+}
+
+// AddLabels sets some of the connection's labels. No rule can clear one.
+func (e Exprs) AddLabels(labels Labels) Exprs {
+	return e.immediate(unix.NFT_REG_1, value(labels[:])).
+		add("ct", attrs{}.PutUint32(unix.NFTA_CT_KEY, unix.NFT_CT_LABELS).PutUint32(unix.NFTA_CT_SREG, unix.NFT_REG_1))
+}
+
+// HashEnds loads a number below outOf that goes by the connection's real client and real server.
+func (e Exprs) HashEnds(ipv6 bool, seed, outOf uint32) Exprs {
+	const source4, source6, original, reply = 19, 21, 0, 1 // NFT_CT_SRC_IP and NFT_CT_SRC_IP6
+	key, words := uint32(source4), uint32(1)
+	if ipv6 {
+		key, words = source6, 4
+	}
+	for i, direction := range []byte{original, reply} {
+		e = e.add("ct", attrs{}.PutUint32(unix.NFTA_CT_KEY, key).PutUint32(unix.NFTA_CT_DREG, unix.NFT_REG32_04+uint32(i)*words).
+			Put(unix.NFTA_CT_DIRECTION, []byte{direction}))
+	}
+	return e.add("hash", attrs{}.PutUint32(unix.NFTA_HASH_SREG, unix.NFT_REG32_04).PutUint32(unix.NFTA_HASH_DREG, unix.NFT_REG_1).
+		PutUint32(unix.NFTA_HASH_LEN, 8*words).PutUint32(unix.NFTA_HASH_MODULUS, outOf).PutUint32(unix.NFTA_HASH_SEED, seed))
+}
+
+// Refresh puts what was loaded into a set with a timeout, or starts its time again.
+func (e Exprs) Refresh(set string) Exprs {
+	return e.add("dynset", attrs{}.PutText(unix.NFTA_DYNSET_SET_NAME, set).PutUint32(unix.NFTA_DYNSET_OP, unix.NFT_DYNSET_OP_UPDATE).
+		PutUint32(unix.NFTA_DYNSET_SREG_KEY, unix.NFT_REG_1))
+}

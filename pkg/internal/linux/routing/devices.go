@@ -59,10 +59,12 @@ func (s socket) link(name string) (*link, error) {
 	return &link{found, conf}, err
 }
 
-func isOurs(l netlink.Link, prefix string) bool {
-	digits, named := strings.CutPrefix(l.Attrs().Name, prefix)
-	_, err := strconv.ParseUint(strings.TrimSuffix(digits, portSuffix), 10, 8)
-	return named && err == nil && (l.Type() == "vxlan" || l.Type() == "bridge")
+func isOurs(l netlink.Link, prefixes []string) bool {
+	return (l.Type() == "vxlan" || l.Type() == "bridge") && slices.ContainsFunc(prefixes, func(prefix string) bool {
+		digits, named := strings.CutPrefix(l.Attrs().Name, prefix)
+		_, err := strconv.ParseUint(strings.TrimSuffix(digits, portSuffix), 10, 8)
+		return named && err == nil
+	})
 }
 
 func listLinks() (all []netlink.Link, err error) {
@@ -76,6 +78,17 @@ func listLinks() (all []netlink.Link, err error) {
 	return all, nil
 }
 
+// Veths lists the indexes of the node's veths.
+func Veths() (indexes []int, err error) {
+	all, err := listLinks()
+	for _, l := range all {
+		if l.Type() == "veth" {
+			indexes = append(indexes, l.Attrs().Index)
+		}
+	}
+	return indexes, err
+}
+
 // strayDevices goes first, since one may have the VNI or the port that another needs.
 func (p *pass) strayDevices() error {
 	if !p.thorough {
@@ -84,7 +97,7 @@ func (p *pass) strayDevices() error {
 	all, err := listLinks()
 	for _, l := range all {
 		wanted := slices.ContainsFunc(p.goal.Devices, func(d Device) bool { return d.is(l) })
-		if isOurs(l, p.goal.DevicePrefix) && !wanted {
+		if isOurs(l, p.goal.DevicePrefixes) && !wanted {
 			p.mend("device "+l.Attrs().Name+" is not one that is wanted", func() error { return netlink.LinkDel(l) })
 		}
 	}
@@ -172,10 +185,12 @@ func (p *pass) device(d Device) error {
 func (s socket) bringUp(d Device, l *link) error {
 	header := nl.NewIfInfomsg(unix.AF_UNSPEC)
 	header.Index = int32(l.Attrs().Index)
-	// A probe would otherwise borrow a queued packet's source, which the gateway ignores.
+	// A probe could otherwise borrow a queued packet's source, which the gateway ignores.
 	conf := putNumber(nil, confARPAnnounce, 2)
-	// Strict filtering finds the way back to a packet's source only by its mark.
-	conf = putNumber(putNumber(conf, confSrcValidMark, 1), confRPFilter, 1)
+	// Strict filtering finds the way back to a packet's source only by our mark, which a
+	// gateway's packet may have lost to another program's.
+	const loose = 2
+	conf = putNumber(putNumber(conf, confSrcValidMark, 1), confRPFilter, loose)
 	families := attrs{}.Nest(unix.AF_INET, attrs{}.Nest(unix.IFLA_INET_CONF, conf))
 	if slices.ContainsFunc(d.Addresses, func(own netip.Prefix) bool { return own.Addr().Is6() }) {
 		families = noAutomaticAddress(families)

@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/vishvananda/netlink"
@@ -23,18 +24,22 @@ func (h *Host) Addresses() []netip.Addr {
 	if h.linkOf != nil {
 		return h.addresses
 	}
-	const attempts = 10
-	listed, err := netlink.AddrList(nil, netlink.FAMILY_V4)
-	for attempt := 1; attempt < attempts && errors.Is(err, netlink.ErrDumpInterrupted); attempt++ {
-		listed, err = netlink.AddrList(nil, netlink.FAMILY_V4)
-	}
 	h.linkOf = map[netip.Addr]int{}
-	for _, a := range listed {
+	for _, a := range listAddresses(netlink.FAMILY_V4) {
 		if addr := address(attrs(a.IP.To4())); a.Scope == unix.RT_SCOPE_UNIVERSE && h.linkOf[addr] == 0 {
 			h.addresses, h.linkOf[addr] = append(h.addresses, addr), a.LinkIndex
 		}
 	}
 	return h.addresses
+}
+
+func listAddresses(family int) []netlink.Addr {
+	const attempts = 10
+	listed, err := netlink.AddrList(nil, family)
+	for attempt := 1; attempt < attempts && errors.Is(err, netlink.ErrDumpInterrupted); attempt++ {
+		listed, err = netlink.AddrList(nil, family)
+	}
+	return listed
 }
 
 // Toward returns the source and the MTU with which the node reaches an address.
@@ -61,8 +66,30 @@ func (h *Host) HasIPv6() bool {
 	return strings.TrimSpace(string(disabled)) == "0"
 }
 
+// SecondLink names the link that holds an address, if that leads everywhere and the main table
+// does not prefer it. It cannot tell while the address, or the link's default route, is away.
+func (h *Host) SecondLink(addr netip.Addr) (name string, isKnown bool) {
+	listed := listAddresses(int(familyOf(addr)))
+	i := slices.IndexFunc(listed, func(a netlink.Addr) bool { return a.IP.Equal(addr.AsSlice()) })
+	if i < 0 {
+		return "", false
+	}
+	l, err := netlink.LinkByIndex(listed[i].LinkIndex)
+	if err != nil || l.Attrs().Flags&net.FlagLoopback != 0 {
+		return "", err == nil
+	}
+	if leadsEverywhere, _ := HasDefault(l.Attrs().Name, addr.Is6()); !leadsEverywhere {
+		return "", false
+	}
+	isUsual, err := isUsualWayOut(l.Attrs().Index, addr.Is6())
+	if isUsual || err != nil {
+		return "", err == nil
+	}
+	return l.Attrs().Name, true
+}
+
 // PortTaken says what else has a UDP port that our devices need, or gives "".
-func PortTaken(port uint16, devicePrefix string) (string, error) {
+func PortTaken(port uint16, devicePrefixes []string) (string, error) {
 	all, err := listLinks()
 	if err != nil {
 		return "", fmt.Errorf("listing the node's links: %w", err)
@@ -70,7 +97,7 @@ func PortTaken(port uint16, devicePrefix string) (string, error) {
 	held := false
 	for _, l := range all {
 		if v, isVXLAN := l.(*netlink.Vxlan); isVXLAN && v.Port == int(port) {
-			if !isOurs(l, devicePrefix) {
+			if !isOurs(l, devicePrefixes) {
 				return "the device " + v.Name, nil
 			}
 			held = held || v.Flags&net.FlagUp != 0
@@ -112,7 +139,7 @@ func Try(d Device) (lack string, err error) {
 	// An older kernel may ignore the flag, so it is read back.
 	probed := d.Neighbours[0]
 	_ = probed.set(device.Index)
-	if got, _ := s.neighbour(device.Index, probed.Addr); !probed.is(got) {
+	if got, _ := s.neighbour(device.Index, probed.Addr); !isManaged(got) {
 		return "managed neighbours, which came with Linux 5.16", nil
 	}
 	return "", nil

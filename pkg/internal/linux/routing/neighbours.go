@@ -11,7 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Neighbour is a next hop that the kernel itself keeps probing, or one with a fixed MAC.
+// Neighbour is a next hop with a fixed MAC, or an address that the kernel itself keeps
+// probing. That goes on only while netfilter keeps the answers from it.
 type Neighbour struct {
 	Addr   netip.Addr
 	Probed bool
@@ -20,23 +21,22 @@ type Neighbour struct {
 
 // From linux/neighbour.h.
 const (
-	setNeighbourTable                                                     = 67
-	tableName, tableParameters                                            = 1, 6
-	forLink, baseReachable, retransmit, firstDelay, broadcasts, queueSize = 1, 4, 5, 7, 11, 16
+	setNeighbourTable                         = 67
+	tableName, tableParameters                = 1, 6
+	forLink, retransmit, unicasts, broadcasts = 1, 5, 10, 11
 )
 
-// probeOften makes a link notice within about two seconds that a neighbour is silent.
+// probeOften makes a link ask for a neighbour twice a second.
 func (s socket) probeOften(link int, neighbour netip.Addr) error {
 	name := "arp_cache"
 	if neighbour.Is6() {
 		name = "ndisc_cache"
 	}
-	milliseconds := func(n uint64) []byte { return binary.NativeEndian.AppendUint64(nil, n) }
-	parameters := putNumber(nil, forLink, uint32(link)).
-		Put(baseReachable, milliseconds(800)).Put(firstDelay, milliseconds(200)).Put(retransmit, milliseconds(300))
-	// The kernel starts on a failed neighbour only every 5 s, so it must never give
-	// up once it has. Packets then wait without end, so only a few may.
-	parameters = putNumber(putNumber(parameters, broadcasts, 1<<30), queueSize, 16<<10)
+	const milliseconds = 500
+	parameters := putNumber(nil, forLink, uint32(link)).Put(retransmit, binary.NativeEndian.AppendUint64(nil, milliseconds))
+	// The kernel starts on a failed neighbour only every 5 s, so it must never give up.
+	const endless = 1 << 29
+	parameters = putNumber(putNumber(parameters, broadcasts, endless), unicasts, endless)
 	return s.change(setNeighbourTable, []byte{familyOf(neighbour), 0, 0, 0}, attrs{}.PutText(tableName, name).Nest(tableParameters, parameters))
 }
 
@@ -60,15 +60,20 @@ func (s socket) neighbour(link int, addr netip.Addr) (netlink.Neigh, error) {
 func (n Neighbour) set(link int) error {
 	entry := &netlink.Neigh{LinkIndex: link, IP: n.Addr.AsSlice(), State: netlink.NUD_PERMANENT, HardwareAddr: n.MAC[:]}
 	if n.Probed {
-		// Unless it is external too, a dead one is collected, and traffic returns to it.
+		_ = netlink.NeighDel(entry) // there may be none; one that is resolved would stay so
+		// Unless it is external too, it is collected.
 		entry = &netlink.Neigh{LinkIndex: link, IP: n.Addr.AsSlice(), Flags: netlink.NTF_EXT_LEARNED, FlagsExt: netlink.NTF_EXT_MANAGED}
 	}
 	return netlink.NeighSet(entry)
 }
 
+func isManaged(got netlink.Neigh) bool {
+	return got.Flags&netlink.NTF_EXT_LEARNED != 0 && got.FlagsExt&netlink.NTF_EXT_MANAGED != 0
+}
+
 func (n Neighbour) is(got netlink.Neigh) bool {
 	if n.Probed {
-		return got.Flags&netlink.NTF_EXT_LEARNED != 0 && got.FlagsExt&netlink.NTF_EXT_MANAGED != 0
+		return isManaged(got) && got.State&(netlink.NUD_INCOMPLETE|netlink.NUD_PROBE) != 0
 	}
 	return got.State == netlink.NUD_PERMANENT && bytes.Equal(got.HardwareAddr, n.MAC[:])
 }
@@ -84,23 +89,4 @@ func (p *pass) neighbours(d Device, link int) error {
 		}
 	}
 	return nil
-}
-
-// Answers reports whether routes would use a probed neighbour now. With wake, the
-// probing of one that has just failed starts again at once.
-func Answers(device string, addr netip.Addr, wake bool) (bool, error) {
-	s, err := open()
-	if err != nil {
-		return false, err
-	}
-	defer s.Close()
-	l, err := s.link(device)
-	if l == nil || err != nil {
-		return false, err
-	}
-	got, err := s.neighbour(l.Attrs().Index, addr)
-	if wake && got.State == netlink.NUD_FAILED {
-		err = Neighbour{Addr: addr, Probed: true}.set(l.Attrs().Index)
-	}
-	return got.State&(netlink.NUD_REACHABLE|netlink.NUD_STALE|netlink.NUD_DELAY|netlink.NUD_PROBE) != 0, err
 }

@@ -11,30 +11,41 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Route is a route in one of our tables. With no Device and no Nexthop it refuses
-// what the others of its table do not take.
+// Route is a route in one of our tables.
 type Route struct {
-	Table   uint32
-	To      netip.Prefix
-	Device  string
-	Via     netip.Addr
-	Nexthop uint32
+	Table uint32
+	To    netip.Prefix
+	Kind  RouteKind
+	// Device and Via are for Forward. Via need not be in one of the device's subnets.
+	Device string
+	Via    netip.Addr
 }
+
+// RouteKind says what a route does.
+type RouteKind uint8
+
+const (
+	// Forward sends by a device.
+	Forward RouteKind = unix.RTN_UNICAST
+	// Refuse answers with an error what the table's other routes do not take.
+	Refuse RouteKind = unix.RTN_PROHIBIT
+	// Drop does not answer, so the sender tries again.
+	Drop RouteKind = unix.RTN_BLACKHOLE
+	// Pass goes on to the next routing rule.
+	Pass RouteKind = unix.RTN_THROW
+)
 
 // route is one as the kernel has it.
 type route struct {
-	table, metric, nexthop uint32
-	kind                   uint8
-	to                     netip.Prefix
-	link                   int
-	via                    netip.Addr
-	onLink                 bool
+	table, metric uint32
+	kind          uint8
+	to            netip.Prefix
+	link          int
+	via           netip.Addr
+	onLink        bool
 }
 
-const (
-	wayMetric, refusalMetric = 1, 2
-	attrNexthopID            = 30
-)
+const wayMetric, refusalMetric = 1, 2
 
 // Everywhere returns the destination of a default route.
 func Everywhere(ipv6 bool) netip.Prefix {
@@ -45,10 +56,10 @@ func Everywhere(ipv6 bool) netip.Prefix {
 }
 
 func (p *pass) resolve(r Route) route {
-	if r.Device == "" && r.Nexthop == 0 {
-		return route{table: r.Table, metric: refusalMetric, kind: unix.RTN_PROHIBIT, to: r.To}
+	if r.Kind != Forward {
+		return route{table: r.Table, metric: refusalMetric, kind: uint8(r.Kind), to: r.To}
 	}
-	return route{table: r.Table, metric: wayMetric, kind: unix.RTN_UNICAST, to: r.To, link: p.links[r.Device], via: r.Via, nexthop: r.Nexthop}
+	return route{table: r.Table, metric: wayMetric, kind: unix.RTN_UNICAST, to: r.To, link: p.links[r.Device], via: r.Via, onLink: r.Via.Is4()}
 }
 
 // place returns what tells the route from the others of all tables.
@@ -64,13 +75,12 @@ func (r route) String() string {
 func (r route) encode(header unix.RtMsg) ([]byte, attrs) {
 	header.Family, header.Dst_len, header.Type = familyOf(r.to.Addr()), uint8(r.to.Bits()), r.kind
 	rest := putNumber(putNumber(nil, unix.RTA_TABLE, r.table), unix.RTA_PRIORITY, r.metric).Put(unix.RTA_DST, r.to.Addr().AsSlice())
-	if r.nexthop != 0 {
-		rest = putNumber(rest, attrNexthopID, r.nexthop)
-	}
 	if r.link != 0 {
 		rest = putNumber(rest, unix.RTA_OIF, uint32(r.link))
 	}
 	switch {
+	case r.via.IsValid() && r.via.Is4() != r.to.Addr().Is4():
+		rest = rest.Put(unix.RTA_VIA, append(binary.NativeEndian.AppendUint16(nil, uint16(familyOf(r.via))), r.via.AsSlice()...))
 	case r.via.IsValid():
 		rest = rest.Put(unix.RTA_GATEWAY, r.via.AsSlice())
 	case r.link != 0:
@@ -86,19 +96,22 @@ func (r route) encode(header unix.RtMsg) ([]byte, attrs) {
 func decodeRoute(m []byte) []route {
 	header, rest := nl.DeserializeRtMsg(m), attrs(m[unix.SizeofRtMsg:])
 	r := route{
-		table: number(rest.Get(unix.RTA_TABLE)), metric: number(rest.Get(unix.RTA_PRIORITY)), nexthop: number(rest.Get(attrNexthopID)),
+		table: number(rest.Get(unix.RTA_TABLE)), metric: number(rest.Get(unix.RTA_PRIORITY)),
 		kind: header.Type, to: Everywhere(header.Family == unix.AF_INET6),
 	}
 	if header.Dst_len > 0 {
 		r.to = netip.PrefixFrom(address(rest.Get(unix.RTA_DST)), int(header.Dst_len))
 	}
 	by := func(link uint32, flags uint8, way attrs) route {
-		// A next hop of the other family is not copied, so it counts as no way.
-		if r.kind != unix.RTN_UNICAST || way.Get(unix.RTA_VIA) != nil {
+		if r.kind != unix.RTN_UNICAST {
 			return r
 		}
 		one := r
 		one.link, one.via, one.onLink = int(link), address(way.Get(unix.RTA_GATEWAY)), flags&unix.RTNH_F_ONLINK != 0
+		// A next hop of the other family comes after that family's number.
+		if via := way.Get(unix.RTA_VIA); len(via) > 2 {
+			one.via = address(via[2:])
+		}
 		return one
 	}
 	ways := rest.Get(unix.RTA_MULTIPATH)
@@ -152,10 +165,7 @@ func (p *pass) ourRoutes(wanted []route) (ours []route, err error) {
 			return nil, err
 		}
 		for _, r := range found {
-			if r.nexthop != 0 {
-				r.link, r.via = 0, netip.Addr{}
-			}
-			if isOurTable(r.table) && !slices.Contains(ours, r) {
+			if isOurTable(r.table) {
 				ours = append(ours, r)
 			}
 		}
@@ -179,14 +189,19 @@ func (p *pass) routes() error {
 	if err != nil {
 		return err
 	}
+	has, places := map[route]bool{}, map[route]bool{}
+	for _, got := range ours {
+		has[got] = true
+	}
 	for _, want := range wanted {
-		if !slices.Contains(ours, want) {
+		places[want.place()] = true
+		if !has[want] {
 			header, rest := want.encode(unix.RtMsg{Protocol: protocol})
 			p.mend(want.String()+" is missing or changed", func() error { return p.socket.replace(unix.RTM_NEWROUTE, header, rest) })
 		}
 	}
 	for _, got := range ours {
-		if !slices.ContainsFunc(wanted, func(want route) bool { return want.place() == got.place() }) {
+		if !places[got.place()] {
 			header, rest := got.place().encode(unix.RtMsg{Scope: unix.RT_SCOPE_NOWHERE})
 			p.mend(got.String()+" is left over", func() error { return p.socket.change(unix.RTM_DELROUTE, header, rest) })
 		}

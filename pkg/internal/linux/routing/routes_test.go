@@ -15,7 +15,7 @@ func encoded(r route) []byte {
 
 var someRoutes = []route{
 	{table: FirstTable, metric: refusalMetric, kind: unix.RTN_PROHIBIT, to: Everywhere(true)},
-	{table: LastTable, metric: wayMetric, kind: unix.RTN_UNICAST, to: Everywhere(false), nexthop: FirstNexthop},
+	{table: LastTable, metric: wayMetric, kind: unix.RTN_UNICAST, to: Everywhere(false), link: 2, via: netip.MustParseAddr("fe80::99")},
 	{table: 7, kind: unix.RTN_UNICAST, to: netip.MustParsePrefix("10.1.0.0/16"), link: 3, via: netip.MustParseAddr("192.0.2.1"), onLink: true},
 }
 

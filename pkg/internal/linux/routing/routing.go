@@ -1,8 +1,8 @@
-// Package routing keeps our tunnels, nexthops, routes and routing rules, and
+// Package routing keeps our tunnels, routes and routing rules, and
 // touches no others.
 //
-// vishvananda/netlink has no nexthop objects, neighbour tables or device
-// settings, and lists by dumping everything, so those requests are made here.
+// vishvananda/netlink has no neighbour tables or device settings, hides what a
+// routing rule does, and lists by dumping everything, so those requests are made here.
 package routing
 
 import (
@@ -21,21 +21,17 @@ import (
 // What is ours is known by these numbers. It also has the protocol "kernel",
 // without which systemd-networkd would delete it as foreign.
 const (
-	FirstTable, LastTable     = 269_000, 269_255
-	FirstNexthop, LastNexthop = 269_000_000, 269_002_559
-	// After 100, where Cilium puts the local table.
-	FirstPriority, LastPriority = 102, 104
+	FirstTable, LastTable = 269_000, 269_999
 
 	protocol = unix.RTPROT_KERNEL
 )
 
 // Goal is all that should be there.
 type Goal struct {
-	// DevicePrefix and a number make the name of each device of ours.
-	DevicePrefix string
-	Devices      []Device
-	Nexthops     []Nexthop
-	Routes       []Route
+	// One of DevicePrefixes and a number make the name of each device of ours.
+	DevicePrefixes []string
+	Devices        []Device
+	Routes         []Route
 	// Copies fill tables with the node's own routes by an interface.
 	Copies []Copy
 	Rules  []Rule
@@ -70,7 +66,7 @@ func (p *pass) run() (err error) {
 	}
 	defer p.socket.Close()
 	p.links = map[string]int{}
-	for _, step := range []func() error{p.strayDevices, p.devices, p.nexthops, p.routes, p.rules} {
+	for _, step := range []func() error{p.strayDevices, p.devices, p.routes, p.rules} {
 		p.errs = append(p.errs, step())
 	}
 	return errors.Join(p.errs...)

@@ -42,7 +42,7 @@ func (s socket) copies(c Copy) (copied []route, err error) {
 	taken := map[netip.Prefix]bool{}
 	for _, r := range found {
 		if !taken[r.to] {
-			r.table, r.metric, r.nexthop = c.Table, wayMetric, 0
+			r.table, r.metric = c.Table, wayMetric
 			copied, taken[r.to] = append(copied, r), true
 		}
 	}
@@ -58,4 +58,20 @@ func HasDefault(name string, ipv6 bool) (bool, error) {
 	defer s.Close()
 	copied, err := s.copies(Copy{Interface: name, IPv6: ipv6})
 	return slices.ContainsFunc(copied, func(r route) bool { return r.to.Bits() == 0 }), err
+}
+
+// isUsualWayOut reports whether the main table's best default routes all go by a link.
+func isUsualWayOut(link int, ipv6 bool) (bool, error) {
+	s, err := open()
+	if err != nil {
+		return false, err
+	}
+	defer s.Close()
+	found, err := s.routes(ipv6, 0, putNumber(nil, unix.RTA_TABLE, unix.RT_TABLE_MAIN))
+	defaults := slices.DeleteFunc(found, func(r route) bool { return r.to.Bits() > 0 })
+	if len(defaults) == 0 {
+		return false, err
+	}
+	best := slices.MinFunc(defaults, func(a, b route) int { return cmp.Compare(a.metric, b.metric) })
+	return !slices.ContainsFunc(defaults, func(r route) bool { return r.metric == best.metric && r.link != link }), nil
 }

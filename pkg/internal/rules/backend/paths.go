@@ -1,6 +1,9 @@
 package backend
 
 import (
+	"net/netip"
+
+	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/rules/plan"
 )
@@ -23,13 +26,18 @@ type Paths interface {
 	Diff(PathGoal) ([]string, error)
 	// Apply makes the kernel agree. A layout with nothing in it removes all.
 	Apply(PathGoal) error
-	// Withhold keeps a served tunnel from answering probes for a few seconds, or lets it again.
-	Withhold(t egress.Tunnel, withheld bool) error
-	// WithholdFamilies is Withhold for some families. The tunnel answers for the others.
+	// Placement says where the routing rules stand among other programs'.
+	Placement() (Placement, error)
+	// Tag makes a link's filter agree. It adds a qdisc only if mayAddQdisc says so.
+	Tag(t Tagging, mayAddQdisc func() bool) error
+	IsTagged(Tagging) bool
+	// TunnelTaggings lists those that Apply tries to make.
+	TunnelTaggings(*egress.Layout) []Tagging
+	// WithholdFamilies keeps a served tunnel from answering those families' probes for a few seconds.
+	// It answers for the others.
 	WithholdFamilies(egress.Tunnel, []plan.Family) error
 	IsWithheld(egress.Tunnel, plan.Family) (bool, error)
 	// Answers reports whether a tunnel's gateway has answered its last probes.
-	// With wake, one that the kernel has paused on is probed again.
 	Answers(t egress.Tunnel, f plan.Family, wake bool) (bool, error)
 }
 
@@ -39,4 +47,23 @@ type PathGoal struct {
 	Owner string
 	// Admission holds the chains of each served tunnel. It is nil for a quick Diff.
 	Admission map[egress.Slot][]*plan.Chain
+	// Veths holds those that may keep their kill switch's filter.
+	Veths []links.Link
+}
+
+// Tagging is the filter that tags the packets that come in on a link.
+type Tagging struct {
+	Link links.Link
+	// Tag is 0 for no filter.
+	Tag egress.Tag
+	// Sources is nil for all.
+	Sources []netip.Addr
+}
+
+// Placement names foreign routing rules that stand ahead of ours.
+type Placement struct {
+	// Moves is set if Apply would move ours, which it also does when a foreign rule has gone.
+	Moves bool
+	// Passed holds those that a move would pass, and Crowding those that there is no room to.
+	Passed, Crowding []string
 }

@@ -18,12 +18,16 @@ type Host interface {
 	// address, or for one of its own the MTU of that link. They are zero if unknown.
 	Toward(netip.Addr) (source netip.Addr, mtu int)
 	HasIPv6() bool
+	// SecondLink names the link that holds an address, if that leads everywhere and is not
+	// the node's usual way out. It cannot tell while the address or that link's route is away.
+	SecondLink(netip.Addr) (name string, isKnown bool)
 }
 
 // Source is a stored policy that has a part in the layout.
 type Source struct {
 	Network, Revision string
 	Settings          *Settings
+	ToPorts           []policy.PortRange
 	// Entries holds the diverting snat entries of the live containers that have it.
 	Entries []policy.SNAT
 	// Current is set for a network's present policy. Only that makes a node a gateway.
@@ -31,9 +35,10 @@ type Source struct {
 }
 
 // Build returns the layout for some sources, with no slots yet. A group that the
-// node may not use gets no tunnel, and so refuses its flows.
-func Build(host Host, sources []Source, containers []netip.Prefix) *Layout {
-	l := &Layout{IPv6: host.HasIPv6()}
+// node may not use gets no tunnel, and so refuses its flows. Of old, which
+// may be nil, it keeps what open connections rely on.
+func Build(host Host, sources []Source, containers []netip.Prefix, old *Layout) *Layout {
+	l := builder{Layout: &Layout{IPv6: host.HasIPv6(), Labels: true}, host: host, old: cmp.Or(old, &Layout{})}
 	for _, source := range sources {
 		l.Revisions = append(l.Revisions, source.Revision)
 		for _, g := range source.Settings.Gateways {
@@ -41,12 +46,12 @@ func Build(host Host, sources []Source, containers []netip.Prefix) *Layout {
 			for _, n := range g.Nodes {
 				l.Ends = append(l.Ends, netip.PrefixFrom(n.Address, 32))
 				if source.Current && slices.Contains(host.Addresses(), n.Address) {
-					l.serve(host, &g, n, source.Revision)
+					l.serve(&g, n, source)
 				}
 			}
 		}
 		for _, entry := range source.Entries {
-			l.use(host, source.Settings, entry)
+			l.use(source, entry)
 		}
 	}
 	if len(l.Served()) > 0 {
@@ -56,35 +61,85 @@ func Build(host Host, sources []Source, containers []netip.Prefix) *Layout {
 	slices.SortFunc(l.Groups, func(a, b Group) int { return cmp.Compare(a.ID, b.ID) })
 	slices.SortFunc(l.Tunnels, func(a, b Tunnel) int { return cmp.Compare(a.VNI, b.VNI) })
 	slices.SortFunc(l.Uplinks, func(a, b Uplink) int { return cmp.Compare(a.Interface, b.Interface) })
-	return l
+	slices.SortFunc(l.SecondLinks, func(a, b SecondLink) int { return a.To.Compare(b.To) })
+	return l.Layout
+}
+
+type builder struct {
+	*Layout
+	host Host
+	old  *Layout
 }
 
 func sorted(prefixes []netip.Prefix) []netip.Prefix {
 	return slices.Compact(slices.SortedFunc(slices.Values(prefixes), netip.Prefix.Compare))
 }
 
-func (l *Layout) serve(host Host, g *Gateway, n Node, revision string) {
-	t := l.tunnel(host, g, n, n.Address)
+func (l builder) serve(g *Gateway, n Node, source Source) {
+	t := l.tunnel(g, n, n.Address)
 	t.From, t.Check = sorted(slices.Concat(t.From, g.From)), cmp.Or(t.Check, g.Check)
-	t.Revisions = append(t.Revisions, revision)
+	if len(t.Revisions) == 0 {
+		t.Ports = source.ToPorts
+	}
+	t.Revisions = append(t.Revisions, source.Revision)
+	l.findSecondLinks(n)
 }
 
-func (l *Layout) use(host Host, s *Settings, entry policy.SNAT) {
-	if uplink := (Uplink{Interface: entry.Interface}); entry.Interface != "" && !slices.Contains(l.Uplinks, uplink) {
+func (l builder) findSecondLinks(own Node) {
+	for _, to := range own.To {
+		name, isKnown := l.host.SecondLink(to)
+		if before, had := l.old.UplinkFor(to); had && !isKnown {
+			name = before.Interface
+		}
+		if second := (SecondLink{to, name}); name != "" && !slices.Contains(l.SecondLinks, second) {
+			l.SecondLinks = append(l.SecondLinks, second)
+			l.uplink(name)
+		}
+	}
+}
+
+func (l builder) uplink(name string) {
+	if uplink := (Uplink{Interface: name}); !slices.Contains(l.Uplinks, uplink) {
 		l.Uplinks = append(l.Uplinks, uplink)
 	}
-	g, id := s.Gateway(entry.Gateway), pathID(s, entry)
+}
+
+func (l builder) use(source Source, entry policy.SNAT) {
+	if entry.Interface != "" {
+		l.uplink(entry.Interface)
+	}
+	g, id := source.Settings.Gateway(entry.Gateway), pathID(source.Settings, entry)
 	if g == nil || slices.ContainsFunc(l.Groups, func(known Group) bool { return known.ID == id }) {
 		return
 	}
-	group, others := g.split(host)
+	group, others := g.split(l.host)
 	group.ID = id
-	for _, n := range others {
-		if local := g.localToward(host, n); local.IsValid() {
-			group.Tunnels = append(group.Tunnels, l.tunnel(host, g, n, local).VNI)
+	for _, n := range group.Own {
+		group.Ports = source.ToPorts
+		l.findSecondLinks(n)
+	}
+	for _, n := range g.Nodes {
+		isNeeded := slices.ContainsFunc(others, func(other Node) bool { return other.Address == n.Address })
+		// A sender that becomes one of the nodes keeps its tunnels, for the connections in them.
+		before := l.before(g, n)
+		isKept := before.Local.IsValid() && !before.IsServed() && !slices.Contains(l.host.Addresses(), n.Address)
+		if !isNeeded && !isKept {
+			continue
+		}
+		if local := l.localToward(g, n); local.IsValid() {
+			group.Tunnels = append(group.Tunnels, l.tunnel(g, n, local).VNI)
 		}
 	}
 	l.Groups = append(l.Groups, group)
+}
+
+// before returns the old layout's tunnel to n, or the zero value.
+func (l builder) before(g *Gateway, n Node) Tunnel {
+	vni := g.VNI(n)
+	if i := slices.IndexFunc(l.old.Tunnels, func(t Tunnel) bool { return t.VNI == vni }); i >= 0 {
+		return l.old.Tunnels[i]
+	}
+	return Tunnel{}
 }
 
 // split returns the group with the node's own part in it, and the other nodes
@@ -109,10 +164,12 @@ func (g *Gateway) split(host Host) (group Group, others []Node) {
 }
 
 // localToward returns the address from which the node may send to n, or none.
-func (g *Gateway) localToward(host Host, n Node) netip.Addr {
-	routed, _ := host.Toward(n.Address)
-	for _, addr := range append([]netip.Addr{routed}, host.Addresses()...) {
-		if g.Admits(addr) {
+// Open connections have the one that it had, so that comes first.
+func (l builder) localToward(g *Gateway, n Node) netip.Addr {
+	routed, _ := l.host.Toward(n.Address)
+	held := l.host.Addresses()
+	for _, addr := range append([]netip.Addr{l.before(g, n).Local, routed}, held...) {
+		if g.Admits(addr) && (addr == routed || slices.Contains(held, addr)) {
 			return addr
 		}
 	}
@@ -130,13 +187,15 @@ func (g *Gateway) Reach(host Host) (needsTunnel bool, err error) {
 }
 
 // tunnel returns the one to n, and adds it if it is new.
-func (l *Layout) tunnel(host Host, g *Gateway, n Node, local netip.Addr) *Tunnel {
+func (l builder) tunnel(g *Gateway, n Node, local netip.Addr) *Tunnel {
 	const ethernet, overhead, leastForIPv6 = 1500, 50, 1280
 	i := slices.IndexFunc(l.Tunnels, func(t Tunnel) bool { return t.VNI == g.VNI(n) })
 	if i < 0 {
 		// Beyond the gateway a jumbo frame is of no use.
-		_, mtu := host.Toward(n.Address)
-		mtu = max(min(cmp.Or(mtu, ethernet)-overhead, ethernet), leastForIPv6)
+		mtu := cmp.Or(l.before(g, n).MTU, ethernet-overhead)
+		if _, outer := l.host.Toward(n.Address); outer != 0 {
+			mtu = max(min(outer-overhead, ethernet), leastForIPv6)
+		}
 		i, l.Tunnels = len(l.Tunnels), append(l.Tunnels, Tunnel{VNI: g.VNI(n), Gateway: g.Name, Node: n, Local: local, MTU: mtu})
 	}
 	return &l.Tunnels[i]

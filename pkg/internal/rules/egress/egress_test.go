@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	. "github.com/onsi/gomega"
+	"go4.org/netipx"
 	"pgregory.net/rapid"
 
 	"ip-masq/pkg/internal/rules/plan"
@@ -42,9 +43,36 @@ func TestEachSlotHasAMarkOfItsOwn(t *testing.T) {
 
 type sender struct{}
 
-func (sender) Addresses() []netip.Addr             { return []netip.Addr{addr("10.1.1.2")} }
-func (sender) Toward(netip.Addr) (netip.Addr, int) { return addr("10.1.1.2"), 1500 }
-func (sender) HasIPv6() bool                       { return true }
+func (sender) Addresses() []netip.Addr              { return []netip.Addr{addr("10.1.1.2")} }
+func (sender) Toward(netip.Addr) (netip.Addr, int)  { return addr("10.1.1.2"), 1500 }
+func (sender) HasIPv6() bool                        { return true }
+func (sender) SecondLink(netip.Addr) (string, bool) { return "", true }
+
+func TestALabelReadsAsItWasWritten(t *testing.T) {
+	g := NewWithT(t)
+	for _, l := range []Label{{}, {Chosen: true, Path: 255, Own: true}, {Chosen: true, Path: 1, Pin: 63, Inward: true}} {
+		g.Expect(LabelOf(l.Bits())).To(Equal(l))
+	}
+	g.Expect(LabelOf(Label{Chosen: true, Path: 1, Recalled: true}.Bits())).To(BeZero())
+}
+
+func TestCoarseningKeepsEveryRangeAndTheWidestGaps(t *testing.T) {
+	g := NewWithT(t)
+	var ranges []netipx.IPRange
+	for i := range byte(200) {
+		// From 100 on they lie in another /8.
+		ranges = append(ranges, netipx.RangeOfPrefix(netip.PrefixFrom(netip.AddrFrom4([4]byte{10 + i/100, 0, i, 0}), 25)))
+	}
+	coarse := coarsen(ranges)
+	g.Expect(coarse).To(HaveLen(33))
+	holds := func(a netip.Addr) bool {
+		return slices.ContainsFunc(coarse, func(r netipx.IPRange) bool { return r.Contains(a) })
+	}
+	for _, r := range ranges {
+		g.Expect(holds(r.From()) && holds(r.To())).To(BeTrue(), "%s", r)
+	}
+	g.Expect(holds(addr("10.9.0.0"))).To(BeFalse())
+}
 
 // The mask is small, so that preferred slots often collide.
 func TestSlotsStayThroughAnyEdits(t *testing.T) {
@@ -60,21 +88,21 @@ func TestSlotsStayThroughAnyEdits(t *testing.T) {
 				gateway.Nodes = append(gateway.Nodes, Node{Address: netip.AddrFrom4([4]byte{10, 2, n, 2})})
 			}
 			source := Source{Settings: &Settings{Gateways: []Gateway{gateway}}, Entries: []policy.SNAT{{Gateway: "fixed"}}}
-			l := Build(sender{}, []Source{source}, nil)
+			l := Build(sender{}, []Source{source}, nil, old)
 			l.Mask = 0x107
 			g.Expect(l.Number(old)).To(Succeed())
 			g.Expect(slices.Compact(l.Slots())).To(And(HaveLen(len(gateway.Nodes)+1), HaveEach(BeNumerically("~", 4, 3))))
 			if old != nil {
 				g.Expect(l.Groups[0].Slot).To(Equal(old.Groups[0].Slot))
-				var gone []uint32
+				var gone []Slot
 				for _, before := range old.Tunnels {
 					if i := slices.IndexFunc(l.Tunnels, func(now Tunnel) bool { return now.VNI == before.VNI }); i >= 0 {
 						g.Expect(l.Tunnels[i].Slot).To(Equal(before.Slot))
 					} else {
-						gone = append(gone, old.Mask.Mark(before.Slot).Value)
+						gone = append(gone, before.Slot)
 					}
 				}
-				g.Expect(old.Ended(l)).To(Equal(gone))
+				g.Expect(old.goneIn(l)).To(Equal(gone))
 			}
 			old = l
 		}

@@ -7,13 +7,19 @@ import (
 	"net/netip"
 	"slices"
 	"strconv"
+	"time"
 
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/policy"
 )
 
-// DevicePrefix and a slot make a tunnel's name.
-const DevicePrefix = "ipmasq"
+const (
+	// DevicePrefix and a slot make a tunnel's name. Calico and Cilium take a link for the
+	// node's own unless its name starts with cni.
+	DevicePrefix = "cnimasq"
+	// FormerDevicePrefix is release 0.2.0's. Those devices are only ever deleted.
+	FormerDevicePrefix = "ipmasq"
+)
 
 // Layout is all that one node needs for its ways out. The boot's state keeps it,
 // so that the slots stay and the usual ADD has only to compare.
@@ -26,10 +32,18 @@ type Layout struct {
 	Revisions []string `json:"revisions"`
 	// IPv6 is set unless the node has turned that off.
 	IPv6 bool `json:"ipv6,omitempty"`
+	// Labels is set unless release 0.2.0 made the layout, and Inherits while its connections last.
+	Labels   bool `json:"labels,omitempty"`
+	Inherits bool `json:"inherits,omitempty"`
 
 	Groups  []Group  `json:"groups,omitempty"`
 	Tunnels []Tunnel `json:"tunnels,omitempty"`
 	Uplinks []Uplink `json:"uplinks,omitempty"`
+	// SecondLinks holds the node's fixed addresses that must leave by one of the Uplinks.
+	SecondLinks  []SecondLink `json:"secondLinks,omitempty"`
+	KillSwitches []KillSwitch `json:"killSwitches,omitempty"`
+	// Away holds those of Addresses that the node lacks, and still counts as its own.
+	Away []Absence `json:"away,omitempty"`
 	// Ends holds every address at which a tunnel may end, on any node.
 	Ends []netip.Prefix `json:"ends,omitempty"`
 	// Containers holds the ranges of the node's containers, if it serves a tunnel.
@@ -48,6 +62,8 @@ type Group struct {
 	Own []Node `json:"own,omitempty"`
 	// Tunnels holds the VNIs of those that lead to the others.
 	Tunnels []uint32 `json:"tunnels,omitempty"`
+	// Ports is the toPorts of the flows that leave from this node.
+	Ports []policy.PortRange `json:"ports,omitempty"`
 }
 
 // Tunnel is one VXLAN device: to a gateway's node, or on it.
@@ -61,13 +77,27 @@ type Tunnel struct {
 	MTU   int        `json:"mtu"`
 
 	// The rest is for a tunnel that this node serves.
-	From  []netip.Prefix `json:"from,omitempty"`
-	Check netip.AddrPort `json:"check,omitzero"`
+	From  []netip.Prefix     `json:"from,omitempty"`
+	Check netip.AddrPort     `json:"check,omitzero"`
+	Ports []policy.PortRange `json:"ports,omitempty"`
 	// Revisions names the stored policies that say what it admits.
 	Revisions []string `json:"revisions,omitempty"`
 }
 
-// Uplink is an interface that an snat entry names.
+// SecondLink is a gateway's fixed address on a link that is not the node's usual way out.
+type SecondLink struct {
+	To        netip.Addr `json:"to"`
+	Interface string     `json:"interface"`
+}
+
+// Absence is an address that a sync has found away.
+type Absence struct {
+	Address netip.Addr `json:"address"`
+	// Until is when the node gives up the part that goes with it.
+	Until time.Time `json:"until"`
+}
+
+// Uplink is an interface that an snat entry names, or a second link.
 type Uplink struct {
 	Slot      Slot   `json:"slot"`
 	Interface string `json:"interface"`
@@ -126,6 +156,17 @@ func (l *Layout) Exits(g Group, f plan.Family) []Tunnel {
 	return slices.DeleteFunc(slices.Clone(l.Tunnels), func(t Tunnel) bool { return !slices.Contains(g.Tunnels, t.VNI) || !l.Carries(t, f) })
 }
 
+// UplinkFor returns the second link that holds a fixed address, if it is on one.
+func (l *Layout) UplinkFor(to netip.Addr) (u Uplink, found bool) {
+	for _, second := range l.SecondLinks {
+		i := slices.IndexFunc(l.Uplinks, func(u Uplink) bool { return u.Interface == second.Interface })
+		if second.To == to && i >= 0 {
+			return l.Uplinks[i], true
+		}
+	}
+	return Uplink{}, false
+}
+
 // Carries reports whether a family goes through a tunnel.
 func (l *Layout) Carries(t Tunnel, f plan.Family) bool {
 	_, served := t.Node.Source(f)
@@ -142,13 +183,14 @@ func (l *Layout) Reaches(s *Settings, entry policy.SNAT) bool {
 }
 
 // PathOf returns an snat entry's path. Where the layout, which may be nil, lacks
-// that, the mark is the one that it would most likely get.
+// that, the slot is the one that it would most likely get.
 func (l *Layout) PathOf(s *Settings, entry policy.SNAT) plan.Path {
 	id := pathID(s, entry)
 	if slot := l.slotsByID()[id]; slot != 0 {
-		return plan.Path{ID: id, Mark: l.Mask.Mark(slot)}
+		return plan.Path{ID: id, Slot: uint8(slot), Mark: l.Mask.Mark(slot)}
 	}
-	return plan.Path{ID: id, Mark: s.Mask.Mark(s.Mask.preferred(id))}
+	slot := s.Mask.preferred(id)
+	return plan.Path{ID: id, Slot: uint8(slot), Mark: s.Mask.Mark(slot)}
 }
 
 // OwnSource is Node.Source for the node itself, if it is one of the group's.
@@ -166,6 +208,18 @@ func (t Tunnel) IsServed() bool { return t.Local == t.Node.Address }
 
 // Device returns the device's name.
 func (t Tunnel) Device() string { return DevicePrefix + strconv.Itoa(int(t.Slot)) }
+
+// NextHop returns the neighbour that stands for the far end, and has a fixed MAC. A sender
+// cannot use GatewayEnd, which it never lets the kernel resolve.
+func (t Tunnel) NextHop(f plan.Family) netip.Addr {
+	switch {
+	case t.IsServed():
+		return t.AnySender(f)
+	case f == plan.IPv6:
+		return netip.MustParseAddr("fe80::3")
+	}
+	return netip.MustParseAddr("253.0.0.1")
+}
 
 // What follows is the same at both ends of a tunnel, and so in every release.
 
@@ -198,9 +252,12 @@ func (t Tunnel) LinkAddress(f plan.Family) netip.Prefix {
 	return netip.PrefixFrom(addr, bits)
 }
 
+// AllSenders6 holds the Senders6 of every tunnel. A flow keeps its source when it moves to another.
+func AllSenders6() netip.Prefix { return netip.MustParsePrefix("fd69:706d:6173::/64") }
+
 // Senders6 returns the range from which senders take their IPv6 source in the tunnel.
 func (t Tunnel) Senders6() netip.Prefix {
-	addr := netip.MustParseAddr("fd69:706d:6173::").As16()
+	addr := AllSenders6().Addr().As16()
 	binary.BigEndian.PutUint32(addr[8:], t.VNI)
 	return netip.PrefixFrom(netip.AddrFrom16(addr), 96)
 }

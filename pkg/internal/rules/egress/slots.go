@@ -1,12 +1,14 @@
 package egress
 
 import (
+	"cmp"
 	"fmt"
 	"hash/crc32"
 	"slices"
 	"strconv"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/policy"
 )
 
@@ -91,18 +93,58 @@ func (l *Layout) Number(old *Layout) error {
 	return nil
 }
 
-// Ended returns the marks of l that lead nowhere, or somewhere else, in next.
-// Either may be nil.
-func (l *Layout) Ended(next *Layout) (marks []uint32) {
-	now := next.slotsByID()
-	for _, h := range l.holders() {
-		stays := now[h.id] == *h.slot
-		if i := slices.IndexFunc(l.Groups, func(g Group) bool { return g.ID == h.id }); i >= 0 && next != nil {
-			stays = slices.ContainsFunc(next.Groups, func(g Group) bool { return g.Name == l.Groups[i].Name && g.Slot == *h.slot })
+// Severs returns the test for the connections that lose their way when next follows l.
+// It is nil if there can be none. Either may be nil.
+func (l *Layout) Severs(next *Layout) func(labels [16]byte, mark uint32, f plan.Family) bool {
+	if len(l.Slots()) == 0 {
+		return nil
+	}
+	next = cmp.Or(next, &Layout{})
+	gone := l.goneIn(next)
+	changesRole := slices.ContainsFunc(l.Groups, func(g Group) bool {
+		return l.isOwn(g.Slot, plan.IPv4) != next.isOwn(g.Slot, plan.IPv4) || l.isOwn(g.Slot, plan.IPv6) != next.isOwn(g.Slot, plan.IPv6)
+	})
+	if len(gone) == 0 && !changesRole && l.Labels && (!l.Inherits || next.Mask == l.Mask) {
+		return nil
+	}
+	return func(labels [16]byte, mark uint32, f plan.Family) bool {
+		label := l.Read(labels, mark, f)
+		isInherited := label != LabelOf(labels)
+		switch {
+		case !label.Chosen:
+			return false
+		case isInherited && next.Mask != l.Mask:
+			return true
+		case label.Pin != 0:
+			return slices.Contains(gone, label.Pin)
+		case isInherited && f == plan.IPv6 && !label.Own && l.isGroup(label.Path):
+			// It may now be sent to another node of 0.2.0, which refuses its source.
+			return true
 		}
-		if !stays || next.Mask != l.Mask {
-			marks = append(marks, l.Mask.Mark(*h.slot).Value)
+		return slices.Contains(gone, label.Path) || label.Own != next.isOwn(label.Path, f)
+	}
+}
+
+func (l *Layout) isGroup(slot Slot) bool {
+	return slices.ContainsFunc(l.Groups, func(g Group) bool { return g.Slot == slot })
+}
+
+// goneIn returns the slots of l that lead nowhere, or somewhere else, in next.
+func (l *Layout) goneIn(next *Layout) (slots []Slot) {
+	for _, t := range l.Tunnels {
+		if !slices.ContainsFunc(next.Tunnels, func(n Tunnel) bool { return n.Slot == t.Slot && n.VNI == t.VNI && n.Local == t.Local }) {
+			slots = append(slots, t.Slot)
 		}
 	}
-	return marks
+	for _, g := range l.Groups {
+		if !slices.ContainsFunc(next.Groups, func(n Group) bool { return n.Slot == g.Slot && n.Name == g.Name }) {
+			slots = append(slots, g.Slot)
+		}
+	}
+	for _, u := range l.Uplinks {
+		if !slices.Contains(next.Uplinks, u) {
+			slots = append(slots, u.Slot)
+		}
+	}
+	return slots
 }

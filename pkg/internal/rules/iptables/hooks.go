@@ -37,7 +37,7 @@ type hook struct {
 	last bool
 }
 
-// plan.Steer and plan.Recall have no row: a policy that needs them is refused on iptables.
+// The hooks from plan.Steer on have no row: a policy that needs them is refused on iptables.
 var hooks = [plan.Hooks]hook{
 	plan.Early: {table: nat, builtIn: "POSTROUTING", chain: NodeChain},
 	plan.Late:  {table: nat, builtIn: "POSTROUTING", chain: LateChain, last: true},

@@ -61,8 +61,8 @@ func (p paths) Lacks(tunnels bool) (lack string, err error) {
 func (paths) MarkTaken(mask egress.Mask) (string, error) {
 	_, others, err := routing.Rules()
 	for _, r := range others {
-		// A rule for a whole mark never matches ours, but its packets must not look like ours.
-		if r.Mark&mask.Flag() != 0 || r.Mask != math.MaxUint32 && r.Mask&uint32(mask) != 0 {
+		// A rule for a whole mark never matches ours, which has a signature.
+		if r.Mask != math.MaxUint32 && r.Mask&uint32(mask) != 0 {
 			return fmt.Sprintf("routing rule %d, with fwmark %#x/%#x", r.Priority, r.Mark, r.Mask), nil
 		}
 	}
@@ -70,7 +70,7 @@ func (paths) MarkTaken(mask egress.Mask) (string, error) {
 }
 
 func (paths) PortTaken(port uint16) (string, error) {
-	return routing.PortTaken(port, egress.DevicePrefix)
+	return routing.PortTaken(port, devicePrefixes())
 }
 
 func (p paths) Diff(goal backend.PathGoal) ([]string, error) {
@@ -82,6 +82,9 @@ func (p paths) Diff(goal backend.PathGoal) ([]string, error) {
 // Apply opens no tunnel that its rules do not guard, and removes the tables last,
 // since they say whose the rest is.
 func (p paths) Apply(goal backend.PathGoal) error {
+	if err := p.untagOthers(goal.Veths); err != nil {
+		return err
+	}
 	if len(goal.Revisions) == 0 {
 		if err := routingOf(goal.Layout).Apply(); err != nil {
 			return err
@@ -91,14 +94,22 @@ func (p paths) Apply(goal backend.PathGoal) error {
 	if err := p.tables().Write(goal); err != nil {
 		return err
 	}
-	return routingOf(goal.Layout).Apply()
+	err := routingOf(goal.Layout).Apply()
+	for _, t := range p.TunnelTaggings(goal.Layout) {
+		_ = p.Tag(t, func() bool { return true }) // a tunnel works without, and doctor tells of it
+	}
+	return err
 }
 
-func (p paths) Withhold(t egress.Tunnel, withheld bool) error {
-	if withheld {
-		return p.WithholdFamilies(t, plan.Families())
+func (paths) Placement() (backend.Placement, error) {
+	found, err := routing.Place()
+	describe := func(rules []routing.Listed) (texts []string) {
+		for _, r := range rules {
+			texts = append(texts, r.String())
+		}
+		return texts
 	}
-	return p.WithholdFamilies(t, nil)
+	return backend.Placement{Moves: found.Moves, Passed: describe(found.Passed), Crowding: describe(found.Crowding)}, err
 }
 
 func (p paths) WithholdFamilies(t egress.Tunnel, families []plan.Family) error {
@@ -109,6 +120,6 @@ func (p paths) IsWithheld(t egress.Tunnel, f plan.Family) (bool, error) {
 	return p.tables().IsWithheld(t, f)
 }
 
-func (paths) Answers(t egress.Tunnel, f plan.Family, wake bool) (bool, error) {
-	return routing.Answers(t.Device(), t.GatewayEnd(f), wake)
+func (p paths) Answers(t egress.Tunnel, f plan.Family, _ bool) (bool, error) {
+	return p.tables().Answers(t, f)
 }

@@ -1,44 +1,45 @@
 package netfilter
 
 import (
+	"math"
 	"net/netip"
 	"slices"
 
+	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/linux/routing"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/policy"
 )
 
-// The priorities of our routing rules.
-const (
-	// These hold a gateway shut while its netfilter rules are gone.
-	shutPriority = routing.FirstPriority + iota
-	// A reply carries its path's mark for rp_filter's sake, and must not follow it.
-	homePriority
-	markPriority
-)
+func devicePrefixes() []string { return []string{egress.DevicePrefix, egress.FormerDevicePrefix} }
 
 // routingOf returns the devices, routes and routing rules of a layout.
 func routingOf(l *egress.Layout) routing.Goal {
-	g := goal{layout: l, Goal: routing.Goal{DevicePrefix: egress.DevicePrefix}}
-	for _, t := range l.Tunnels {
-		g.tunnel(t)
+	g := goal{layout: l, Goal: routing.Goal{DevicePrefixes: devicePrefixes()}}
+	if len(l.Slots()) == 0 {
+		return g.Goal
 	}
 	for _, f := range l.Families() {
 		for _, slot := range l.Slots() {
 			// With no way out left, a flow is refused rather than left to the main table.
-			g.Routes = append(g.Routes, routing.Route{Table: tableOf(slot), To: everywhere(f)})
-			g.rule(f, slot, routing.Rule{Priority: markPriority, Table: tableOf(slot)})
-		}
-		for _, group := range l.Groups {
-			g.group(group, f)
+			g.Routes = append(g.Routes, routing.Route{Table: tableOf(slot), To: everywhere(f), Kind: routing.Refuse})
+			g.rule(routing.Leaving, marked(f, l.Mask.Route(slot)), tableOf(slot))
 		}
 		for _, u := range l.Uplinks {
 			g.Copies = append(g.Copies, routing.Copy{Table: tableOf(u.Slot), Interface: u.Interface, IPv6: f == plan.IPv6})
-			g.rule(f, u.Slot, routing.Rule{Priority: homePriority, In: u.Interface, Table: unix.RT_TABLE_MAIN})
+			g.skip(f, u.Interface, u.Slot)
 		}
+		g.Routes = append(g.Routes, routing.Route{Table: dropTable, To: everywhere(f), Kind: routing.Drop})
+		g.rule(routing.Closing, marked(f, egress.DropAll.Mark()), dropTable)
+	}
+	for _, t := range l.Tunnels {
+		g.tunnel(t)
+	}
+	for _, k := range l.KillSwitches {
+		g.killSwitch(k)
 	}
 	return g.Goal
 }
@@ -48,24 +49,29 @@ type goal struct {
 	layout *egress.Layout
 }
 
+// dropTable would be that of slot 0. The kill switches' come after the slots'.
+const dropTable = routing.FirstTable
+
 func tableOf(slot egress.Slot) uint32 { return routing.FirstTable + uint32(slot) }
 
 func everywhere(f plan.Family) netip.Prefix { return routing.Everywhere(f == plan.IPv6) }
 
-// nexthopOf numbers a tunnel's two nexthops 0 and 1, and a group's 2.
-func nexthopOf(slot egress.Slot, f plan.Family, n int) uint32 {
-	return routing.FirstNexthop + 10*uint32(slot) + 2*uint32(f-plan.IPv4) + uint32(n)
+func marked(f plan.Family, m plan.Mark) routing.Match {
+	return routing.Match{IPv6: f == plan.IPv6, Mark: m.Value, Mask: m.Mask}
 }
 
-// rule adds one for a slot's mark, or with 0 one that has its own.
-func (g *goal) rule(f plan.Family, slot egress.Slot, r routing.Rule) {
-	if r.IPv6 = f == plan.IPv6; slot != 0 {
-		mark := g.layout.Mask.Mark(slot)
-		r.Mark, r.Mask = mark.Value, mark.Mask
-	}
-	if !slices.Contains(g.Rules, r) {
+func (g *goal) rule(level routing.Level, match routing.Match, table uint32) {
+	if r := (routing.Rule{Level: level, Match: match, Table: table}); !slices.Contains(g.Rules, r) {
 		g.Rules = append(g.Rules, r)
 	}
+}
+
+// skip leaves what has come by a path to the node's own rules. It has the path's
+// mark only for the sake of reverse-path checks, and must not follow it.
+func (g *goal) skip(f plan.Family, link string, slot egress.Slot) {
+	arriving := marked(f, g.layout.Mask.Route(slot))
+	arriving.In = link
+	g.rule(routing.Arriving, arriving, 0)
 }
 
 func (g *goal) tunnel(t egress.Tunnel) {
@@ -75,15 +81,16 @@ func (g *goal) tunnel(t egress.Tunnel) {
 		if !g.layout.Carries(t, f) {
 			continue
 		}
-		next := routing.Neighbour{Addr: t.GatewayEnd(f), Probed: true}
+		d.Addresses = append(d.Addresses, t.LinkAddress(f))
+		g.Routes = append(g.Routes, routing.Route{Table: tableOf(t.Slot), To: everywhere(f), Kind: routing.Forward, Device: d.Name, Via: t.NextHop(f)})
 		if t.IsServed() {
 			// A netfilter rule puts the sender's address into this MAC.
-			next = routing.Neighbour{Addr: t.AnySender(f), MAC: egress.MACOf(netip.IPv4Unspecified())}
-			g.shut(t, f)
+			d.Neighbours = append(d.Neighbours, routing.Neighbour{Addr: t.NextHop(f), MAC: egress.MACOf(netip.IPv4Unspecified())})
+			g.serve(t, f)
+			continue
 		}
-		d.Addresses, d.Neighbours = append(d.Addresses, t.LinkAddress(f)), append(d.Neighbours, next)
-		g.Routes = append(g.Routes, routing.Route{Table: tableOf(t.Slot), To: everywhere(f), Device: d.Name, Via: next.Addr})
-		g.rule(f, 0, routing.Rule{Priority: homePriority, In: d.Name, Table: unix.RT_TABLE_MAIN})
+		d.Neighbours = append(d.Neighbours, routing.Neighbour{Addr: t.NextHop(f), MAC: egress.MACOf(t.Node.Address)}, routing.Neighbour{Addr: t.GatewayEnd(f), Probed: true})
+		g.skip(f, d.Name, t.Slot)
 	}
 	if !t.IsServed() {
 		d.Remote = t.Node.Address
@@ -91,36 +98,69 @@ func (g *goal) tunnel(t egress.Tunnel) {
 	g.Devices = append(g.Devices, d)
 }
 
-// shut makes a gateway whose netfilter rules are gone answer no probe and forward
-// no IPv6. For IPv4 the like would fail replies' reverse-path check, so rp_filter must do.
-func (g *goal) shut(t egress.Tunnel, f plan.Family) {
-	unmarked := routing.Rule{Priority: shutPriority, Mask: g.layout.Mask.Flag()}
-	outer, inner := unmarked, unmarked
-	outer.In, outer.From, outer.UDPPort = "lo", netip.PrefixFrom(t.Local, 32), g.layout.Port
-	g.rule(plan.IPv4, 0, outer)
+func (g *goal) serve(t egress.Tunnel, f plan.Family) {
+	to, _ := t.Node.Source(f)
+	if second, found := g.layout.UplinkFor(to); found {
+		g.rule(routing.Arriving, routing.Match{IPv6: f == plan.IPv6, In: t.Device()}, tableOf(second.Slot))
+	} else {
+		g.skip(f, t.Device(), t.Slot)
+	}
 	if f == plan.IPv6 {
-		inner.In = t.Device()
-		g.rule(f, 0, inner)
-		// For the gateway's own ICMP errors, which have no mark.
-		g.rule(f, 0, routing.Rule{Priority: markPriority, To: t.Senders6(), Table: tableOf(t.Slot)})
+		// The kernel sends no ICMP error unless it finds a route before any mark is set.
+		g.rule(routing.Leaving, routing.Match{IPv6: true, To: t.Senders6()}, tableOf(t.Slot))
+	}
+	// A gateway whose netfilter rules are gone marks nothing, and so answers no probe.
+	port := g.layout.Port
+	unmarked := routing.Match{In: "lo", From: netip.PrefixFrom(t.Local, 32), Protocol: unix.IPPROTO_UDP, FirstPort: port, LastPort: port, Mask: math.MaxUint32}
+	g.rule(routing.Closing, unmarked, dropTable)
+}
+
+// killSwitch has a table for each service, which both families share.
+func (g *goal) killSwitch(k egress.KillSwitch) {
+	var services []plan.Service
+	for _, drop := range k.Drops {
+		f := plan.FamilyOf(drop.To[0].From())
+		if !slices.Contains(g.layout.Families(), f) {
+			continue
+		}
+		if !slices.Contains(services, drop.Service) {
+			services = append(services, drop.Service)
+		}
+		table := tableOf(egress.MaxSlots) + 1 + uint32(k.Tag)*plan.MaxServices + uint32(slices.Index(services, drop.Service))
+		match := marked(f, k.Tag.Mark())
+		match.Protocol = uint8(drop.Protocol)
+		match.FirstPort, match.LastPort = portsOf(drop.Ports)
+		g.rule(routing.Closing, match, table)
+		g.Routes = append(g.Routes, dropping(table, everywhere(f), drop.To)...)
 	}
 }
 
-// group lists each exit twice. An older kernel goes on using a group's last member
-// when that is silent, and so that one gets a small share.
-func (g *goal) group(group egress.Group, f plan.Family) {
-	spread := routing.Nexthop{ID: nexthopOf(group.Slot, f, 2)}
-	for n, weight := range []int{256, 1} {
-		for _, t := range g.layout.Exits(group, f) {
-			hop := routing.Nexthop{ID: nexthopOf(t.Slot, f, n), Device: t.Device(), Via: t.GatewayEnd(f)}
-			if !slices.ContainsFunc(g.Nexthops, func(known routing.Nexthop) bool { return known.ID == hop.ID }) {
-				g.Nexthops = append(g.Nexthops, hop)
-			}
-			spread.Members = append(spread.Members, routing.Member{ID: hop.ID, Weight: weight})
+// portsOf gives zeros, which match all, for a range that reaches the last port. A rule cannot name that one.
+func portsOf(r policy.PortRange) (first, last uint16) {
+	if r.Last == math.MaxUint16 {
+		return 0, 0
+	}
+	return r.First, r.Last
+}
+
+// dropping lists the ranges, or if that is shorter their exceptions.
+func dropping(table uint32, all netip.Prefix, ranges []netipx.IPRange) []routing.Route {
+	var direct []routing.Route
+	var rest netipx.IPSetBuilder
+	rest.AddPrefix(all)
+	for _, r := range ranges {
+		rest.RemoveRange(r)
+		for _, prefix := range r.Prefixes() {
+			direct = append(direct, routing.Route{Table: table, To: prefix, Kind: routing.Drop})
 		}
 	}
-	if spread.Members != nil {
-		g.Nexthops = append(g.Nexthops, spread)
-		g.Routes = append(g.Routes, routing.Route{Table: tableOf(group.Slot), To: everywhere(f), Nexthop: spread.ID})
+	exceptions, _ := rest.IPSet() // every range is valid
+	inverse := []routing.Route{{Table: table, To: all, Kind: routing.Drop}}
+	for _, prefix := range exceptions.Prefixes() {
+		inverse = append(inverse, routing.Route{Table: table, To: prefix, Kind: routing.Pass})
 	}
+	if len(inverse) < len(direct) {
+		return inverse
+	}
+	return direct
 }

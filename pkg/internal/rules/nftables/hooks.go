@@ -22,11 +22,13 @@ const (
 )
 
 var baseChains = [plan.Hooks]baseChain{
-	plan.Early:   {Hook: nft.Hook{Type: "nat", Number: unix.NF_INET_POST_ROUTING, Priority: srcnat - 20}},
-	plan.Late:    {Hook: nft.Hook{Type: "nat", Number: unix.NF_INET_POST_ROUTING, Priority: srcnat + 20}},
-	plan.Invalid: {Hook: nft.Hook{Type: "filter", Number: unix.NF_INET_POST_ROUTING}, ctStates: ctStateInvalid},
-	plan.Steer:   {Hook: nft.Hook{Type: "filter", Number: unix.NF_INET_PRE_ROUTING, Priority: dstnat + 10}, firstPackets: true},
-	// Ahead of the gateways' rules, which drop a marked packet that leaves by another way.
+	plan.Early:      {Hook: nft.Hook{Type: "nat", Number: unix.NF_INET_POST_ROUTING, Priority: srcnat - 20}},
+	plan.Late:       {Hook: nft.Hook{Type: "nat", Number: unix.NF_INET_POST_ROUTING, Priority: srcnat + 20}},
+	plan.Invalid:    {Hook: nft.Hook{Type: "filter", Number: unix.NF_INET_POST_ROUTING}, ctStates: ctStateInvalid},
+	plan.Steer:      {Hook: nft.Hook{Type: "filter", Number: unix.NF_INET_PRE_ROUTING, Priority: dstnat + 10}, firstPackets: true},
+	plan.SteerLocal: {Hook: filterAt(unix.NF_INET_LOCAL_OUT, dstnat+10), firstPackets: true},
+	plan.Vouch:      {Hook: filterAt(unix.NF_INET_PRE_ROUTING, beforeAll-1)},
+	// Ahead of the gateways' rules, which drop a chosen packet that leaves by another way.
 	plan.Recall: {Hook: nft.Hook{Type: "filter", Number: unix.NF_INET_FORWARD, Priority: mangle - 10}, firstPackets: true},
 }
 

@@ -211,11 +211,22 @@ func (t PathTables) write(w *whole) error {
 	}
 	if len(w.chains) > 0 {
 		w.addTo(&b)
+		t.keepTimedElements(w, &b)
 	}
 	if err := b.Commit(t.Conn); err != nil {
 		return fmt.Errorf("changing nftables table %s: %w", w.id, err)
 	}
 	return nil
+}
+
+// keepTimedElements carries over who answers and what is withheld.
+func (t PathTables) keepTimedElements(w *whole, b *nft.Batch) {
+	for _, s := range w.sets {
+		elements, _ := w.id.Elements(t.Conn, s.Name) // the set may be new
+		if len(elements) > 0 {
+			b.AddElements(s.Name, elements)
+		}
+	}
 }
 
 func (w *whole) addTo(b *nft.Batch) {
@@ -276,12 +287,16 @@ func (t PathTables) IsWithheld(tunnel egress.Tunnel, f plan.Family) (bool, error
 
 // LacksForSteering names the module that any diverting entry needs and the kernel lacks, or gives "".
 func (t PathTables) LacksForSteering() (string, error) {
-	rule := nft.Exprs{}.ToLocal().SetConnMark(1, 1)
-	return t.lacks("the module nft_fib_inet, or conntrack marks", unix.NFPROTO_INET, baseChains[plan.Steer].Hook, rule)
+	rule := nft.Exprs{}.ToLocal().SetConnMark(1, 1).AddLabels(egress.Label{Chosen: true}.Bits())
+	return t.lacks("the module nft_fib_inet, or conntrack marks and labels", unix.NFPROTO_INET, baseChains[plan.Steer].Hook, rule)
 }
 
 // LacksForTunnel is the same for a gateway's rules.
 func (t PathTables) LacksForTunnel() (string, error) {
+	spreading := nft.Exprs{}.HashEnds(false, 1, 2)
+	if lack, err := t.lacks("the module nft_hash", unix.NFPROTO_INET, baseChains[plan.Steer].Hook, spreading); lack != "" || err != nil {
+		return lack, err
+	}
 	lack, err := t.lacks("the module nft_meta_bridge, or nftables' bridge family", unix.NFPROTO_BRIDGE, bridgeOutput(), backToSender(plan.IPv4).ReplaceMark(1))
 	if errors.Is(err, unix.EPERM) {
 		return "the right to rewrite a frame, which no user namespace has", nil

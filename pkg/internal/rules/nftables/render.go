@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ip-masq/pkg/internal/linux/nft"
+	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/policy"
 )
@@ -51,7 +52,7 @@ func mapName(h plan.Hook, f plan.Family) string { return h.String() + suffix(f) 
 // selfName names the set that pairs each container address with itself.
 func selfName(f plan.Family) string { return "self" + suffix(f) }
 
-const ctStatusConfirmed, ctStatusDNAT = 1 << 3, 1 << 5
+const ctStatusExpected, ctStatusConfirmed, ctStatusSNAT, ctStatusDNAT = 1 << 0, 1 << 3, 1 << 4, 1 << 5
 
 func chainRules(c *plan.Chain) []nft.Exprs {
 	rules := make([]nft.Exprs, len(c.Rules))
@@ -66,8 +67,11 @@ func renderMatches(r plan.Rule, h header) nft.Exprs {
 	if r.AnyMark != 0 {
 		e = e.Meta(unix.NFT_META_MARK).AnyBit(r.AnyMark)
 	}
-	if r.Marked.Mask != 0 {
-		e = e.Meta(unix.NFT_META_MARK).Bits(r.Marked.Mask, r.Marked.Value)
+	if r.Diverted {
+		e = append(e, labelled(egress.Label{})...)
+	}
+	if r.Takes != 0 {
+		e = append(e, labelled(egress.Label{Path: egress.Slot(r.Takes)})...)
 	}
 	if r.ToNode {
 		e = e.ToLocal()
@@ -124,9 +128,12 @@ func renderAction(e nft.Exprs, r plan.Rule, h header) nft.Exprs {
 		return e.Verdict(nft.Drop, "")
 	case plan.Accept:
 		return e.Verdict(nft.Accept, "")
-	case plan.Divert, plan.Undivert:
-		mark := r.Path.Mark
-		return e.SetMark(mark.Mask, mark.Value).SetConnMark(mark.Mask, mark.Value).Verdict(nft.Accept, "")
+	case plan.Divert:
+		return renderDivert(e, r.Path)
+	case plan.Undivert:
+		return renderUndivert(e, egress.Mask(r.Path.Mark.Mask))
+	case plan.VouchFor:
+		return e.Meta(unix.NFT_META_MARK).Bits(egress.AnyTagMask, egress.AnyTagValue).SetMark(egress.Vouched, egress.Vouched)
 	case plan.Keep:
 		if r.To.Bits() <= 0 && r.ToSet == nil {
 			e = h.match(e)

@@ -51,7 +51,7 @@ func TestEachFieldOfARuleIsInItsChainsHash(t *testing.T) {
 // A running container's CHECK looks for the very chains that its ADD made, unless its
 // record names an earlier layout. A hash covers all that its chain leads to, so this pins every rule.
 func TestTheOutputChangesOnlyWithTheLayout(t *testing.T) {
-	const want = "2 0239854ebd9e76e889179508"
+	const want = "2 6d3ec86979ae8f0f7773878c"
 	d, digest := dice{rand.New(rand.NewPCG(5, 6))}, sha256.New()
 	for range 500 {
 		p := d.policy()

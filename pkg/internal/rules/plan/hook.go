@@ -18,6 +18,11 @@ const (
 	// Recall sees a steered connection's first packet after routing, which is when
 	// an IPsec policy first shows. Only nftables has it.
 	Recall
+	// SteerLocal is Steer for what IPVS sends on, which has its destination only after
+	// routing. Only nftables has it.
+	SteerLocal
+	// Vouch sees each packet before any other rule does. Only nftables has it.
+	Vouch
 	// Hooks is their number.
 	Hooks
 )
@@ -28,11 +33,13 @@ type hookSpec struct {
 }
 
 var hookSpecs = [Hooks]hookSpec{
-	Early:   {name: "early", skipsSelfTraffic: true},
-	Late:    {name: "late", skipsSelfTraffic: true},
-	Invalid: {name: "invalid", optional: true},
-	Steer:   {name: "steer", optional: true, skipsSelfTraffic: true},
-	Recall:  {name: "recall", optional: true},
+	Early:      {name: "early", skipsSelfTraffic: true},
+	Late:       {name: "late", skipsSelfTraffic: true},
+	Invalid:    {name: "invalid", optional: true},
+	Steer:      {name: "steer", optional: true, skipsSelfTraffic: true},
+	Recall:     {name: "recall", optional: true},
+	SteerLocal: {name: "steer_local", optional: true, skipsSelfTraffic: true},
+	Vouch:      {name: "vouch", optional: true},
 }
 
 func (h Hook) String() string { return hookSpecs[h].name }

@@ -56,10 +56,12 @@ const (
 	Drop
 	// Accept ends our part and binds nothing, so a later table may yet translate.
 	Accept
-	// Divert gives the packet and its connection the mark of a Path, and accepts.
+	// Divert gives the connection to a Path, and accepts. It passes over a packet that has none.
 	Divert
-	// Undivert takes that mark off both again, and accepts.
+	// Undivert takes it back, and accepts.
 	Undivert
+	// VouchFor tells the kill switch that the packet's container has its rules.
+	VouchFor
 )
 
 // Mark is some bits of a packet's mark. The zero value is none of them.
@@ -67,8 +69,10 @@ type Mark struct{ Value, Mask uint32 }
 
 // Path is a way out other than the node's routes: by a gateway, or by an uplink.
 type Path struct {
-	// ID changes with what the path is, where the mark may stay.
+	// ID changes with what the path is, where its number on the node may stay.
 	ID   string
+	Slot uint8
+	// Mark is the connection's, for other programs' rules to go by.
 	Mark Mark
 }
 
@@ -76,7 +80,9 @@ type Path struct {
 // value of a match holds for every packet.
 type Rule struct {
 	AnyMark uint32
-	Marked  Mark
+	// Diverted matches a connection that has a Path, and Takes one that has the Path with this Slot.
+	Diverted bool
+	Takes    uint8
 	// ToNode matches the node's own addresses.
 	ToNode bool
 	To     netip.Prefix
@@ -112,7 +118,7 @@ func (r *Rule) appendTo(b []byte) []byte {
 	for _, n := range []uint32{
 		r.AnyMark, flag(r.DNATed), uint32(r.Protocol), uint32(r.Ports.First), uint32(r.Ports.Last), r.Chance, r.OutOf,
 		uint32(r.Action), uint32(r.SourcePorts.First), uint32(r.SourcePorts.Last), flag(r.Random),
-		r.Marked.Value, r.Marked.Mask, r.Path.Mark.Value, r.Path.Mark.Mask, flag(r.ToNode), flag(r.IPsec),
+		flag(r.Diverted), uint32(r.Takes), uint32(r.Path.Slot), r.Path.Mark.Value, r.Path.Mark.Mask, flag(r.ToNode), flag(r.IPsec),
 	} {
 		b = binary.BigEndian.AppendUint32(b, n)
 	}

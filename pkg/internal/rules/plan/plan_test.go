@@ -13,6 +13,9 @@ import (
 	"ip-masq/pkg/policy"
 )
 
+// diverted and a slot stand in a flow's mark for its connection's label.
+const diverted = 0x1000
+
 // walk follows a packet through a chain as netfilter does; nil means it returned.
 func walk(c *Chain, f policy.Flow) *Rule {
 	if c == nil {
@@ -23,7 +26,7 @@ func walk(c *Chain, f policy.Flow) *Rule {
 		name, wild := strings.CutSuffix(r.Out, "*")
 		inSet := func(span netipx.IPRange) bool { return span.Contains(f.Destination) }
 		if r.AnyMark != 0 && r.AnyMark&f.Mark == 0 || r.To.IsValid() && !r.To.Contains(f.Destination) ||
-			r.ToSet != nil && !slices.ContainsFunc(r.ToSet.Spans(), inSet) || r.DNATed && !f.DNATed || r.IPsec && !f.IPsec || f.Mark&r.Marked.Mask != r.Marked.Value || r.ToNode ||
+			r.ToSet != nil && !slices.ContainsFunc(r.ToSet.Spans(), inSet) || r.DNATed && !f.DNATed || r.IPsec && !f.IPsec || r.Diverted && f.Mark&diverted == 0 || r.Takes != 0 && uint8(f.Mark) != r.Takes || r.ToNode ||
 			r.Out != "" && r.Out != f.OutInterface && (!wild || !strings.HasPrefix(f.OutInterface, name)) ||
 			r.Protocol != 0 && r.Protocol != f.Protocol || r.Ports.Last != 0 && (f.Port < r.Ports.First || f.Port > r.Ports.Last) {
 			continue
@@ -175,7 +178,7 @@ func TestTwoRuleSetsTogetherGiveTheDecisionsSource(t *testing.T) {
 func TestSteeringAgreesWithTheDecision(t *testing.T) {
 	d := dice{rand.New(rand.NewPCG(9, 10))}
 	pathOf := func(entry policy.SNAT) Path {
-		return Path{ID: entry.Gateway, Mark: Mark{Value: 0x1000 | uint32(entry.Gateway[0]&3), Mask: 0x103f}}
+		return Path{ID: entry.Gateway, Slot: entry.Gateway[0] & 3}
 	}
 	for range 4000 {
 		p := d.policy()
@@ -187,13 +190,40 @@ func TestSteeringAgreesWithTheDecision(t *testing.T) {
 			f.Mark = 0
 			want, gateway := p.Decide(pod, f), ""
 			if got := walk(program[Steer], f); got != nil && got.Action == Divert {
-				gateway, f.Mark = got.Path.ID, got.Path.Mark.Value
+				gateway, f.Mark = got.Path.ID, diverted|uint32(got.Path.Slot)
 			}
 			if walk(program[Recall], f) != nil {
 				gateway = ""
 			}
 			if gateway != want.Gateway {
 				t.Fatalf("policy %+v\nflow %+v\ngoes by %q, want %+v", p, f, gateway, want)
+			}
+		}
+	}
+}
+
+// The kill switch must drop each chosen packet. With one service and no IPsec it can also spare all others.
+func TestReachHoldsAllThatIsDiverted(t *testing.T) {
+	d := dice{rand.New(rand.NewPCG(11, 12))}
+	for range 1000 {
+		p := d.policy()
+		p.SNAT = append(p.SNAT, policy.SNAT{Gateway: "a", Destinations: pick(d, nil, []netip.Prefix{d.prefix(), d.prefix()})})
+		for port := range pick[uint16](d, 0, 0, 2, MaxServices+1) {
+			p.SNAT = append(p.SNAT, policy.SNAT{Gateway: "b", Protocol: policy.TCP, Ports: []policy.PortRange{{First: 21 + port, Last: 21 + port}}})
+		}
+		d.Shuffle(len(p.SNAT), func(i, j int) { p.SNAT[i], p.SNAT[j] = p.SNAT[j], p.SNAT[i] })
+		isExact := !slices.ContainsFunc(p.SNAT, func(entry policy.SNAT) bool { return entry.Protocol != 0 })
+		reached := NewSteering(&p, pod, []Family{IPv4}, Target{Network: "pods"}, &Sets{}).Reach()
+		for range 40 {
+			f := d.flow()
+			f.Mark, f.IPsec = 0, false
+			isChosen := p.Decide(pod, f).Gateway != ""
+			isDropped := slices.ContainsFunc(reached, func(r Reached) bool {
+				hasPort := r.Ports.Last == 0 || r.Ports.First <= f.Port && f.Port <= r.Ports.Last
+				return r.To.Contains(f.Destination) && (r.Protocol == 0 || r.Protocol == f.Protocol) && hasPort
+			})
+			if isChosen && !isDropped || isExact && isDropped && !isChosen {
+				t.Fatalf("policy %+v\nflow %+v\nchosen %t, dropped %t", p, f, isChosen, isDropped)
 			}
 		}
 	}

@@ -1,13 +1,11 @@
 package plan
 
 import (
+	"net/netip"
 	"slices"
 
 	"ip-masq/pkg/policy"
 )
-
-// Diverts reports whether an snat entry chooses its flows' way out.
-func Diverts(entry policy.SNAT) bool { return entry.Diverts() }
 
 // Admission returns a chain that diverts what a container with this policy would,
 // and returns with the rest. A gateway judges its tunnel's packets by it.
@@ -15,48 +13,41 @@ func Admission(p *policy.Policy, target Target, sets *Sets) *Chain {
 	return newCompiler(p, policy.Container{}, target, sets).steerChain(nil)
 }
 
-// steerChain marks the flows whose snat entry has a gateway or an interface.
-// spared comes last, just before the mark.
+// steerChain diverts the flows whose snat entry has a gateway or an interface.
+// spared comes last, just before that.
 func (c *compiler) steerChain(spared []Rule) *Chain {
 	// No IPsec policy shows before routing.
 	before := *c
 	before.NoIPsec = true
 	action := func(entry policy.SNAT) (Rule, bool) {
-		if !Diverts(entry) {
+		if !entry.Diverts() {
 			return Rule{Action: Accept}, true
 		}
-		return Rule{Action: Goto, Chain: c.chain("divert", append(slices.Clip(spared), Rule{Action: Divert, Path: c.PathOf(entry)}))}, true
+		// A connection that a helper expects has its master's path already. With no
+		// connection a packet cannot be translated, and so must not leave.
+		divert := []Rule{{Diverted: true, Action: Accept}, {Action: Divert, Path: c.PathOf(entry)}, {Action: Drop}}
+		return Rule{Action: Goto, Chain: c.chain("divert", slices.Concat(spared, divert))}, true
 	}
 	linkLocal := forEach(c.ofFamily(new(policy.Policy).BuiltIn(policy.Container{})), Rule{Action: Return})
 	return c.chain("steer", append(linkLocal, before.whereTranslated("steer_ranges", c.chain("entries", before.snatRules(action)), action)...))
 }
 
-// recallChain takes the mark off a steered flow that an IPsec policy covers, unless masqueradeCIDRs has it.
+// recallChain takes back a steered flow that an IPsec policy covers, unless masqueradeCIDRs has it.
 func (c *compiler) recallChain() *Chain {
 	if c.NoIPsec {
 		return nil
 	}
-	mask := c.PathOf(c.policy.SNAT[slices.IndexFunc(c.policy.SNAT, Diverts)]).Mark.Mask
+	mask := c.PathOf(c.policy.SNAT[slices.IndexFunc(c.policy.SNAT, policy.SNAT.Diverts)]).Mark.Mask
 	undivert := Rule{Action: Undivert, Path: Path{Mark: Mark{Mask: mask}}}
 	var listed []Rule
 	for _, l := range c.layers {
 		listed = append(listed, l.rules(undivert, Rule{Action: Return})...)
 	}
 	covered := c.chain("ipsec", append(listed, undivert))
-	var rules []Rule
-	for _, entry := range c.policy.SNAT {
-		if !Diverts(entry) {
-			continue
-		}
-		// Only a connection with our own mark, since the bits may be another program's.
-		if rule := (Rule{IPsec: true, Marked: c.PathOf(entry).Mark, Action: Goto, Chain: covered}); !slices.Contains(rules, rule) {
-			rules = append(rules, rule)
-		}
-	}
-	return c.chain("recall", rules)
+	return c.chain("recall", []Rule{{IPsec: true, Diverted: true, Action: Goto, Chain: covered}})
 }
 
-// leakRules drop a flow that is marked for a gateway and still has no source,
+// leakRules drop a flow that takes a gateway and still has no source,
 // as happens when the gateway's own rules are gone.
 func (c *compiler) leakRules() []Rule {
 	var rules []Rule
@@ -64,7 +55,7 @@ func (c *compiler) leakRules() []Rule {
 		if entry.Gateway == "" {
 			continue
 		}
-		if rule := (Rule{Marked: c.PathOf(entry).Mark, Action: Drop}); !slices.Contains(rules, rule) {
+		if rule := (Rule{Takes: c.PathOf(entry).Slot, Action: Drop}); !slices.Contains(rules, rule) {
 			rules = append(rules, rule)
 		}
 	}
@@ -86,5 +77,14 @@ func (c *compiler) toEverywhere(entry policy.SNAT, rules []Rule) []Rule {
 func (c *compiler) addSteering(program *Program) {
 	// That test costs a look-up in the routes, which the other flows are spared.
 	program[Steer] = c.steerChain([]Rule{{ToNode: true, Action: Return}})
+	program[SteerLocal] = program[Steer]
 	program[Recall] = c.recallChain()
+	program[Vouch] = c.chain("vouch", []Rule{{Action: VouchFor}})
+}
+
+// GatewaySource returns the chain in which a gateway gives a flow its address, or with
+// none that of the link, and one of some ports.
+func GatewaySource(f Family, to netip.Addr, ports []policy.PortRange) *Chain {
+	c := newCompiler(&policy.Policy{ToPorts: ports}, policy.Container{}, Target{Family: f, Random: true}, &Sets{})
+	return c.chain("source", []Rule{c.snatTo(to)})
 }

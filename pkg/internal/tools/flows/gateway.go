@@ -1,10 +1,12 @@
 package flows
 
 import (
+	"cmp"
 	"net/netip"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/base/words"
+	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/policy"
@@ -21,12 +23,13 @@ type Passage struct {
 	Ask string `json:"ask,omitempty"`
 }
 
-// passageOf reads a flow's mark. It is nil for one that takes no gateway. l may be nil.
+// passageOf reads a flow's label. It is nil for one that takes no gateway. l may be nil.
 func passageOf(l *egress.Layout, entry conntrack.Flow) *Passage {
-	if l == nil || entry.Mark&l.Mask.Flag() == 0 {
+	label := paths.LabelOf(l, entry)
+	if l == nil || !label.Chosen {
 		return nil
 	}
-	has := func(slot egress.Slot) bool { return entry.Mark&uint32(l.Mask) == l.Mask.Mark(slot).Value }
+	has := func(slot egress.Slot) bool { return slot == cmp.Or(label.Pin, label.Path) }
 	for _, g := range l.Groups {
 		if has(g.Slot) {
 			return &Passage{Gateway: g.Name}
