@@ -73,6 +73,8 @@ type result struct {
 	err error
 	// troubles says what else could not be done.
 	troubles []error
+	// untagged says which containers have no kill switch.
+	untagged error
 	repairs  []Repair
 	swept    sweep.Report
 	sweepErr error
@@ -105,6 +107,9 @@ func (r result) ownError(log *slog.Logger) error {
 }
 
 func (r result) logTroubles(log *slog.Logger) {
+	if r.untagged != nil {
+		log.Warn("a flush of netfilter's rules would let chosen connections leave directly", "error", r.untagged)
+	}
 	for _, err := range r.troubles {
 		log.Warn("some work is left to the next call or sync", "error", err)
 	}
@@ -147,6 +152,7 @@ func (h *hold) converge(s scope) result {
 	c.sweep(suspects)
 	c.replay(suspects)
 	c.closePaths()
+	c.untagged = c.tagVeths()
 	c.guardAll()
 	c.askAfterRepair()
 	c.dropQueuedPackets()

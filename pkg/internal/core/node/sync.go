@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/desired"
 	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/core/pods"
 	"ip-masq/pkg/internal/core/served"
@@ -27,6 +28,8 @@ type SyncReport struct {
 	Swept    []sweep.Finding    `json:"swept"`
 	// Affected lists the open connections whose like now get another source.
 	Affected []outdated.Group `json:"affected"`
+	// Ending lists, in a dry run, those that lose their gateway or uplink.
+	Ending []Ending `json:"ending,omitempty"`
 	// Serves names the gateways of which this node is a part.
 	Serves []string `json:"serves,omitempty"`
 	// FlushedFlows counts the conntrack entries that were deleted.
@@ -61,6 +64,8 @@ type syncing struct {
 	before, after []*records.Record
 	known         map[string]facts.Network
 	doubts        served.Doubts
+	// policies holds each network's current one, any of which may make the node a gateway.
+	policies []desired.Role
 	// tookOver is set if a network is no longer served.
 	tookOver bool
 }
@@ -140,6 +145,12 @@ func (y *syncing) run(h *hold) error {
 		y.markGood(h, network)
 	}
 	y.findRole(h, networks)
+	if h.readOnly {
+		y.report.Ending, err = h.wouldEnd(y.after, y.policies)
+		if err != nil {
+			y.report.warn("cannot tell which open connections would end: " + err.Error())
+		}
+	}
 
 	y.report.take(h.converge(scope{
 		all:   &review{before: y.before, after: y.after, moved: len(y.report.Moved) > 0, older: older, asked: true},
@@ -163,6 +174,9 @@ func (r *SyncReport) take(done result) {
 	for _, warning := range done.swept.Warnings {
 		r.warn(warning.Error())
 	}
+	if done.untagged != nil {
+		r.warn(done.untagged.Error())
+	}
 }
 
 // findRole comes after the networks' own policies are marked good.
@@ -170,6 +184,7 @@ func (y *syncing) findRole(h *hold, networks []string) {
 	found, err := h.Paths.FindRole(networks, h.Conflists(), !h.readOnly)
 	y.report.fault(err)
 	for _, rev := range found {
+		y.policies = append(y.policies, desired.Role{Network: revisions.NodeNetwork, Revision: rev})
 		y.report.Settings = append(y.report.Settings, rev.Settings)
 	}
 	for _, settings := range y.report.Settings {
@@ -195,6 +210,7 @@ func (y *syncing) markGood(h *hold, network string) {
 		return
 	}
 	y.ask(h, network, rev.Settings)
+	y.policies = append(y.policies, desired.Role{Network: network, Revision: rev})
 	if y.report.Settings = append(y.report.Settings, rev.Settings); !h.readOnly {
 		y.report.fault(h.Revisions.MarkGood(network, rev))
 	}

@@ -10,6 +10,7 @@ import (
 	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/store/records"
 	"ip-masq/pkg/internal/store/revisions"
 	"ip-masq/pkg/policy"
@@ -22,7 +23,7 @@ type owner struct {
 	record *records.Record
 	// old is nil for a container that has had no rules of ours.
 	old, now *policy.Policy
-	// flag is in the mark of each flow that has a gateway or an interface.
+	// flag is all that tells a flow to which release 0.2.0 gave a gateway or an interface.
 	flag  uint32
 	ipsec func() links.IPsec
 }
@@ -111,7 +112,9 @@ func (o *owner) differs(f conntrack.Flow, old, now policy.Decision) bool {
 
 // fits reports whether the source that the far end sees could come from d.
 func (o *owner) fits(f conntrack.Flow, d policy.Decision) bool {
-	if diverted := f.Mark&o.flag != 0; diverted != (d.Gateway != "" || d.Interface != "") {
+	diverts := d.Gateway != "" || d.Interface != ""
+	// Other programs' marks may have our flag, so it counts only where the policy expects it.
+	if diverted := egress.LabelOf(f.Labels).Chosen || diverts && f.Mark&o.flag != 0; diverted != diverts {
 		return false
 	}
 	seen := f.Reply.Destination
