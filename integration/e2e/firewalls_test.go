@@ -26,6 +26,18 @@ func unpackFirewalls(h *harness.Host) {
 	h.Sh(`cp -rn "$1/etc" "$1/usr" /; cp -rn "$1/lib/ufw" /usr/lib/`, harness.ProjectPath(".cache/firewalls"))
 }
 
+func startFirewalld(h *harness.Host) {
+	GinkgoHelper()
+	unpackFirewalls(h)
+	h.WriteFile("/run/dbus/bus.conf", `<busconfig><type>system</type><listen>unix:path=/run/dbus/system_bus_socket</listen>
+		<policy context="default"><allow own="*"/><allow send_destination="*"/><allow receive_sender="*"/></policy></busconfig>`)
+	h.Start("dbus", "dbus-daemon", "--nofork", "--config-file=/run/dbus/bus.conf")
+	Eventually(h.Try).WithArguments("ls", "/run/dbus/system_bus_socket").ShouldNot(BeEmpty())
+	h.Start("firewalld", "firewalld", "--nofork", "--nopid")
+	Eventually(h.Try, "3m").WithArguments("nft", "list", "tables").Should(ContainSubstring("inet firewalld"))
+	Eventually(h.Try, "3m").WithArguments("firewall-cmd", "--state").Should(Equal("running"))
+}
+
 func startUFW(h *harness.Host) {
 	GinkgoHelper()
 	unpackFirewalls(h)
@@ -118,6 +130,7 @@ var _ = DescribeTable("doctor's remedies open a firewall at both ends of a gatew
 	expectOpen()
 	Expect(outside.Fetch(gateway.Addr, "81")).Error().To(MatchError(MatchRegexp("timeout|no route")), "other ports stay closed, and do not refuse")
 },
+	Entry("firewalld", hostFirewall{startFirewalld, "firewall-cmd --reload", "firewall-cmd "}),
 	Entry("ufw", hostFirewall{startUFW, "ufw reload", "ufw "}),
 	Entry("nftables.conf", hostFirewall{loading(loadNFT, map[string]string{"/etc/nftables.conf": savedNFT}), loadNFT, "nft "}),
 	Entry("iptables' saved rules", hostFirewall{loading(loadIPTables, map[string]string{

@@ -31,6 +31,7 @@ var _ = Describe("diagnosis on a kernel that loads its modules", Label("guest"),
 
 	It("traces across a bridge without br_netfilter", func() {
 		expectTrace(&guest.Machine, "web", harness.Internet, guest.Addr)
+		Expect(guest.Run("ip-masq", "trace", "web", harness.Internet)).To(ContainSubstring("would reach the container"))
 		expectTrace(&guest.Machine, "web", "10.88.0.3", "10.88.0.2")
 	})
 

@@ -6,9 +6,9 @@ import (
 	"slices"
 
 	"ip-masq/pkg/internal/base/words"
+	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/linux/links"
-	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/tools/trace"
 	"ip-masq/pkg/policy"
 )
@@ -98,7 +98,7 @@ func (e *exam) findContradictions() (found []contradiction, more bool, err error
 		}
 		c, d := m.judge(f)
 		e.countAnswer(m, f, d)
-		contradicts := c.due.IsValid() && c.seen != c.due || d.Verdict == policy.Gateway && !isDiverted(f, e.State.Paths)
+		contradicts := c.due.IsValid() && c.seen != c.due || d.Verdict == policy.Gateway && !paths.LabelOf(e.State.Paths, f).Chosen
 		switch {
 		case !contradicts || slices.ContainsFunc(found, c.isLike):
 		case c.closed && (len(closed) == mostContradictions || slices.ContainsFunc(closed, c.isLike)):
@@ -148,8 +148,4 @@ func (m member) judge(f conntrack.Flow) (c contradiction, d policy.Decision) {
 	default:
 	}
 	return c, d
-}
-
-func isDiverted(f conntrack.Flow, paths *egress.Layout) bool {
-	return paths != nil && f.Mark&paths.Mask.Flag() != 0
 }

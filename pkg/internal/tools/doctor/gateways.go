@@ -3,6 +3,8 @@ package doctor
 import (
 	"errors"
 	"fmt"
+	"os"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -12,7 +14,6 @@ import (
 	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/egress"
-	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/store/revisions"
 )
 
@@ -22,9 +23,10 @@ const gatewaysCheck = "gateways"
 type PathSurvey struct {
 	Faults []string
 	// Due is set if a sync would give the node other paths, and Trouble if it could not give it all.
-	Due     bool
-	Trouble error
-	Exits   []inventory.Exit
+	Due      bool
+	Trouble  error
+	Exits    []inventory.Exit
+	Cautions []paths.Caution
 }
 
 func (survey *Survey) addPaths(s *node.View) (err error) {
@@ -39,8 +41,9 @@ func (survey *Survey) addPaths(s *node.View) (err error) {
 	isUnserved := func(rev *revisions.Revision) bool { return len(keeper.Serves(&rev.Settings.Egress)) > 0 }
 	p.Due, p.Trouble = due || slices.ContainsFunc(unread, isUnserved), errors.Join(trouble, cannot)
 	exits, exitsErr := survey.Exits()
-	p.Exits = exits
-	return errors.Join(err, exitsErr)
+	cautions, cautionsErr := keeper.Cautions()
+	p.Exits, p.Cautions = exits, cautions
+	return errors.Join(err, exitsErr, cautionsErr)
 }
 
 // checkGateways says nothing on a node that has none.
@@ -65,6 +68,10 @@ func (e *exam) checkGateways() {
 			e.say(Warning, "there is no link "+u.Interface+", so snat's connections by it are refused", "# bring it up, or correct the name")
 		}
 	}
+	for _, caution := range e.Paths.Cautions {
+		e.say(Warning, caution.Message, caution.Remedy)
+	}
+	e.checkIPVS()
 	untried := e.checkPassages(l)
 	for _, exit := range e.Paths.Exits {
 		if exit.IsServed() {
@@ -117,9 +124,6 @@ func (e *exam) checkGroup(l *egress.Layout, g egress.Group) {
 			e.say(level, fmt.Sprintf("%s does not answer for the gateway %s; %s. It may be down, lack this policy, fail its check or be unable to forward, or a firewall may be in the way", t.Node.Address, g.Name, result),
 				fmt.Sprintf("# on %s: ip-masq doctor\n# in the network between: allow UDP port %d from %s to %[1]s, and back", t.Node.Address, l.Port, t.Local))
 		}
-		if byAddresses := "net.ipv4.fib_multipath_hash_policy"; f == plan.IPv4 && len(tunnels) > 1 && (isSetTo(1, byAddresses) || isSetTo(3, byAddresses)) {
-			e.say(Warning, "the node spreads connections by more than their addresses, so a server may see one container at several of a gateway's addresses", "# "+setTo(0, byAddresses))
-		}
 	}
 }
 
@@ -130,8 +134,14 @@ func (e *exam) checkServed(exit inventory.Exit) {
 	if to := exit.To(); to.IsValid() && !links.IsLocal(to) {
 		e.say(Warning, fmt.Sprintf("the gateway %s sends from %s, which this node lacks; unless it is routed here, no reply comes", exit.Gateway, to), "# ip addr add "+to.String()+" dev lo")
 	}
-	if isSetTo(2, "net.ipv4.conf.all.rp_filter") {
-		e.say(Warning, "rp_filter is not strict on "+exit.Device()+", so after a flush of netfilter's rules this gateway forwards senders' packets untranslated until they pass it over",
-			"# keep ip-masq sync --watch running, which repairs a flush at once")
+}
+
+// checkIPVS is about what IPVS sends on, which only conntrack can tie to its container.
+func (e *exam) checkIPVS() {
+	const setting = "net.ipv4.vs.conntrack"
+	services, _ := os.ReadFile("/proc/net/ip_vs") // it is absent without the module
+	hasService := regexp.MustCompile(`(?m)^(TCP|UDP|SCTP|FWM) `).Match(services)
+	if hasService && isSetTo(0, setting) && slices.ContainsFunc(e.members, func(m member) bool { return paths.Uses(m.policy) }) {
+		e.say(Warning, "IPVS does not use conntrack here, so a connection to one of its Services is dropped if a gateway or an interface should take it", setTo(1, setting))
 	}
 }

@@ -63,16 +63,6 @@ func Run(ctx context.Context, dataDir string, log *slog.Logger) {
 func (c *checker) round(ctx context.Context, v *node.View) {
 	l := v.State.Paths
 	c.follow(l)
-	if l == nil {
-		return
-	}
-	for _, t := range l.Tunnels {
-		for _, f := range plan.Families() {
-			if !t.IsServed() && l.Carries(t, f) {
-				_, _ = v.Kernel.Paths().Answers(t, f, true) // without it the kernel starts again within 5 s
-			}
-		}
-	}
 	var running sync.WaitGroup
 	var readingPolicies sync.Mutex
 	for _, s := range c.served {
