@@ -18,6 +18,7 @@ import (
 
 type options struct {
 	operations, kills int64
+	upsets            int64
 	workers           int
 	seed              uint64
 	gateways          bool
@@ -35,6 +36,7 @@ func main() {
 	only := flag.String("backend", "", "nftables, iptables-nft or iptables-legacy (default: each in turn)")
 	noComments := flag.Bool("no-comments", false, "run as where iptables has no comment match")
 	flag.BoolVar(&o.gateways, "gateways", false, "add policies with gateways and an interface, on nftables alone")
+	flag.Int64Var(&o.upsets, "upsets", 200, "with -gateways: changes of role, flushes and lost addresses in a fleet under traffic")
 	flag.Parse()
 	if o.gateways {
 		*only, policies = lab.Nftables.Name, append(policies, gatewayPolicies...)
@@ -49,15 +51,25 @@ func main() {
 	// An interrupted run still removes its node.
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
+	if o.gateways {
+		fleet, err := soakFleet(ctx, o)
+		fmt.Printf("a fleet, seed %d\n%s", o.seed, fleet)
+		exitOn(err)
+		fmt.Println("  no chosen packet left directly, and each container reached the server again after each step")
+	}
 	for _, backend := range backends {
 		backend.NoComments = *noComments
 		started := time.Now()
 		counts, err := soak(ctx, backend, o)
 		fmt.Printf("%s, seed %d, %d workers, %s\n%s", backend.Name, o.seed, o.workers, time.Since(started).Round(time.Second), counts)
-		if err != nil {
-			fmt.Fprintln(os.Stderr, "soak: FAILED:", err)
-			os.Exit(1)
-		}
+		exitOn(err)
 		fmt.Println("  no port led to the wrong container; no wrong source or dead port outside a flush or restore; no rule, device, route or record left")
+	}
+}
+
+func exitOn(err error) {
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "soak: FAILED:", err)
+		os.Exit(1)
 	}
 }

@@ -50,4 +50,4 @@ soak: build plugins test-packages
 
 soak-short: SOAK_FLAGS = -operations 400 -kills 40
 soak-short: soak
-	$(TEST_SUDO) bin/soak $(SOAK_FLAGS) -gateways -workers 2
+	$(TEST_SUDO) bin/soak $(SOAK_FLAGS) -gateways -workers 2 -upsets 15
