@@ -22,7 +22,8 @@ var _ = Describe("diagnosis on a kernel that loads its modules", Label("guest"),
 	)
 	BeforeAll(func() {
 		outside := harness.NewOutside()
-		guest = outside.NewGuest("guest", harness.GuestSpec{Modules: slices.Concat(nftModules, []string{"vrf", "br_netfilter", "nft_meta_bridge"}), Iptables: "nft"})
+		modules := slices.Concat(nftModules, []string{"vrf", "br_netfilter", "nft_meta_bridge", "nft_fib_inet", "ip_vs", "ip_vs_rr"})
+		guest = outside.NewGuest("guest", harness.GuestSpec{Modules: modules, Iptables: "nft", Programs: []string{"ipvsadm"}})
 		outside.Route("10.88.0.0/16", guest)
 		runtime := newBareRuntime(&guest.Machine, parseConflist(network), "/opt/cni/bin")
 		web = runtime.run("web")
@@ -50,6 +51,25 @@ var _ = Describe("diagnosis on a kernel that loads its modules", Label("guest"),
 		guest.Sh(found.Remedy)
 		Expect(askService()).To(Equal("db"))
 		web.expectExempting("10.88.0.2")
+	})
+
+	It("warns of IPVS without conntrack where an interface takes its connections", func() {
+		const service = "10.96.0.5"
+		guest.WriteFile(defaultPolicyFile, "snat: [{interface: "+harness.Uplink+"}]")
+		guest.Sh(`ip-masq sync; modprobe -a ip_vs ip_vs_rr; /usr/sbin/ip address add "$1" dev lo
+			ipvsadm -A -t "$1:$3" -s rr; ipvsadm -a -t "$1:$3" -r "$2:$3" -m`, service, harness.Internet, harness.SourcePort)
+		DeferCleanup(func() {
+			guest.WriteFile(defaultPolicyFile, "{}")
+			guest.Sh("ipvsadm --clear; ip-masq sync")
+		})
+		Expect(web.seenBy(service)).Error().To(HaveOccurred())
+
+		var report struct{ Findings []finding }
+		Expect(json.Unmarshal([]byte(guest.Run("ip-masq", "doctor", "--json")), &report)).To(Succeed())
+		var found finding
+		Expect(report.Findings).To(ContainElement(HaveField("Message", ContainSubstring("IPVS does not use conntrack")), &found))
+		guest.Sh(found.Remedy)
+		Expect(guest.Run("ip-masq", "doctor")).NotTo(ContainSubstring("IPVS"))
 	})
 
 	It("names no source in a VRF, where trace names the one that is seen", func() {
