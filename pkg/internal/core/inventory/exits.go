@@ -60,7 +60,7 @@ func stateOf(kernel backend.Paths, t egress.Tunnel, f plan.Family) (ExitState, e
 		}
 		return Serving, err
 	}
-	answers, err := kernel.Answers(t, f, false)
+	answers, err := kernel.Answers(t, f)
 	if answers {
 		return Up, err
 	}

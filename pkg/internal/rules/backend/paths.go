@@ -38,7 +38,7 @@ type Paths interface {
 	WithholdFamilies(egress.Tunnel, []plan.Family) error
 	IsWithheld(egress.Tunnel, plan.Family) (bool, error)
 	// Answers reports whether a tunnel's gateway has answered its last probes.
-	Answers(t egress.Tunnel, f plan.Family, wake bool) (bool, error)
+	Answers(t egress.Tunnel, f plan.Family) (bool, error)
 }
 
 // PathGoal is a layout and what only the stored policies can add to it.

@@ -120,6 +120,6 @@ func (p paths) IsWithheld(t egress.Tunnel, f plan.Family) (bool, error) {
 	return p.tables().IsWithheld(t, f)
 }
 
-func (p paths) Answers(t egress.Tunnel, f plan.Family, _ bool) (bool, error) {
+func (p paths) Answers(t egress.Tunnel, f plan.Family) (bool, error) {
 	return p.tables().Answers(t, f)
 }

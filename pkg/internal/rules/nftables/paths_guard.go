@@ -9,14 +9,19 @@ import (
 	"ip-masq/pkg/internal/rules/plan"
 )
 
-// guardPort keeps what is forwarded from the tunnels' port.
-func (r *pathRules) guardPort() {
-	if len(r.goal.Ends) == 0 {
-		return
+// forward keeps what is forwarded from the tunnels' port. It also takes off the mark that
+// has done its work, since IPVS routes a reply once more, and would send it back by that.
+func (r *pathRules) forward() {
+	var rules []nft.Exprs
+	if len(r.goal.Ends) > 0 {
+		replies := going(reply).Verdict(unix.NFT_RETURN, "")
+		r.chain("port", append([]nft.Exprs{replies}, r.within(destinationOf(plan.IPv4), plan.IPv4, r.goal.Ends, drop(nil))...)...)
+		rules = append(rules, join(r.toPort(), jump("port")))
 	}
-	replies := going(reply).Verdict(unix.NFT_RETURN, "")
-	r.chain("port", append([]nft.Exprs{replies}, r.within(destinationOf(plan.IPv4), plan.IPv4, r.goal.Ends, drop(nil))...)...)
-	r.base("guard_port", filterAt(unix.NF_INET_FORWARD, mangle), join(r.toPort(), jump("port")))
+	if len(r.goal.Slots()) > 0 {
+		rules = append(rules, each(r.chosen(), r.unroute())...)
+	}
+	r.base("forward", filterAt(unix.NF_INET_FORWARD, mangle), rules...)
 }
 
 // guard keeps a chosen packet from any way but its own, whatever has become of the routes.
@@ -40,7 +45,8 @@ func (r *pathRules) guard() {
 	for _, t := range r.goal.Served() {
 		homeward = append(homeward, each(r.on(t.Slot), drop(not(unix.NFT_META_OIFNAME, t.Device())))...)
 	}
-	// The link may be a tunnel of another program's, whose outer packet the mark would lead back into it.
+	// What the node itself sends still has the mark. The link may be another program's
+	// tunnel, whose outer packet that would lead back into it.
 	all := []nft.Exprs{drop(join(in(anyTunnel), out(anyTunnel))), r.unroute()}
 	r.chain("guard", slices.Concat(all, r.clamp(), r.byDirection("guard", append(outward, drop(nil)), append(homeward, accept(nil))))...)
 	r.base("last", filterAt(unix.NF_INET_POST_ROUTING, afterAll), each(r.chosen(), goTo("guard"))...)

@@ -48,7 +48,7 @@ func inetTable(goal backend.PathGoal) *whole {
 		return &r.whole
 	}
 	r.chain(ownerPrefix + goal.Owner)
-	r.guardPort()
+	r.forward()
 	if len(goal.Slots()) > 0 {
 		r.first()
 		r.wayBack()
