@@ -124,6 +124,12 @@ func (report syncReport) print(stdout, stderr io.Writer) {
 	if len(report.Serves) > 0 && len(report.Faults) == 0 {
 		fmt.Fprintf(stdout, "%s: %s.\n", serves, strings.Join(report.Serves, ", "))
 	}
+	if len(report.Ending) > 0 {
+		fmt.Fprintf(stdout, "Would end %s, whose gateway or uplink goes:\n", counted(len(report.Ending), "open connection", "open connections"))
+	}
+	for _, connection := range report.Ending {
+		fmt.Fprintln(stdout, " ", connection)
+	}
 	printAffected(stdout, stderr, report.Affected, report.DryRun)
 	if report.FlushedFlows > 0 {
 		fmt.Fprintf(stdout, "Flushed %s.\n", counted(report.FlushedFlows, "flow", "flows"))
