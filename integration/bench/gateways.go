@@ -63,23 +63,26 @@ func (b *bench) gatewayReport(rounds int) (text string, missed int) {
 	}
 	check(fleet.FlushConntrack())
 
-	var failOver samples
-	worstReturn := func(outage time.Duration) float64 {
-		var returns samples
-		for range 5 {
-			lost, back := interrupt(fleet, gateways[first], sender, server, first, outage)
-			failOver, returns = append(failOver, lost.Seconds()), append(returns, back.Seconds())
-		}
-		return slices.Max(returns)
+	idlers := idleSenders(func(address string) *lab.Container {
+		_, pod := podOn(address, gatewayPolicy)
+		return pod
+	}, first)
+	var busy, idle, returns samples
+	for i := range 6 {
+		// The short outage ends just after the sender has given the gateway up.
+		outage := []time.Duration{3 * time.Second, 8 * time.Second}[i%2]
+		lost, back := interrupt(fleet, gateways[first], sender, server, first, outage)
+		busy, returns = append(busy, lost.Seconds()), append(returns, back.Seconds())
 	}
-	// The short outage ends just after the sender has given the gateway up.
-	afterLong, afterShort := worstReturn(8*time.Second), worstReturn(3*time.Second)
+	for range 3 {
+		idle = append(idle, interruptIdle(fleet, gateways[first], idlers).Seconds())
+	}
 	watcher := must(senderNode.Start(lab.Command{Args: []string{senderNode.Binary, "sync", "--watch"}}))
-	watched := worstReturn(3 * time.Second)
+	time.Sleep(time.Second)
 	var repairs samples
 	for range 5 {
 		start := time.Now()
-		check(senderNode.Sh(`for d in /sys/class/net/ipmasq*; do ip link delete "${d##*/}"; done`))
+		check(senderNode.Sh(`for d in /sys/class/net/cnimasq*; do ip link delete "${d##*/}"; done`))
 		for seen := ""; gateways[seen] == nil && time.Since(start) < time.Minute; time.Sleep(5 * time.Millisecond) {
 			seen, _ = sender.SeenAs(lab.Flow{To: server, Timeout: 50 * time.Millisecond})
 		}
@@ -95,12 +98,11 @@ func (b *bench) gatewayReport(rounds int) (text string, missed int) {
 		value, limit float64
 		atLeast      bool
 	}{
-		{"Fail-over, worst of 15, seconds", slices.Max(failOver), 3, false},
-		{"Use again after an outage of 8 s, worst of 5, seconds", afterLong, 2, false},
-		{"The same after one of 3 s, with `sync --watch` on the sender", watched, 2, false},
-		{"The same with no daemon, which waits for the kernel's round of 5 s", afterShort, 6, false},
+		{"Fail-over on a busy sender, worst of 6, seconds", slices.Max(busy), 3, false},
+		{"Fail-over on an idle sender, worst of 3, seconds", slices.Max(idle), 3, false},
+		{"Use again after an outage of 3 s or 8 s, worst of 6, seconds", slices.Max(returns), 2, false},
 		{"Repair of deleted devices by `sync --watch`, worst of 5, seconds", slices.Max(repairs), 1, false},
-		{"One TCP stream ÷ plain masquerade", throughput.median(), 0.65, true},
+		{"One TCP stream ÷ plain masquerade", throughput.median(), 0.7, true},
 		{"New flows per second, each from a new socket ÷ plain masquerade", flows.median(), 0.55, true},
 		{"The same from one socket, which leaves only the packet's way", bareFlows.median(), 0, true},
 		{"ADD at 110 that uses an existing gateway ÷ the usual one", b.gatewayAdd(rounds), 1.5, false},
@@ -163,6 +165,52 @@ func interrupt(fleet *lab.Fleet, gateway *lab.Node, pod *lab.Container, server, 
 	return lastFailure.Sub(silenced), firstAgain.Sub(restored)
 }
 
+// idler is a container that is alone on its node, and a server that it reaches by the gateway that is to fall silent.
+type idler struct {
+	pod    *lab.Container
+	server string
+}
+
+// idleStep is the time between the turns of two idlers.
+const idleStep = 250 * time.Millisecond
+
+// idleSenders makes one for each step from 1 s to 4 s, since a sender that has tried once is idle no more.
+func idleSenders(podOn func(address string) *lab.Container, source string) (idlers []idler) {
+	for i := range 13 {
+		pod := podOn(fmt.Sprintf("10.1.%d.2", 10+i))
+		for host := 1; len(idlers) == i; host++ {
+			if server := fmt.Sprint("198.51.100.", host); must(pod.SeenBy(server)) == source {
+				idlers = append(idlers, idler{pod, server})
+			}
+		}
+	}
+	return idlers
+}
+
+// interruptIdle silences a gateway, and has each idler in turn send its one datagram. It
+// returns the time from which all of them got an answer.
+func interruptIdle(fleet *lab.Fleet, gateway *lab.Node, idlers []idler) (lost time.Duration) {
+	time.Sleep(2*time.Second + rand.N(time.Second))
+	restore := must(fleet.Silence(gateway))
+	silenced, turns := time.Now(), make([]time.Duration, len(idlers))
+	var probes sync.WaitGroup
+	for i, one := range idlers {
+		turn := time.Second + time.Duration(i)*idleStep
+		time.Sleep(time.Until(silenced.Add(turn)))
+		probes.Go(func() {
+			if _, err := one.pod.SeenAs(lab.Flow{Protocol: lab.UDP, To: one.server, Timeout: idleStep}); err != nil {
+				turns[i] = turn + idleStep
+			}
+		})
+	}
+	probes.Wait()
+	check(restore())
+	if slices.Max(turns) == 0 {
+		check(errors.New("no idle sender ever missed the gateway"))
+	}
+	return slices.Max(turns)
+}
+
 // gatewayAdd times both kinds of ADD in turn. The other containers keep the tunnels in place.
 func (b *bench) gatewayAdd(rounds int) float64 {
 	defer b.closeNodes()
@@ -171,6 +219,10 @@ func (b *bench) gatewayAdd(rounds int) float64 {
 	for range rounds {
 		for i, n := range nodes {
 			check(n.Plugin(n.pod.Call("DEL", n.network)).Err())
+			if i == 1 {
+				// A new container's veth has no kill switch yet.
+				must(n.Run("tc", "qdisc", "delete", "dev", n.pod.Result.Interfaces[1].Name, "clsact"))
+			}
 			settle()
 			adds[i] = append(adds[i], milliseconds(n.Plugin(n.pod.Call("ADD", n.network))))
 		}

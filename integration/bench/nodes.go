@@ -96,6 +96,10 @@ func (b *bench) newOurNode(v variant) ourNode {
 		backend = lab.NFT
 	}
 	n.network = lab.NewNetwork(networkName, bridge(), backend.Plugin(settings))
+	if v.gateways {
+		// ADD reads it to see that no plugin follows, as on a real node.
+		check(n.WriteFile("/etc/cni/net.d/10-pods.conflist", n.network.JSON()))
+	}
 	n.pod = must(n.RunContainer("pod", n.network))
 
 	others := make([]*lab.Container, v.others)
