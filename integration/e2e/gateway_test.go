@@ -4,6 +4,7 @@ package e2e_test
 
 import (
 	"fmt"
+	"net"
 	"slices"
 	"strings"
 
@@ -34,6 +35,20 @@ func (w workload) seenOnPort(listener, port string) (string, error) {
 	return w.machine.Try(append(slices.Clone(w.enter), "busybox", "nc", "-w", "3", listener, port)...)
 }
 
+const fixedAddress = `^(198\.51\.100\.|2001:db8:e::)[12]$`
+
+// countLeaks counts the packets to port 22 that a machine sends other than into a tunnel.
+func countLeaks(m *harness.Machine) (packets func() int) {
+	GinkgoHelper()
+	m.Run("nft", `table inet leaks { chain out { type filter hook postrouting priority 500; oifname != "cnimasq*" tcp dport 22 counter; }; }`)
+	return func() (count int) {
+		GinkgoHelper()
+		_, counted, _ := strings.Cut(m.Run("nft", "list", "table", "inet", "leaks"), "counter packets ")
+		Expect(fmt.Sscan(counted, &count)).To(Equal(1))
+		return count
+	}
+}
+
 var _ = Describe("a gateway", Label("gateway"), func() {
 	It("takes port 22 of two Nomad clients with the same subnet, and runs no container", Label("nomad"), func() {
 		first := newNomadNode()
@@ -62,13 +77,13 @@ var _ = Describe("a gateway", Label("gateway"), func() {
 		}
 
 		By("an agent's restart, whose CHECK finds the tunnel gone")
-		first.Sh(`for d in /sys/class/net/ipmasq*; do ip link delete "${d##*/}"; done`)
+		first.Sh(`for d in /sys/class/net/cnimasq*; do ip link delete "${d##*/}"; done`)
 		first.restartAgent(allocations[0])
 		Expect(allocations[0].seenOnPort(harness.Internet, "22")).To(Equal(fixed))
 
 		allocations[0].stop()
 		expectNothingOfOurs(&first.Machine)
-		Expect(first.Sh("ip link; ip rule")).NotTo(MatchRegexp("ipmasq|fwmark"))
+		Expect(first.Sh("ip link; ip rule")).NotTo(MatchRegexp("cnimasq|fwmark"))
 		Expect(allocations[1].seenOnPort(harness.Internet, "22")).To(Equal(fixed))
 	})
 
@@ -76,8 +91,8 @@ var _ = Describe("a gateway", Label("gateway"), func() {
 		outside := harness.NewOutside()
 		outside.AddSourcePort("22")
 		outside.AddSourcePort("443")
-		modules := slices.Concat(nftModules, strings.Fields("vxlan nft_fib_inet nft_meta_bridge"))
-		guest := outside.NewGuest("guest", harness.GuestSpec{Modules: modules, Iptables: "nft"})
+		modules := slices.Concat(nftModules, strings.Fields("vxlan nft_fib_inet nft_hash nft_meta_bridge sch_ingress cls_bpf cls_u32 act_skbedit ip_vs ip_vs_rr"))
+		guest := outside.NewGuest("guest", harness.GuestSpec{Modules: modules, Iptables: "nft", Programs: []string{"ipvsadm", "tc"}})
 		hosts := []*harness.Host{outside.NewHost("first"), outside.NewHost("second")}
 		policy := fmt.Sprintf(`gateways:
   - {name: fixed, from: 192.0.2.0/24, nodes: [%s, %s]}
@@ -94,13 +109,13 @@ snat: [{gateway: fixed, protocol: tcp, ports: [22]}, {gateway: guest, protocol: 
 		network.Plugins = slices.DeleteFunc(network.Plugins, func(entry map[string]any) bool { return entry["type"] == "portmap" })
 		runtime := newBareRuntime(&guest.Machine, network, "/opt/cni/bin")
 
-		for _, module := range []string{"nft_fib_inet", "vxlan", "nft_meta_bridge"} {
+		for _, module := range []string{"nft_fib_inet", "vxlan", "nft_hash", "nft_meta_bridge"} {
 			By("lacking " + module)
 			guest.Sh(`cd /lib/modules/*; mv "$1.ko" /run/`, module)
 			refused := runtime.create("without-" + module)
 			Expect(refused.add()).To(MatchError(ContainSubstring("lacks the module " + module)))
 			Expect(refused.del()).To(Succeed())
-			Expect(guest.Sh("/usr/sbin/ip link; /usr/sbin/ip rule; nft list ruleset")).NotTo(MatchRegexp("ipmasq|fwmark|ip_masq"))
+			Expect(guest.Sh("/usr/sbin/ip link; /usr/sbin/ip rule; nft list ruleset")).NotTo(MatchRegexp("cnimasq|fwmark|ip_masq"))
 			guest.Sh(`mv "/run/$1.ko" /lib/modules/*/`, module)
 		}
 
@@ -113,7 +128,6 @@ snat: [{gateway: fixed, protocol: tcp, ports: [22]}, {gateway: guest, protocol: 
 			Expect(c.seenBy(harness.Internet)).To(Equal(c.machine.Addr))
 		}
 
-		// This kernel goes on using the last of a group when that is silent, so each takes its turn.
 		for i, host := range hosts {
 			By("losing " + host.Name)
 			host.Run("nft", "table inet cut { chain in { type filter hook prerouting priority -400; udp dport 8479 drop; }; }")
@@ -125,15 +139,45 @@ snat: [{gateway: fixed, protocol: tcp, ports: [22]}, {gateway: guest, protocol: 
 			Eventually(func() string { return guest.Run("ip-masq", "explain", "web", harness.Internet+":22") }).ShouldNot(ContainSubstring("silent"))
 		}
 
+		By("an IPVS Service whose backend is outside")
+		services := map[string]string{"10.96.0.5": harness.Internet, "fd00:96::5": harness.Internet6}
+		guest.Sh("modprobe -a ip_vs ip_vs_rr; echo 1 >/proc/sys/net/ipv4/vs/conntrack")
+		for service, backend := range services {
+			guest.Sh(`/usr/sbin/ip address add "$1" dev lo; ipvsadm -A -t "$2" -s rr; ipvsadm -a -t "$2" -r "$3" -m`, service, net.JoinHostPort(service, "22"), net.JoinHostPort(backend, "22"))
+			Eventually(inGuest.seenOnPort).WithArguments(service, "22").Should(MatchRegexp(fixedAddress))
+		}
+		leaks := countLeaks(&guest.Machine)
+		guest.Sh("echo 0 >/proc/sys/net/ipv4/vs/conntrack")
+		for service := range services {
+			Expect(inGuest.seenOnPort(service, "22")).Error().To(HaveOccurred(), "with no conntrack")
+		}
+		Expect(leaks()).To(BeZero())
+
 		By("loading its saved rules where no tunnel exists, as at boot")
 		Expect(guest.Sh(`nft add table inet admin; nft list ruleset >/run/saved
 			/usr/sbin/ip netns add boot; /usr/sbin/ip netns exec boot sh -c 'nft -f /run/saved && nft list tables'`)).
 			To(And(ContainSubstring("inet admin"), ContainSubstring("bridge cni_ip_masq_egress")))
 
 		By("the loss of its devices, and a flush")
-		guest.Sh(`for d in /sys/class/net/ipmasq*; do /usr/sbin/ip link delete "${d##*/}"; done`)
+		guest.Sh(`for d in /sys/class/net/cnimasq*; do /usr/sbin/ip link delete "${d##*/}"; done`)
 		Expect(guest.Run("ip-masq", "sync")).To(ContainSubstring("Repaired gateway paths"))
+		// No conflist shows that no plugin follows, so the filter is left to a later sync.
+		guest.WriteFile("/etc/cni/net.d/10-web.conflist", network.text())
+		for _, module := range []string{"cls_bpf", "act_skbedit"} {
+			By("a kill switch by " + module)
+			Expect(guest.Sh("ip-masq sync 2>&1; cat /proc/modules")).To(And(ContainSubstring(module), Not(ContainSubstring("kill switch"))))
+			guest.Sh("nft flush ruleset; nft 'table inet admin { chain out { type nat hook postrouting priority 100; masquerade; }; }'")
+			for _, listener := range []string{harness.Internet, harness.Internet6} {
+				Expect(inGuest.seenOnPort(listener, "22")).Error().To(HaveOccurred())
+			}
+			Expect(inGuest.seenBy(harness.Internet)).To(Equal(guest.Addr))
+			if module == "cls_bpf" {
+				guest.Sh(`for d in /sys/class/net/veth* /sys/class/net/cnimasq*v; do /usr/sbin/tc qdisc del dev "${d##*/}" clsact; done
+					rmmod cls_bpf; mv /lib/modules/*/cls_bpf.ko /run/`)
+			}
+		}
 		guest.Sh("nft flush ruleset; ip-masq sync")
+		Expect(guest.Sh(`ip-masq sync; for d in /sys/class/net/veth*; do /usr/sbin/tc filter show dev "${d##*/}" ingress; done | grep -c skbedit`)).To(HaveSuffix("\n2"))
 		Expect(inGuest.check()).To(Succeed())
 		Eventually(onHost.seenOnPort).WithArguments(harness.Internet, "443").Should(Equal(v4))
 		Expect(inGuest.seenOnPort(harness.Internet, "22")).To(HavePrefix("198.51.100."))
