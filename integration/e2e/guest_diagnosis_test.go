@@ -70,6 +70,7 @@ var _ = Describe("diagnosis on a kernel that loads its modules", Label("guest"),
 		Expect(report.Findings).To(ContainElement(HaveField("Message", ContainSubstring("IPVS does not use conntrack")), &found))
 		guest.Sh(found.Remedy)
 		Expect(guest.Run("ip-masq", "doctor")).NotTo(ContainSubstring("IPVS"))
+		Expect(web.seenBy(service)).To(Equal(guest.Addr))
 	})
 
 	It("names no source in a VRF, where trace names the one that is seen", func() {

@@ -126,7 +126,7 @@ var _ = Describe("A gateway", OnGateways, func() {
 		job, _ := p.start("gateways: [{name: fixed, from: 10.1.0.0/16, nodes: [" + firstNode + "]}]\nsnat: [{gateway: fixed}]")
 		Expect(p.gateway.Listen(22)).To(Succeed())
 		for to, source := range map[string]string{"10.2.1.2:22": "10.1.1.2", exitV4 + ":22": "10.1.1.2", "[" + exitV6 + "]:22": "2001:db8:2:1::2"} {
-			Expect(job.Probe(lab.Flow{To: to})).To(And(HaveField("By", p.gateway.Host.Name), HaveField("Source.Addr()", netip.MustParseAddr(source))))
+			Expect(job.Probe(lab.Flow{To: to})).To(And(HaveField("By", p.gateway.Name), HaveField("Source.Addr()", netip.MustParseAddr(source))))
 		}
 		expectSeenAs(job, exitV4, exitV6)
 	})
