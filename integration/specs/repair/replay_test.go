@@ -153,6 +153,22 @@ var _ = Describe("after a firewall reload, the wrapper", func() {
 		expectAnswerer(s.Node, s.Name, 443, lab.NodeV4)
 	}, allNftables)
 
+	on("takes a port away again that restored rules have given back to a running ID", func(s *site) {
+		asNomad(s, SubnetV4)
+		web, shop := s.start("web", 443), s.start("shop", 8443)
+		restore := Must(s.SaveRules(map[string]lab.Backend{"iptables": lab.NFT, "nftables": lab.Nftables}[s.rulesIn]))
+		Expect(web.Del(s.network)).To(Succeed())
+		Expect(shop.Del(s.network)).To(Succeed())
+		Expect(Must(s.NewContainer("web")).Pin(web.V4()).Add(s.network)).To(Succeed())
+		s.start("shop", 80, shop.V4())
+		Expect(restore()).To(Succeed())
+
+		Must(s.RunContainer("next", s.network))
+		expectAnswerer(s.Node, s.Name, 443, lab.NodeV4)
+		expectAnswerer(s.Node, s.Name, 8443, lab.NodeV4)
+		expectAnswerer(s.Node, "shop", 80, lab.NodeV4)
+	}, likeNomad, allNftables)
+
 	on("brings them back on sync, once, and DEL still removes them", func(s *site) {
 		asNomad(s, SubnetV4, SubnetV6)
 		web := s.start("web", 443)

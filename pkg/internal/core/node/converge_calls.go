@@ -2,6 +2,7 @@ package node
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"ip-masq/pkg/internal/core/desired"
@@ -46,11 +47,37 @@ func (c *convergence) lostCalls() ([]records.Call, error) {
 	if wasDue || !c.Kernel.Others().NotReloaded(earlier) && len(handles) > 0 {
 		c.Kernel.Refresh()
 	}
+	c.trouble(c.removeDroppedPorts(calls))
 	lost, err := wrapped.Lost(c.Kernel.Others(), calls, func(call records.Call) bool { return wasDue || call.Key() == c.scope.checked })
 	if err == nil && len(lost) == 0 {
 		c.State.RuleHandles = handles
 	}
 	return lost, err
+}
+
+// removeDroppedPorts is for restored rules, in which a running container's ID and address had other ports.
+func (c *convergence) removeDroppedPorts(calls []records.Call) error {
+	byAddress := map[netip.Addr][]records.Call{}
+	for _, call := range calls {
+		for _, addr := range call.Addresses {
+			byAddress[addr] = append(byAddress[addr], call)
+		}
+	}
+	isDropped := func(claim backend.Claim) bool {
+		return slices.ContainsFunc(byAddress[claim.Addr], func(call records.Call) bool { return wrapped.IsDropped(call, claim) })
+	}
+	traces, _ := c.Kernel.Others().Read() // wrapped.Lost tells of what cannot be read
+	i := slices.IndexFunc(traces.Claims, isDropped)
+	if i < 0 {
+		return nil
+	}
+	stale := traces.Claims[i]
+	c.repairs = append(c.repairs, Repair{string(backend.Portmap), fmt.Sprintf("port %d led to %s, which no longer publishes it", stale.Port.Port, stale.Addr)})
+	if c.readOnly {
+		return nil
+	}
+	defer c.Kernel.Refresh()
+	return c.removeClaims(isDropped)
 }
 
 func (c *convergence) callAgain(lost []records.Call) (made []records.Call) {

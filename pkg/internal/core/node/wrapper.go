@@ -52,9 +52,7 @@ func (n *Node) PrepareCall(call records.Call) error {
 		return err
 	}
 	return errors.Join(err, n.changing("ADD "+call.ContainerID, func(h *hold) error {
-		return h.removeClaims(func(c backend.Claim) bool {
-			return wrapped.IsOwn(call, c) && slices.Contains(call.Addresses, c.Addr) && c.Port.Port != 0 && !slices.ContainsFunc(call.Ports, c.Port.LeadsLike)
-		})
+		return h.removeClaims(func(c backend.Claim) bool { return wrapped.IsDropped(call, c) })
 	}))
 }
 

@@ -69,6 +69,12 @@ func IsOwn(call records.Call, c backend.Claim) bool {
 	return c.Plugin == backend.Portmap && (c.Owner.ContainerID == call.ContainerID || c.Object == call.PortmapChain())
 }
 
+// IsDropped reports whether a claim leads to the call's container from a port that the call does not have.
+func IsDropped(call records.Call, c backend.Claim) bool {
+	isAsked := c.Port.Port == 0 || slices.ContainsFunc(call.Ports, c.Port.LeadsLike)
+	return call.Plugin == backend.Portmap && slices.Contains(call.Addresses, c.Addr) && !isAsked && IsOwn(call, c)
+}
+
 // Replay makes a call again. It allows for other containers' ADDs, which take no
 // lock: after a reload they race with this one to make the plugin's shared chains.
 func Replay(c records.Call, lock []*os.File) error {

@@ -78,7 +78,8 @@ func (f follower) add() error {
 	if err != nil {
 		return err
 	}
-	if makesRules {
+	// A call with no ports is kept too: restored rules may give the container some.
+	if makesRules || len(call.Addresses) > 0 && !f.call.HasPortMappings {
 		warn(reloadWarning, f.call.Node.RememberCall(call))
 	}
 	_, err = os.Stdout.Write(result)
