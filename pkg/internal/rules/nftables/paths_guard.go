@@ -19,7 +19,7 @@ func (r *pathRules) forward() {
 		rules = append(rules, join(r.toPort(), jump("port")))
 	}
 	if len(r.goal.Slots()) > 0 {
-		rules = append(rules, each(r.chosen(), r.unroute())...)
+		rules = append(rules, r.unrouteChosen()...)
 	}
 	r.base("forward", filterAt(unix.NF_INET_FORWARD, mangle), rules...)
 }
@@ -28,9 +28,9 @@ func (r *pathRules) forward() {
 func (r *pathRules) guard() {
 	// Other programs' marks were meant for the inner packet too.
 	enter := accept(nft.Exprs{}.ReplaceMark(0))
-	var outward, homeward []nft.Exprs
+	var entering, outward, homeward []nft.Exprs
 	for _, t := range r.remotes() {
-		outward = append(outward, join(out(t.Device()), enter))
+		entering = append(entering, join(out(t.Device()), enter))
 	}
 	for _, e := range r.exits() {
 		way := not(unix.NFT_META_OIFNAME, anyTunnel)
@@ -45,10 +45,14 @@ func (r *pathRules) guard() {
 	for _, t := range r.goal.Served() {
 		homeward = append(homeward, each(r.on(t.Slot), drop(not(unix.NFT_META_OIFNAME, t.Device())))...)
 	}
-	// What the node itself sends still has the mark. The link may be another program's
-	// tunnel, whose outer packet that would lead back into it.
-	all := []nft.Exprs{drop(join(in(anyTunnel), out(anyTunnel))), r.unroute()}
-	r.chain("guard", slices.Concat(all, r.clamp(), r.byDirection("guard", append(outward, drop(nil)), append(homeward, accept(nil))))...)
+	r.chain("guard", slices.Concat(
+		[]nft.Exprs{drop(join(in(anyTunnel), out(anyTunnel)))},
+		r.clamp(),
+		entering,
+		// What the node itself sends still has the mark. The link may be another program's
+		// tunnel, whose outer packet that would lead back into it.
+		[]nft.Exprs{r.unroute()},
+		r.byDirection("guard", append(outward, drop(nil)), append(homeward, accept(nil))))...)
 	r.base("last", filterAt(unix.NF_INET_POST_ROUTING, afterAll), each(r.chosen(), goTo("guard"))...)
 }
 

@@ -127,7 +127,7 @@ func (r *pathRules) byDirection(name string, outward, homeward []nft.Exprs) []nf
 // expected gives a connection that a helper expects the path of its master, from
 // which it has the mark and no label.
 func (r *pathRules) expected() nft.Exprs {
-	var rules []nft.Exprs
+	rules := []nft.Exprs{labelled(egress.Label{}).Verdict(unix.NFT_RETURN, "")}
 	adopt := func(slot egress.Slot, l egress.Label, inward ...nft.Exprs) {
 		master, leave := connMarked(r.goal.Mask.Mark(slot)), nft.Exprs{}.Verdict(unix.NFT_RETURN, "")
 		l.Chosen = true

@@ -28,6 +28,14 @@ func (r *pathRules) unroute() nft.Exprs {
 	return marked(r.goal.Mask.AnyRoute()).SetMark(r.goal.Mask.Route(0).Mask, 0)
 }
 
+// unrouteChosen is for a hook that other packets pass too. It tests the mark first, which is cheaper.
+func (r *pathRules) unrouteChosen() (rules []nft.Exprs) {
+	for _, chosen := range r.chosen() {
+		rules = append(rules, join(marked(r.goal.Mask.AnyRoute()), chosen).SetMark(r.goal.Mask.Route(0).Mask, 0))
+	}
+	return rules
+}
+
 // first takes the kill switches' tags off, and admits the tunnels' packets.
 func (r *pathRules) first() {
 	vouched := plan.Mark{Value: egress.AnyTagValue | egress.Vouched, Mask: egress.AnyTagMask | egress.Vouched}
@@ -43,7 +51,7 @@ func (r *pathRules) first() {
 	r.base("first", filterAt(unix.NF_INET_PRE_ROUTING, beforeAll), rules...)
 }
 
-// wayBack sets the marks right again, after each place at which other programs set theirs.
+// wayBack sets the marks right again, after the places at which other programs set theirs.
 func (r *pathRules) wayBack() {
 	var inner, others []nft.Exprs
 	for _, t := range r.goal.Tunnels {
@@ -64,15 +72,18 @@ func (r *pathRules) wayBack() {
 	for _, u := range r.goal.Uplinks {
 		others = append(others, each(r.on(u.Slot), in(u.Interface), r.send(u.Slot))...)
 	}
-	// A mark that was saved with the connection may have been restored in the other direction.
-	r.chain("back_chosen", append(others, r.unroute())...)
-	rules := each(r.chosen(), goTo("back_chosen"))
+	rules := []nft.Exprs{r.expected()}
 	if len(inner) > 0 {
 		r.chain("back_inner", inner...)
-		rules = slices.Insert(rules, 0, join(in(anyTunnel), goTo("back_inner")))
+		rules = append(rules, join(in(anyTunnel), goTo("back_inner")))
 	}
-	r.base("before_mangle", filterAt(unix.NF_INET_PRE_ROUTING, afterConntrack), append([]nft.Exprs{r.expected()}, rules...)...)
+	// A mark that was saved with the connection may have been restored in the other direction.
+	rules = slices.Concat(rules, others, r.unrouteChosen())
 	r.base("after_dnat", filterAt(unix.NF_INET_PRE_ROUTING, afterDNAT), rules...)
+	if len(r.goal.Uplinks) > 0 {
+		// Only conntrack can tell which of an uplink's packets are ours, so first could not mark them.
+		r.base("before_mangle", filterAt(unix.NF_INET_PRE_ROUTING, afterConntrack), rules...)
+	}
 }
 
 // route gives each packet of a chosen connection the mark that routes it.
@@ -89,7 +100,7 @@ func (r *pathRules) route() {
 
 	// The node itself sends ICMP errors about a connection, and all that IPVS passes on. That
 	// has its mark already, and the kernel routes a packet again only if the mark changes.
-	r.base("first_local", filterAt(unix.NF_INET_LOCAL_OUT, raw), append(r.outerLocal(), each(r.chosen(), r.unroute())...)...)
+	r.base("first_local", filterAt(unix.NF_INET_LOCAL_OUT, raw), append(r.outerLocal(), r.unrouteChosen()...)...)
 	r.base("route_local", nft.Hook{Type: "route", Number: unix.NF_INET_LOCAL_OUT, Priority: afterAll}, chosen...)
 }
 

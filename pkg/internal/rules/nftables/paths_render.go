@@ -27,7 +27,7 @@ const (
 	raw            = -300
 	afterConntrack = -190
 	mangle         = -150
-	afterDNAT      = dstnat + 20
+	afterDNAT      = dstnat + 5 // and ahead of plan.Steer
 	afterAll       = 300
 )
 
