@@ -9,7 +9,7 @@ import (
 	"ip-masq/pkg/internal/entry/cni"
 	"ip-masq/pkg/internal/entry/podman"
 	"ip-masq/pkg/internal/entry/wrapper"
-	"ip-masq/pkg/internal/rules/standin"
+	"ip-masq/pkg/internal/rules/shim"
 )
 
 // Main runs as a wrapper, the plugin or the operator's tool, according to the
@@ -20,8 +20,8 @@ func Main() int {
 		return wrapper.Main(name)
 	case name == podman.Name:
 		return podman.Main(os.Args[1:])
-	case standin.Is(name):
-		return standin.Main(name)
+	case shim.Is(name):
+		return shim.Main(name)
 	case os.Getenv("CNI_COMMAND") != "":
 		return cni.Main()
 	}

@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"ip-masq/pkg/internal/core/outdated"
+	"ip-masq/pkg/internal/core/flows"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/store/records"
 )
@@ -50,9 +50,9 @@ func (c *convergence) endUntranslatedFlows() {
 		return
 	}
 	r := c.scope.adding.Record
-	flows := outdated.Between(c.Revisions, []*records.Record{r}, []*records.Record{r})
+	owners := flows.Between(c.Revisions, []*records.Record{r}, []*records.Record{r})
 	c.Kernel.ForgetFlows(func(f conntrack.Flow) bool {
-		return flows.Has(f) || !f.Answered && slices.Contains(r.Addrs(), f.Original.Source.Addr())
+		return owners.Has(f) || !f.Answered && slices.Contains(r.Addrs(), f.Original.Source.Addr())
 	})
 	c.Kernel.AwaitFlows()
 }
@@ -69,7 +69,7 @@ func (c *convergence) endWrongFlows() {
 		all = &review{before: live, after: live, older: c.State.OlderFlows}
 	}
 	// A state that was lost took its list of older flows with it.
-	gap := outdated.NewGap(c.Revisions, all.before, all.after, slices.Concat(all.older, c.unstamped))
+	gap := flows.NewGap(c.Revisions, all.before, all.after, slices.Concat(all.older, c.unstamped))
 	older := map[netip.Addr]bool{}
 	c.Kernel.ForgetFlows(func(f conntrack.Flow) bool {
 		isOutdated, fromGap := gap.Judge(f)

@@ -8,7 +8,7 @@ import (
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/desired"
-	"ip-masq/pkg/internal/core/outdated"
+	"ip-masq/pkg/internal/core/flows"
 	"ip-masq/pkg/internal/core/pods"
 	"ip-masq/pkg/internal/core/served"
 	"ip-masq/pkg/internal/core/sweep"
@@ -27,7 +27,7 @@ type SyncReport struct {
 	Repaired []Repair           `json:"repaired"`
 	Swept    []sweep.Finding    `json:"swept"`
 	// Affected lists the open connections whose like now get another source.
-	Affected []outdated.Group `json:"affected"`
+	Affected []flows.Group `json:"affected"`
 	// Ending lists, in a dry run, those that lose their gateway or uplink.
 	Ending []Ending `json:"ending,omitempty"`
 	// Serves names the gateways of which this node is a part.
@@ -72,7 +72,7 @@ type syncing struct {
 
 func (n *Node) newSync() *syncing {
 	return &syncing{known: map[string]facts.Network{}, doubts: n.Doubts, today: revisions.Today{Store: n.host.Revisions}, report: SyncReport{
-		Moved: []names.Attachment{}, Repaired: []Repair{}, Swept: []sweep.Finding{}, Affected: []outdated.Group{}, Warnings: []string{}, Faults: []string{},
+		Moved: []names.Attachment{}, Repaired: []Repair{}, Swept: []sweep.Finding{}, Affected: []flows.Group{}, Warnings: []string{}, Faults: []string{},
 	}}
 }
 
@@ -103,7 +103,7 @@ func (n *Node) PreviewSync() (SyncReport, error) {
 
 func (y *syncing) listAffected() {
 	var err error
-	y.report.Affected, err = outdated.Between(y.today.Store, y.before, y.after).List()
+	y.report.Affected, err = flows.Between(y.today.Store, y.before, y.after).List()
 	if err != nil {
 		y.report.warn("cannot tell which open connections are affected: " + err.Error())
 	}
@@ -113,7 +113,7 @@ func (y *syncing) listAffected() {
 func (y *syncing) flushAffected() (err error) {
 	var conn nfnetlink.Conn
 	defer conn.Close()
-	tally := outdated.Between(y.today.Store, y.before, y.after).Tally()
+	tally := flows.Between(y.today.Store, y.before, y.after).Tally()
 	y.report.FlushedFlows, err = conntrack.Delete(&conn, tally.Take)
 	y.report.Affected = tally.Groups()
 	return err

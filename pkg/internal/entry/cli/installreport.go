@@ -8,19 +8,19 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"ip-masq/pkg/internal/core/outdated"
+	"ip-masq/pkg/internal/core/flows"
 )
 
 // installReport tells of an install or uninstall as it goes, or as JSON at its
 // end. It ignores write errors meanwhile: a closed terminal must not stop an
 // install halfway.
 type installReport struct {
-	DryRun   bool             `json:"dryRun"`
-	Changes  []installChange  `json:"changes"`
-	Groups   []outdated.Group `json:"affected"`
-	Notes    []string         `json:"notes"`
-	Warnings []string         `json:"warnings"`
-	Error    string           `json:"error,omitempty"`
+	DryRun   bool            `json:"dryRun"`
+	Changes  []installChange `json:"changes"`
+	Groups   []flows.Group   `json:"affected"`
+	Notes    []string        `json:"notes"`
+	Warnings []string        `json:"warnings"`
+	Error    string          `json:"error,omitempty"`
 
 	stdout, stderr io.Writer
 	// json is nil unless that is wanted, and the other two then discard.
@@ -34,7 +34,7 @@ type installChange struct {
 
 func newInstallReport(cmd *cobra.Command, dryRun, asJSON bool) *installReport {
 	r := &installReport{
-		DryRun: dryRun, Changes: []installChange{}, Groups: []outdated.Group{}, Notes: []string{}, Warnings: []string{},
+		DryRun: dryRun, Changes: []installChange{}, Groups: []flows.Group{}, Notes: []string{}, Warnings: []string{},
 		stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(),
 	}
 	if asJSON {
@@ -71,7 +71,7 @@ func (r *installReport) Warn(text string) {
 	_, _ = fmt.Fprintln(r.stderr, colorsFor(r.stderr).yellow("warning:"), safe(text))
 }
 
-func (r *installReport) Affected(groups []outdated.Group) {
+func (r *installReport) Affected(groups []flows.Group) {
 	r.Groups = append(r.Groups, groups...)
 	printAffected(r.stdout, r.stderr, groups, r.DryRun)
 }

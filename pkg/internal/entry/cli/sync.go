@@ -15,8 +15,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/flows"
 	"ip-masq/pkg/internal/core/node"
-	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/entry/docker"
 	"ip-masq/pkg/internal/tools/daemon"
 	"ip-masq/pkg/internal/tools/doctor"
@@ -143,7 +143,7 @@ func (report syncReport) print(stdout, stderr io.Writer) {
 }
 
 // printAffected prints all in a dry run, and otherwise the first few as a warning.
-func printAffected(stdout, stderr io.Writer, groups []outdated.Group, dryRun bool) {
+func printAffected(stdout, stderr io.Writer, groups []flows.Group, dryRun bool) {
 	if len(groups) == 0 {
 		return
 	}
@@ -153,7 +153,7 @@ func printAffected(stdout, stderr io.Writer, groups []outdated.Group, dryRun boo
 		w, shown = stderr, min(shown, few)
 		fmt.Fprint(w, colorsFor(w).yellow("warning:"), " ")
 	}
-	fmt.Fprintln(w, outdated.Heading(groups))
+	fmt.Fprintln(w, flows.Heading(groups))
 	for _, group := range groups[:shown] {
 		fmt.Fprintln(w, " ", safe(group.String()))
 	}

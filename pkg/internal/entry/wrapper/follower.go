@@ -11,7 +11,7 @@ import (
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/entry/cni"
 	"ip-masq/pkg/internal/rules/backend"
-	"ip-masq/pkg/internal/rules/standin"
+	"ip-masq/pkg/internal/rules/shim"
 	"ip-masq/pkg/internal/store/records"
 )
 
@@ -55,7 +55,7 @@ func (f *follower) dropComments() error {
 	self, err := os.Executable()
 	if err == nil {
 		f.untagged = true
-		f.inner.env, err = standin.Prepare(filepath.Join(f.call.DataDir, "no-comments"), self, false)
+		f.inner.env, err = shim.Prepare(filepath.Join(f.call.DataDir, "no-comments"), self, false)
 	}
 	return err
 }

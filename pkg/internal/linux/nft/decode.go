@@ -86,8 +86,8 @@ func decodeExpression(name string, a attrs) expression {
 	return x
 }
 
-// Meaning is the same for a rule as we wrote it and as the kernel lists it.
-func (e Exprs) Meaning() string {
+// Canonical is the same for a rule as we wrote it and as the kernel lists it.
+func (e Exprs) Canonical() string {
 	var text strings.Builder
 	for _, x := range e.decode() {
 		fmt.Fprintf(&text, ";%s %d %d %d %d %x %x %s", x.name, x.kind, x.offset, x.length, x.flags, x.value, x.mask, x.target)

@@ -36,8 +36,8 @@ func FuzzDecode(f *testing.F) {
 
 		rule := decodeRule(b.Table, listed)
 		next, set := rule.Exprs.Uses()
-		if meaning := rule.Exprs.Meaning(); !strings.Contains(meaning, next) || !strings.Contains(meaning, set) {
-			t.Errorf("%q lacks %q or %q", meaning, next, set)
+		if canonical := rule.Exprs.Canonical(); !strings.Contains(canonical, next) || !strings.Contains(canonical, set) {
+			t.Errorf("%q lacks %q or %q", canonical, next, set)
 		}
 		if !rule.Same(rule) || len(rule.Operands())*4 > len(listed) || !strings.Contains(string(listed), rule.Summary().Next) {
 			t.Errorf("%+v is not what %x holds", rule, listed)

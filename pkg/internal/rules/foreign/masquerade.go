@@ -10,7 +10,7 @@ import (
 	"github.com/containernetworking/plugins/pkg/ip"
 
 	"ip-masq/pkg/internal/base/names"
-	"ip-masq/pkg/internal/rules/standin"
+	"ip-masq/pkg/internal/rules/shim"
 )
 
 // Masquerade makes ipMasq's rules with bridge's own code, so that bridge's DEL
@@ -22,7 +22,7 @@ func Masquerade(a names.Attachment, addresses []netip.Prefix, comments bool) err
 	}
 	defer func() { _ = os.RemoveAll(dir) }()
 	// uninstall may have removed our own file by now.
-	env, err := standin.Prepare(dir, fmt.Sprintf("/proc/%d/exe", os.Getpid()), comments)
+	env, err := shim.Prepare(dir, fmt.Sprintf("/proc/%d/exe", os.Getpid()), comments)
 	if err != nil {
 		return err
 	}

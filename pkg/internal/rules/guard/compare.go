@@ -65,7 +65,7 @@ func (t Tables) damage(table nft.TableID) (string, error) {
 	for _, rule := range rules {
 		heldRules[rule.Chain] = append(heldRules[rule.Chain], rule.Exprs)
 	}
-	sameRule := func(a, b nft.Exprs) bool { return a.Meaning() == b.Meaning() }
+	sameRule := func(a, b nft.Exprs) bool { return a.Canonical() == b.Canonical() }
 	for _, c := range chains(table.Family) {
 		held, err := table.Chain(t.conn, c.name)
 		if err != nil {

@@ -266,10 +266,10 @@ func renderAction(r plan.Rule, f plan.Family, missing backend.Missing) string {
 // same reports whether two rules mean the same. iptables lists a rule in its
 // own order and spelling, which differ between versions.
 func same(a, b xtables.Rule) bool {
-	return a == b || a.Target() == b.Target() && slices.Equal(meaning(a), meaning(b))
+	return a == b || a.Target() == b.Target() && slices.Equal(canonical(a), canonical(b))
 }
 
-func meaning(r xtables.Rule) []xtables.Option {
+func canonical(r xtables.Rule) []xtables.Option {
 	options := slices.DeleteFunc(r.Options(), func(o xtables.Option) bool { return o.Name == "-m" })
 	for i, o := range options {
 		if prefix, err := netip.ParsePrefix(o.Value); err == nil {

@@ -211,7 +211,7 @@ func (v *view) chainFaults(name string, want []nft.Exprs) []string {
 		return []string{"chain " + name + " is missing"}
 	}
 	for i := range want {
-		if i >= len(got) || got[i].Meaning() != want[i].Meaning() {
+		if i >= len(got) || got[i].Canonical() != want[i].Canonical() {
 			return []string{fmt.Sprintf("rule %d of chain %s is missing or changed", i+1, name)}
 		}
 	}

@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/flows"
 	"ip-masq/pkg/internal/core/node"
-	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/core/pods"
 	"ip-masq/pkg/internal/input/cniresult"
 	"ip-masq/pkg/internal/input/config"
@@ -18,7 +18,7 @@ import (
 // Affected returns the containers' open connections whose like get another
 // source once they are adopted. It changes nothing. unjudged holds those whose
 // labels or ranges are not known yet, which is an error too.
-func (n Network) Affected(containers []Container, untracked []conntrack.Flow, store *revisions.Store, settings *config.Settings) (groups []outdated.Group, unjudged []Container, err error) {
+func (n Network) Affected(containers []Container, untracked []conntrack.Flow, store *revisions.Store, settings *config.Settings) (groups []flows.Group, unjudged []Container, err error) {
 	var requests []node.Request
 	for _, c := range containers {
 		call, err := n.List.Call(c.capabilityArgs)
@@ -43,8 +43,8 @@ func (n Network) Affected(containers []Container, untracked []conntrack.Flow, st
 }
 
 // Affected is Network.Affected for containers whose ADD is known.
-func Affected(requests []node.Request, untracked []conntrack.Flow, store *revisions.Store, settings *config.Settings) (groups []outdated.Group, unjudged []names.Attachment, err error) {
-	flows := outdated.Flows{}
+func Affected(requests []node.Request, untracked []conntrack.Flow, store *revisions.Store, settings *config.Settings) (groups []flows.Group, unjudged []names.Attachment, err error) {
+	owners := flows.Owners{}
 	var unknown error
 	for _, req := range requests {
 		r := records.Of(req.Attachment, req.Interface)
@@ -58,8 +58,8 @@ func Affected(requests []node.Request, untracked []conntrack.Flow, store *revisi
 			r.Container.Request = config.Request{}
 			p, _ = settings.Policy(r.Container) // only a request can be refused
 		}
-		flows.Adopting(r, &p)
+		owners.Adopting(r, &p)
 	}
-	groups, err = flows.ListWith(untracked)
+	groups, err = owners.ListWith(untracked)
 	return groups, unjudged, cmp.Or(err, unknown)
 }

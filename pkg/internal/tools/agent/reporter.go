@@ -4,7 +4,7 @@ import (
 	"log/slog"
 	"time"
 
-	"ip-masq/pkg/internal/core/outdated"
+	"ip-masq/pkg/internal/core/flows"
 )
 
 // reporter gives each warning and note once, since an install follows every container's start.
@@ -29,8 +29,8 @@ func (r reporter) Change(text, diff string) {
 	}
 }
 
-func (r reporter) Affected(groups []outdated.Group) {
-	text := outdated.Summary(groups)
+func (r reporter) Affected(groups []flows.Group) {
+	text := flows.Summary(groups)
 	r.troubles.affected = append(r.troubles.affected, occurrence{text, time.Now()})
 	r.Warn(text)
 }

@@ -13,10 +13,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"ip-masq/pkg/internal/core/flows"
 	"ip-masq/pkg/internal/core/node"
-	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/core/served"
-	"ip-masq/pkg/internal/tools/flows"
+	flowtool "ip-masq/pkg/internal/tools/flows"
 	"ip-masq/pkg/internal/tools/health"
 )
 
@@ -43,7 +43,7 @@ type Daemon struct {
 	Synced func()
 	Files  []string
 
-	recorder flows.Recorder
+	recorder flowtool.Recorder
 	jobs     sync.WaitGroup
 	// busySince is nil between rounds.
 	busySince atomic.Pointer[time.Time]
@@ -139,7 +139,7 @@ func (d *Daemon) tell(report node.SyncReport, err error) {
 		d.Log.Info("swept", "network", f.Network, "containerID", f.ContainerID, "plugin", f.Plugin, "object", f.Object, "proof", f.Reason)
 	}
 	if len(report.Affected) > 0 {
-		d.Log.Warn(outdated.Summary(report.Affected))
+		d.Log.Warn(flows.Summary(report.Affected))
 	}
 	if report.FlushedFlows > 0 {
 		d.Log.Info("flushed", "flows", report.FlushedFlows)

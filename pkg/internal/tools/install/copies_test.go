@@ -8,16 +8,16 @@ import (
 
 	. "github.com/onsi/gomega"
 
-	"ip-masq/pkg/internal/core/outdated"
+	"ip-masq/pkg/internal/core/flows"
 	"ip-masq/pkg/internal/input/conflist"
 )
 
 type report struct{ changes, notes, warnings []string }
 
-func (r *report) Change(text, _ string)     { r.changes = append(r.changes, text) }
-func (r *report) Note(text string)          { r.notes = append(r.notes, text) }
-func (r *report) Warn(text string)          { r.warnings = append(r.warnings, text) }
-func (r *report) Affected([]outdated.Group) {}
+func (r *report) Change(text, _ string)  { r.changes = append(r.changes, text) }
+func (r *report) Note(text string)       { r.notes = append(r.notes, text) }
+func (r *report) Warn(text string)       { r.warnings = append(r.warnings, text) }
+func (r *report) Affected([]flows.Group) {}
 
 // installerIn returns an Installer for a node that is all in dir, with dir/program to install.
 func installerIn(t *testing.T, dir string) (Installer, *report) {

@@ -8,8 +8,8 @@ import (
 	"log/slog"
 	"path/filepath"
 
+	"ip-masq/pkg/internal/core/flows"
 	"ip-masq/pkg/internal/core/node"
-	"ip-masq/pkg/internal/core/outdated"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/input/conflist"
 	"ip-masq/pkg/internal/store/revisions"
@@ -63,7 +63,7 @@ type Reporter interface {
 	Note(text string)
 	Warn(text string)
 	// Affected comes before running containers get the policy, and in a dry run instead.
-	Affected(groups []outdated.Group)
+	Affected(groups []flows.Group)
 }
 
 func (in Installer) change(text, diff string, apply func() error) error {

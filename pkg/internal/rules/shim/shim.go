@@ -1,7 +1,7 @@
-// Package standin is the binary under the name iptables, first on the PATH of
+// Package shim is the binary under the name iptables, first on the PATH of
 // code that is not ours. It becomes the real one, but ends with its parent or
 // after a time limit, and can leave out the comments that a kernel lacks.
-package standin
+package shim
 
 import (
 	"fmt"
@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	// realPathVariable gives the stand-in the PATH that hides it.
+	// realPathVariable gives the shim the PATH that hides it.
 	realPathVariable     = "IP_MASQ_REAL_PATH"
 	keepCommentsVariable = "IP_MASQ_KEEP_COMMENTS"
 	// go-iptables would wait for the xtables lock for ever.

@@ -1,4 +1,4 @@
-package outdated
+package flows
 
 import (
 	"cmp"
@@ -96,12 +96,12 @@ func Summary(groups []Group) string {
 
 // Tally collects outdated flows into groups.
 type Tally struct {
-	owners Flows
+	owners Owners
 	groups map[Change]*Group
 }
 
 // Tally returns an empty one.
-func (owners Flows) Tally() *Tally { return &Tally{owners, map[Change]*Group{}} }
+func (owners Owners) Tally() *Tally { return &Tally{owners, map[Change]*Group{}} }
 
 // Take keeps a flow if it is outdated, and reports whether it is.
 func (t *Tally) Take(f conntrack.Flow) bool {

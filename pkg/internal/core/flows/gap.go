@@ -1,4 +1,4 @@
-package outdated
+package flows
 
 import (
 	"net/netip"
@@ -16,7 +16,7 @@ import (
 // container's policy must go on. So the state lists the addresses that may have
 // such flows, and of theirs only those end that never had an answer.
 type Gap struct {
-	then, now Flows
+	then, now Owners
 	spared    map[netip.Addr]bool
 }
 

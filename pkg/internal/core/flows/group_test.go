@@ -1,4 +1,4 @@
-package outdated
+package flows
 
 import (
 	"net/netip"

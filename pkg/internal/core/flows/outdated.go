@@ -1,6 +1,6 @@
-// Package outdated finds the open connections whose source is not the one that
+// Package flows finds the open connections whose source is not the one that
 // the policy would give them now. It ends none.
-package outdated
+package flows
 
 import (
 	"net/netip"
@@ -16,8 +16,8 @@ import (
 	"ip-masq/pkg/policy"
 )
 
-// Flows holds each container address's policy, as it was and as it is.
-type Flows map[netip.Addr]*owner
+// Owners holds each container address's policy, as it was and as it is.
+type Owners map[netip.Addr]*owner
 
 type owner struct {
 	record *records.Record
@@ -29,8 +29,8 @@ type owner struct {
 }
 
 // Between compares two versions of the same records, which may be equal.
-func Between(store *revisions.Store, before, after []*records.Record) Flows {
-	owners, ipsec := Flows{}, sync.OnceValue(links.ReadIPsec)
+func Between(store *revisions.Store, before, after []*records.Record) Owners {
+	owners, ipsec := Owners{}, sync.OnceValue(links.ReadIPsec)
 	for i, r := range after {
 		now, err := store.PolicyOf(r)
 		if err != nil {
@@ -53,14 +53,14 @@ func Between(store *revisions.Store, before, after []*records.Record) Flows {
 }
 
 // Adopting adds a running container that is about to get its first policy.
-func (owners Flows) Adopting(r *records.Record, p *policy.Policy) {
+func (owners Owners) Adopting(r *records.Record, p *policy.Policy) {
 	for _, addr := range r.Owned() {
 		owners[addr] = &owner{record: r, now: p, ipsec: sync.OnceValue(links.ReadIPsec)}
 	}
 }
 
 // Has reports whether a flow contradicts its container's policy.
-func (owners Flows) Has(f conntrack.Flow) (outdated bool) {
+func (owners Owners) Has(f conntrack.Flow) (outdated bool) {
 	if o := owners[f.Original.Source.Addr()]; o != nil {
 		_, outdated = o.judge(f)
 	}
@@ -89,7 +89,7 @@ func (o *owner) judge(f conntrack.Flow) (now policy.Decision, outdated bool) {
 }
 
 // ListWith returns those in conntrack, and those among some flows that it does not hold.
-func (owners Flows) ListWith(untracked []conntrack.Flow) ([]Group, error) {
+func (owners Owners) ListWith(untracked []conntrack.Flow) ([]Group, error) {
 	tally := owners.Tally()
 	for _, f := range untracked {
 		tally.Take(f)
@@ -99,7 +99,7 @@ func (owners Flows) ListWith(untracked []conntrack.Flow) ([]Group, error) {
 }
 
 // List is ListWith for a node that tracks all its flows.
-func (owners Flows) List() ([]Group, error) { return owners.ListWith(nil) }
+func (owners Owners) List() ([]Group, error) { return owners.ListWith(nil) }
 
 func (o *owner) differs(f conntrack.Flow, old, now policy.Decision) bool {
 	if old.Verdict != now.Verdict || old.To != now.To || old.Gateway != now.Gateway || old.Interface != now.Interface || !slices.Equal(old.Ports, now.Ports) {
