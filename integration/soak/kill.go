@@ -15,9 +15,9 @@ import (
 // killAtRandom sends SIGKILL to the plugin alone, as a runtime's time-out does.
 // With many workers a call spends most of its life waiting for the node lock, so
 // most kills first wait until it has the lock. It reports whether this one did.
-func killAtRandom(process *lab.Process, random *rand.Rand) (afterLock bool) {
-	// Work under the lock takes from under a millisecond to tens of them.
-	delay := time.Duration(random.Int64N(int64(250*time.Microsecond) << random.IntN(8)))
+// The delay is up to 250 µs, doubled a random number of times.
+func killAtRandom(process *lab.Process, random *rand.Rand, doublings int) (afterLock bool) {
+	delay := time.Duration(random.Int64N(int64(250*time.Microsecond) << random.IntN(doublings)))
 	if random.IntN(5) > 0 {
 		for !process.Exited() && !afterLock {
 			if afterLock = holdsLock(process.Pid()); !afterLock {

@@ -171,13 +171,18 @@ func (wk *worker) call(call lab.Call, kill bool) (done bool, err error) {
 }
 
 func (wk *worker) run(verb, subject string, command lab.Command, kill bool) (done bool, err error) {
+	// Work under the lock takes from under a millisecond to tens of them, and a sync's to hundreds.
+	doublings := 8
+	if verb == "sync" {
+		doublings = 12
+	}
 	var result lab.Result
 	undisturbed := wk.undisturbed(func() {
 		var process *lab.Process
 		if process, err = wk.node.Start(command); err != nil {
 			return
 		}
-		underLock := kill && killAtRandom(process, wk.random)
+		underLock := kill && killAtRandom(process, wk.random, doublings)
 		if result = process.Wait(); underLock && result.Code < 0 {
 			wk.killsUnderLock.Add(1)
 		}

@@ -161,6 +161,21 @@ var _ = OnEachBackend("Between two steps", func(backend lab.Backend) {
 			Expect(web.SeenBy(ExemptV4)).To(Equal(lab.NodeV4))
 			Expect(open()).To(Equal(PodV4))
 		})
+
+		It("CHECK finishes a sync that was killed, and afterwards fails for drift again", NeedsRealIptables, func() {
+			interpose := NewInterposer(node)
+			web, shop := Must(node.RunContainer("web", network)), Must(node.RunContainer("shop", network))
+			Expect(node.WriteFile(PolicyFile, "{}")).To(Succeed())
+			undo := interpose("kill -KILL $PPID; exit 1", "iptables-restore")
+			Expect(node.Tool("sync").Err()).To(HaveOccurred())
+			undo()
+			Must(node.RunContainer("later", network))
+			Expect(node.Plugin(web.Call("CHECK", network)).Err()).To(Succeed())
+			Expect(shop.SeenBy(ExemptV4)).To(Equal(lab.NodeV4))
+
+			Expect(node.Flush(backend)).To(Succeed())
+			Expect(node.Plugin(web.Call("CHECK", network))).To(FailWith(0, "differ from its record"))
+		})
 	}
 
 	if backend != lab.Nftables {

@@ -23,7 +23,17 @@ func (n *Node) Check(a names.Attachment, result *cniresult.Interface) error {
 	if err := n.migrate(a); err != nil {
 		return fmt.Errorf("renewing the rules that an earlier release made for %s: %w", a, err)
 	}
-	return n.Read(func(v *View) error { return v.check(a, result) })
+	unfinished := false
+	check := func(v *View) error {
+		unfinished = v.State.Unfinished
+		return v.check(a, result)
+	}
+	err := n.Read(check)
+	// Nomad destroys a container that fails, and this one has only met a sync that was killed.
+	if err != nil && unfinished && n.Repair(a) == nil {
+		return n.Read(check)
+	}
+	return err
 }
 
 func (v *View) check(a names.Attachment, result *cniresult.Interface) error {

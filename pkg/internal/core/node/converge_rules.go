@@ -57,6 +57,7 @@ func (c *convergence) changeRules() error {
 	s := c.scope
 	if s.all != nil {
 		c.changeAllRules()
+		c.reviewed = len(c.troubles) == 0
 		return nil
 	}
 	if s.linking {

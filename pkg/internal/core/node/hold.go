@@ -47,6 +47,8 @@ type hold struct {
 	View
 	lock     *nodelock.Lock
 	readOnly bool
+	// reviewed is set once every live container's rules follow its record.
+	reviewed bool
 }
 
 // Read waits for changes to end, and itself changes nothing.
@@ -103,12 +105,15 @@ func (n *Node) holding(lock *nodelock.Lock, readOnly bool, work func(*hold) erro
 	// Closing may wait for the kernel, which needs no lock.
 	defer kernel.Close()
 	defer lock.Release()
-	err = work(&hold{lock: lock, readOnly: readOnly, View: View{
+	h := &hold{lock: lock, readOnly: readOnly, View: View{
 		Inventory: inv, Kernel: kernel,
 		Rules: &ruleset.Rules{Kernel: kernel, Node: inv},
 		Paths: &paths.Keeper{Kernel: kernel, Node: inv},
 		Guard: guard.Keeper{Kernel: kernel.Guard(inv.Records.Dir), Node: inv},
-	}})
+	}}
+	wasUnfinished := inv.State.Unfinished
+	err = work(h)
+	inv.State.Unfinished = wasUnfinished && !h.reviewed
 	if readOnly {
 		return err
 	}
@@ -139,5 +144,6 @@ func (h *hold) spareFlows(addrs []netip.Addr) error {
 		return nil
 	}
 	h.State.NoteOlderFlows(addrs)
+	h.State.Unfinished = true
 	return h.Records.SaveState(h.State)
 }

@@ -32,6 +32,8 @@ type State struct {
 	Networks []*Network      `json:"networks,omitempty"`
 	// OlderFlows holds the addresses that may have flows from before their policy.
 	OlderFlows []netip.Addr `json:"olderFlows,omitempty"`
+	// Unfinished is set while records may have a newer policy than their rules, and stays after a kill.
+	Unfinished bool `json:"unfinished,omitempty"`
 	// Departures holds the addresses whose next ADD must look at their flows.
 	Departures []Departure `json:"departures,omitempty"`
 	// ReplayDue is set from a loss of our rules until the wrapper's plugins have theirs back too.
