@@ -70,6 +70,6 @@ var _ = InEachMode("a marked flow", func(backend lab.Backend) {
 		markAll("0xca6c")
 		web := Must(node.RunContainer("web", Pods(backend, shaped)))
 		ExpectExempting(web)
-		Expect(FirstRawPacket(web, node.Outside, "ip4:tcp", ElsewhereV4, ExemptV4)).To(Equal(RawPacket{PodV4, ExemptV4}))
+		Expect(FirstRawPacket(web, node.Outside, "ip4:tcp", ElsewhereV4, ExemptV4)).To(Equal(RawPacket{From: PodV4, To: ExemptV4}))
 	})
 })

@@ -120,7 +120,7 @@ var _ = OnEachBackend("Translation", func(backend lab.Backend) {
 		Expect(web.Del(network)).To(Succeed())
 		Expect(node.Leftovers()).To(BeEmpty())
 	},
-		Entry("leaves untranslated with dropInvalid off", `{"dropInvalid": false}`, RawPacket{PodV4, ElsewhereV4}, RawPacket{PodV6, ElsewhereV6}),
-		Entry("only the second leaves by default", `{}`, RawPacket{PodV4, ExemptV4}, RawPacket{PodV6, ExemptV6}),
+		Entry("leaves untranslated with dropInvalid off", `{"dropInvalid": false}`, RawPacket{From: PodV4, To: ElsewhereV4}, RawPacket{From: PodV6, To: ElsewhereV6}),
+		Entry("only the second leaves by default", `{}`, RawPacket{From: PodV4, To: ExemptV4}, RawPacket{From: PodV6, To: ExemptV6}),
 	)
 })
