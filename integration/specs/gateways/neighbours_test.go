@@ -126,7 +126,7 @@ var _ = Describe("A gateway beside other programs", OnGateways, func() {
 		// Cilium's IPsec and NetBird have our top bit. The others are those of our own connections.
 		marks := []string{"0x3e00", "0x1bd11", "0x1000"}
 		for _, n := range []*lab.Node{p.sender, p.gateway} {
-			for _, found := range regexp.MustCompile(`fwmark 0xd600(\w+)/`).FindAllStringSubmatch(Must(n.Run("ip", "rule")), -1) {
+			for _, found := range regexp.MustCompile(`fwmark 0xc600(\w+)/`).FindAllStringSubmatch(Must(n.Run("ip", "rule")), -1) {
 				marks = append(marks, "0x"+found[1])
 			}
 		}

@@ -36,10 +36,11 @@ func (m Mask) Mark(slot Slot) plan.Mark {
 }
 
 // A routing rule sees nothing but the mark, and other programs' marks do have
-// gatewayMark's bits. So the top byte of ours is a signature.
+// gatewayMark's bits. So the top byte of ours is a signature. Neither has
+// the bit with which package hold marks the packets that it drops.
 const (
 	signatureBits                = 0xff << 24
-	routeSignature, tagSignature = 0xd6 << 24, 0xb5 << 24
+	routeSignature, tagSignature = 0xc6 << 24, 0xa5 << 24
 )
 
 // Route returns the mark by which a packet is routed to a slot. It is of no slot for 0.
