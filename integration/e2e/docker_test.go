@@ -43,18 +43,11 @@ var _ = Describe("Docker", Label("docker"), func() {
 
 	It("gives 50 containers the right source for their first connection", func() {
 		h := newDockerHost("")
-		gateway := h.outside.NewHost("gateway")
-		gateways := "gateways: [{name: fixed, from: 192.0.2.0/24, nodes: [" + holdFixedAddresses(h.outside, &gateway.Machine, 1) + "]}]\n" +
-			"allowRequests: {gateways: [fixed]}\n"
-		for _, host := range []*harness.Host{gateway, h.Host} {
-			host.WriteFile("/etc/cni/ip-masq.d/gateways.yaml", gateways)
-		}
-		gateway.Run(harness.ProjectPath("bin/ip-masq"), "sync")
+		fixed := h.addGateway()
 		h.layVPN()
 		h.install(dockerPolicy)
 		h.Run("docker", "network", "create", "--label=ip-masq.snat-to=192.0.2.23", "later")
 
-		fixed, _ := fixedAddresses(1)
 		want := map[string]string{"export": fixed, "fetch": vpnAddress}
 		h.run("export", harness.Internet, "--label=ip-masq.gateway=fixed")
 		h.run("fetch", harness.Internet, "--label=ip-masq.interface=wg0")

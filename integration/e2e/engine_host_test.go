@@ -61,3 +61,17 @@ func (h engineHost) layVPN() {
 		ip address add "$1"/24 dev wg0
 		ip route add default via 10.7.0.1 metric 500`, vpnAddress)
 }
+
+// addGateway starts the gateway "fixed", which requests may name, and returns its address.
+func (h engineHost) addGateway() string {
+	GinkgoHelper()
+	gateway := h.outside.NewHost("gateway")
+	gateways := "gateways: [{name: fixed, from: 192.0.2.0/24, nodes: [" + holdFixedAddresses(h.outside, &gateway.Machine, 1) + "]}]\n" +
+		"allowRequests: {gateways: [fixed]}\n"
+	for _, host := range []*harness.Host{gateway, h.Host} {
+		host.WriteFile("/etc/cni/ip-masq.d/gateways.yaml", gateways)
+	}
+	gateway.Run(harness.ProjectPath("bin/ip-masq"), "sync")
+	fixed, _ := fixedAddresses(1)
+	return fixed
+}

@@ -25,19 +25,12 @@ allowRequests: {snatTo: [192.0.2.22, 192.0.2.23], interfaces: [wg0]}
 var _ = Describe("podman 5", Label("podman", "podman5"), func() {
 	It("gives 50 containers the right source for their first connection", func() {
 		h := newPodmanHost("nftables", usualHelpers)
-		gateway := h.outside.NewHost("gateway")
-		gateways := "gateways: [{name: fixed, from: 192.0.2.0/24, nodes: [" + holdFixedAddresses(h.outside, &gateway.Machine, 1) + "]}]\n" +
-			"allowRequests: {gateways: [fixed]}\n"
-		for _, host := range []*harness.Host{gateway, h.Host} {
-			host.WriteFile("/etc/cni/ip-masq.d/gateways.yaml", gateways)
-		}
-		gateway.Run(harness.ProjectPath("bin/ip-masq"), "sync")
+		fixed := h.addGateway()
 		h.layVPN()
 		h.install(podmanPolicy)
 		h.Run("podman", "network", "create", "--subnet=10.89.2.0/24", "--label=ip-masq.snat-to=192.0.2.23", "later")
 
 		type caller struct{ name, network, source string }
-		fixed, _ := fixedAddresses(1)
 		callers := []caller{{"export", "front:ip-masq.gateway=fixed", fixed}, {"fetch", "front:ip-masq.interface=wg0", vpnAddress}}
 		for range 8 {
 			callers = append(callers,
