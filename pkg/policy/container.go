@@ -14,6 +14,9 @@ type Container struct {
 	// Relay names the node's link to a user-space network stack, as rootless podman
 	// has. Nothing comes back by it to a container's own address.
 	Relay string
+	// OneOfPool is set where the rules cannot hash, as on iptables. The container then
+	// has one address of a pool for all servers, unless the pool rotates.
+	OneOfPool bool
 }
 
 // A shorter route is a default route in halves, not a cluster range.

@@ -43,8 +43,10 @@ type Decision struct {
 	Layer  Layer
 	Range  netip.Prefix
 	Origin Origin
-	// To is the source address, for FixedSource.
+	// To is the source address, for FixedSource. It is zero for a pool that rotates.
 	To netip.Addr
+	// Pool is set if the entry has several addresses.
+	Pool Pool
 	// Gateway names the group of nodes, for Gateway.
 	Gateway string
 	// Interface is set if an snat entry chooses the uplink.
@@ -57,6 +59,9 @@ type Decision struct {
 	// if none of the node's other rules translates the flow.
 	Otherwise *Decision
 }
+
+// Allows reports whether an open connection may have a fixed source: To, or any address of the pool.
+func (d Decision) Allows(source netip.Addr) bool { return source == d.To || d.Pool.Has(source) }
 
 // Decide returns the fate of a flow from container c.
 func (p *Policy) Decide(c Container, f Flow) Decision {
@@ -79,11 +84,11 @@ func (p *Policy) decideByDestination(c Container, f Flow) Decision {
 	switch {
 	case listed && d.Verdict != Masquerade:
 		if i := slices.IndexFunc(p.SNAT, func(entry SNAT) bool { return f.overrules(entry, d) }); i >= 0 {
-			return p.translate(p.SNAT[i], f)
+			return p.translate(p.SNAT[i], c, f)
 		}
 		return d
 	case first >= 0 && (listed || p.Masquerade || p.Served):
-		return p.translate(p.SNAT[first], f)
+		return p.translate(p.SNAT[first], c, f)
 	case listed:
 		return p.shape(d, f)
 	case p.Masquerade:
@@ -215,14 +220,19 @@ func (p *Policy) MasqueradesOn(name string) bool {
 }
 
 // translate gives a flow to an snat entry.
-func (p *Policy) translate(entry SNAT, f Flow) Decision {
+func (p *Policy) translate(entry SNAT, c Container, f Flow) Decision {
 	d := Decision{Verdict: FixedSource, Setting: "snat", Layer: entry.Layer, Origin: entry.Origin, To: entry.To}
 	if entry.Gateway != "" {
 		d.Verdict, d.Gateway, d.Ports = Gateway, entry.Gateway, p.portsFor(f)
 		return d
 	}
-	if !entry.To.IsValid() {
+	switch {
+	case !entry.To.IsValid():
 		d.Verdict = Masquerade
+	case entry.Pool.IsPlural() && c.OneOfPool:
+		d.To, d.Pool = entry.Pool.OfContainer(c), entry.Pool
+	case entry.Pool.IsPlural():
+		d.To, d.Pool = entry.Pool.Between(f.Source, f.Destination), entry.Pool
 	}
 	if entry.Interface != "" && !f.Destination.IsLinkLocalUnicast() {
 		d.Interface, f.OutInterface = entry.Interface, entry.Interface

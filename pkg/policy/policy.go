@@ -125,6 +125,16 @@ type SNAT struct {
 	// Interface names the uplink by which the flows leave. Without To they
 	// take its current address, in both families.
 	Interface string `json:"interface,omitempty"`
+	// Pool is set if the flows share several addresses. To is then the first of them.
+	Pool Pool `json:"pool,omitzero"`
+}
+
+// Sources returns the entry's addresses, be they several, one or none.
+func (s SNAT) Sources() Pool {
+	if s.To.IsValid() && !s.Pool.IsPlural() {
+		return Pool{Addresses: []netip.Addr{s.To}}
+	}
+	return s.Pool
 }
 
 // Diverts reports whether the entry chooses its flows' way out.

@@ -44,9 +44,7 @@ func Guard(members ...Guarded) guard.Desired {
 func snatAddresses(s *config.Settings) []netip.Addr {
 	var addrs []netip.Addr
 	for entry := range s.SNATEntries() {
-		if entry.To.IsValid() {
-			addrs = append(addrs, entry.To)
-		}
+		addrs = append(addrs, entry.Sources().Addresses...)
 	}
 	for _, g := range s.Egress.Gateways {
 		for _, node := range g.Nodes {

@@ -21,7 +21,7 @@ const (
 
 var (
 	gatewayKeys     = []string{"name", "from", "nodes", "check"}
-	gatewayNodeKeys = []string{"address", "to"}
+	gatewayNodeKeys = []string{"address", "to", keySticky}
 )
 
 func (r *reader) readGateway(item field) error {
@@ -78,31 +78,27 @@ func (r *reader) readFrom(f field, g *egress.Gateway) error {
 func (r *reader) readGatewayNode(item field, g *egress.Gateway) error {
 	var node egress.Node
 	var address Option[netip.Addr]
+	var to sources
 	err := r.eachKey(item, gatewayNodeKeys, func(key string, f field) error {
-		if key == "address" {
+		switch key {
+		case "address":
 			return readValue(r, f, &address, parseNodeAddress)
+		case keySticky:
+			return readValue(r, f, &to.sticky, parseBool)
 		}
-		err := r.eachWord(f, func(_ field, word string) (err error) {
-			node.To, err = appendSource(node.To, word)
-			return err
-		})
-		if len(node.To) == 0 {
-			r.warn(r.At(f.keyNode), f.key+" is empty, so that node masquerades; give its fixed address, or leave the key out")
-		}
-		return err
+		return r.readNodeSources(f, &to)
 	})
-	node.Address = address.Value
+	node.Address, node.To, node.Rotates = address.Value, to.addresses, r.rotates(item, &to)
 	switch at := r.At(item.node); {
 	case err != nil:
 		return err
 	case !address.Set:
 		return invalid(at, item.key+" has no address", "give the one by which the other nodes reach it, as in address: 10.2.1.2")
 	case slices.ContainsFunc(g.Nodes, func(other egress.Node) bool { return other.Address == node.Address }):
-		return invalid(at, fmt.Sprintf("%s: the address %s is given twice", item.key, node.Address), "list each node once, with an address of each family in its to")
+		return invalid(at, fmt.Sprintf("%s: the address %s is given twice", item.key, node.Address), "list each node once, with all its fixed addresses in its to")
 	case len(g.Nodes) == egress.MaxSlots:
 		return invalid(at, fmt.Sprintf("%s: more than %d nodes", item.key, egress.MaxSlots), "use fewer")
 	}
-	slices.SortFunc(node.To, netip.Addr.Compare)
 	g.Nodes = append(g.Nodes, node)
 	return nil
 }
@@ -301,7 +297,7 @@ func showGateway(g egress.Gateway) string {
 	for _, n := range g.Nodes {
 		text := "{address: " + n.Address.String()
 		if len(n.To) > 0 {
-			text += ", to: " + strings.ReplaceAll(fmt.Sprint(n.To), " ", ", ")
+			text += ", to: " + showSources(n.To, n.Rotates)
 		}
 		nodes = append(nodes, text+"}")
 	}

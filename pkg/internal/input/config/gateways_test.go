@@ -45,7 +45,7 @@ func TestBadGatewaysAreRefused(t *testing.T) {
 		withNodes("{to: 192.0.2.1}"):                                 "has no address",
 		withNodes("{address: 'fd00::1'}"):                            "IPv4 address",
 		withNodes("{address: 10.2.1.2}, {address: 10.2.1.2}"):        "10.2.1.2 is given twice",
-		withNodes("{address: 10.2.1.2, to: [192.0.2.1, 192.0.2.2]}"): "one address of each family",
+		withNodes("{address: 10.2.1.2, to: [192.0.2.1, 224.0.0.1]}"): "use a unicast address",
 		withNodes(strings.Join(many, ", ")):                          "need 64 marks, and gatewayMark 0x103f has 63",
 		fixedGateway + "---\n" + fixedGateway:                        `the gateway "fixed" is given twice`,
 		fixedGateway + "gatewayMark: 0x403f":                         "shares bits with yieldMark 0x6000",

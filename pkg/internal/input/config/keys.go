@@ -36,7 +36,7 @@ var (
 		"allowRequests", keyGateways, "gatewayPort", "gatewayMark", keyConfigPaths, "backend", "comments", "yieldMark", "sweep",
 		"resyncInterval", "cidrLimit", "dataDir", "logFile", "logLevel", "flowLog", "flowLogMiB",
 	}
-	snatKeys      = []string{"to", keyGateway, keyInterface, "destinations", "protocol", "ports"}
+	snatKeys      = []string{"to", keySticky, keyGateway, keyInterface, "destinations", "protocol", "ports"}
 	allowanceKeys = []string{keyKeep, keyMasquerade, keySNATTo, keyGateways, keyInterfaces}
 	workloadKeys  = []string{"match", Pod.Key(), Namespace.Key(), Node.Key(), keyKeep, keyMasquerade, "snat", "randomFully", "allowRequests"}
 )
@@ -255,17 +255,19 @@ func (r *reader) readAllowedInterfaces(f field, allowed *[]AllowedInterface) err
 
 func (r *reader) readSNAT(list field, layer policy.Layer, entries *[]policy.SNAT) error {
 	return r.eachItem(list, func(item field) error {
-		entry, err := r.readSNATEntry(item)
+		var to sources
+		entry, err := r.readSNATEntry(item, &to)
+		if err != nil {
+			return err
+		}
 		entry.Layer, entry.Origin = layer, r.At(item.node)
-		*entries = append(*entries, entry)
-		return err
+		return r.addEntry(entries, item, entry, &to)
 	})
 }
 
-func (r *reader) readSNATEntry(item field) (policy.SNAT, error) {
+func (r *reader) readSNATEntry(item field, to *sources) (policy.SNAT, error) {
 	var (
 		entry           policy.SNAT
-		to              Option[netip.Addr]
 		protocol        Option[policy.Protocol]
 		gateway, uplink Option[string]
 	)
@@ -273,7 +275,9 @@ func (r *reader) readSNATEntry(item field) (policy.SNAT, error) {
 		count := r.source.Ranges
 		switch name {
 		case "to":
-			return readValue(r, f, &to, parseSourceAddress)
+			return r.readEntrySources(f, to)
+		case keySticky:
+			return readValue(r, f, &to.sticky, parseBool)
 		case keyGateway:
 			return readValue(r, f, &gateway, parseGatewayName)
 		case keyInterface:
@@ -290,35 +294,18 @@ func (r *reader) readSNATEntry(item field) (policy.SNAT, error) {
 		}
 		return err
 	})
-	entry.To, entry.Protocol, entry.Gateway, entry.Interface = to.Value, protocol.Value, gateway.Value, uplink.Value
-	switch at := r.At(item.node); {
+	entry.Protocol, entry.Gateway, entry.Interface = protocol.Value, gateway.Value, uplink.Value
+	switch at, hasTo := r.At(item.node), len(to.addresses) > 0; {
 	case err != nil:
 		return entry, err
-	case gateway.Set && (to.Set || uplink.Set):
+	case gateway.Set && (hasTo || uplink.Set):
 		return entry, invalid(at, item.key+` has "gateway" beside "to" or "interface"`, "keep one: a gateway's addresses are in its nodes' own to")
-	case !to.Set && !gateway.Set && !uplink.Set:
+	case !hasTo && !gateway.Set && !uplink.Set:
 		return entry, invalid(at, item.key+` has no "to"`, "give the source address, as in to: 192.0.2.9, or name a gateway or an interface")
 	case len(entry.Ports) > 0 && !protocol.Set:
 		return entry, invalid(at, item.key+" has ports but no protocol", "add protocol: tcp, udp or sctp")
-	case !to.Set:
-		return entry, nil
 	}
-	return entry, r.keepOwnFamily(item, &entry)
-}
-
-// keepOwnFamily drops the destinations that entry can never match.
-func (r *reader) keepOwnFamily(item field, entry *policy.SNAT) error {
-	written := len(entry.Destinations)
-	entry.Destinations = slices.DeleteFunc(entry.Destinations, func(p netip.Prefix) bool { return !isStandIn(p) && p.Addr().Is4() != entry.To.Is4() })
-	switch len(entry.Destinations) {
-	case written:
-	case 0:
-		return invalid(r.At(item.node), fmt.Sprintf("%s has no destination in the address family of %s", item.key, entry.To),
-			"write one entry for each family: IPv4 is never translated to IPv6, nor the reverse")
-	default:
-		r.warn(r.At(item.node), fmt.Sprintf("%s: destinations outside the address family of %s are ignored", item.key, entry.To))
-	}
-	return nil
+	return entry, nil
 }
 
 func (r *reader) readWorkload(item field) error {

@@ -135,6 +135,9 @@ func (l *valueList) snat(parent string, entries []policy.SNAT) {
 	protocols := map[policy.Protocol]string{policy.TCP: "tcp", policy.UDP: "udp", policy.SCTP: "sctp"}
 	for _, e := range entries {
 		text := "{to: " + e.To.String()
+		if e.Pool.IsPlural() {
+			text = "{to: " + showSources(e.Pool.Addresses, e.Pool.Rotates)
+		}
 		switch {
 		case e.Gateway != "":
 			text = "{gateway: " + e.Gateway

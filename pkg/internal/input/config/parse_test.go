@@ -300,7 +300,7 @@ func badPolicies() []struct{ text, want string } {
 		{"snat: [{destinations: [10.0.0.0/8]}]", `snat[0] has no "to"`},
 		{"snat: [192.0.2.9]", `snat[0] is "192.0.2.9"`},
 		{"snat: [{to: 0.0.0.0}]", `invalid snat[0].to "0.0.0.0"`},
-		{"snat: [{to: 192.0.2.0/24}]", "use one unicast address"},
+		{"snat: [{to: 192.0.2.0/24}]", "at most 64 addresses"},
 		{"snat: [{to: 192.0.2.9, ports: 22}]", "has ports but no protocol"},
 		{"snat: [{to: 192.0.2.9, protocol: gre}]", "use tcp, udp or sctp"},
 		{"snat: [{to: 192.0.2.9, destination: 10.0.0.0/8}]", "did you mean destinations?"},

@@ -20,7 +20,11 @@ func CheckSize(p *policy.Policy) error {
 
 // checkSize covers the network's policy and each workload's.
 func checkSize(entry, files *Source) error {
-	return checkPairs(join(entry.SNAT, files.SNAT), join(entry.Workloads, files.Workloads), last(entry.ToPorts, files.ToPorts).Value)
+	snat, workloads := join(entry.SNAT, files.SNAT), join(entry.Workloads, files.Workloads)
+	if err := checkPools(snat, workloads); err != nil {
+		return err
+	}
+	return checkPairs(snat, workloads, last(entry.ToPorts, files.ToPorts).Value)
 }
 
 func checkPairs(snat []policy.SNAT, workloads []Workload, toPorts []policy.PortRange) error {
@@ -38,8 +42,10 @@ func checkPairs(snat []policy.SNAT, workloads []Workload, toPorts []policy.PortR
 func countAddresses(snat []policy.SNAT, shared map[netip.Addr]bool, ranges int) (map[netip.Addr]bool, error) {
 	own, most := map[netip.Addr]bool{}, maxSNATPairs/ranges
 	for _, entry := range snat {
-		if entry.To.IsValid() && !shared[entry.To] {
-			own[entry.To] = true
+		for _, addr := range entry.Sources().Addresses {
+			if !shared[addr] {
+				own[addr] = true
+			}
 		}
 		if len(shared)+len(own) > most {
 			return nil, invalid(entry.Origin,

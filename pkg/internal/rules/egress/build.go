@@ -79,14 +79,20 @@ func (l builder) serve(g *Gateway, n Node, source Source) {
 	t := l.tunnel(g, n, n.Address)
 	t.From, t.Check = sorted(slices.Concat(t.From, g.From)), cmp.Or(t.Check, g.Check)
 	if len(t.Revisions) == 0 {
-		t.Ports = source.ToPorts
+		// The tunnel may have come from a running container's older policy, with another pool.
+		t.Node, t.Ports = n, source.ToPorts
 	}
 	t.Revisions = append(t.Revisions, source.Revision)
 	l.findSecondLinks(n)
 }
 
 func (l builder) findSecondLinks(own Node) {
-	for _, to := range own.To {
+	for _, f := range plan.Families() {
+		// A pool leaves by the link of its first address.
+		to, _ := own.Source(f)
+		if !to.IsValid() {
+			continue
+		}
 		name, isKnown := l.host.SecondLink(to)
 		if before, had := l.old.UplinkFor(to); had && !isKnown {
 			name = before.Interface

@@ -38,8 +38,10 @@ type Gateway struct {
 // Node is one node of a Gateway.
 type Node struct {
 	Address netip.Addr `json:"address"`
-	// To holds at most one address of each family, IPv4 first.
+	// To is in order, so IPv4 comes first. Several addresses of one family are a pool.
 	To []netip.Addr `json:"to,omitempty"`
+	// Rotates is set by sticky: false.
+	Rotates bool `json:"rotates,omitempty"`
 }
 
 // Gateway returns the gateway of that name, or nil.
@@ -56,14 +58,37 @@ func (g *Gateway) Admits(addr netip.Addr) bool {
 }
 
 // VNI names the tunnel to one of the gateway's nodes. Both ends work it out for
-// themselves, so the recipe must stay the same across releases.
+// themselves, so the recipe must stay the same across releases. A pool's addresses are
+// no part of it, so that connections outlast an edit of them.
 func (g *Gateway) VNI(n Node) uint32 {
-	sum := sha256.Sum256(fmt.Append(nil, g.Name, " ", n.Address, n.To))
+	var to []string
+	for _, f := range plan.Families() {
+		if pool := n.Pool(f); pool.IsPlural() {
+			to = append(to, fmt.Sprint("pool", f))
+		} else if len(pool.Addresses) == 1 {
+			to = append(to, pool.Addresses[0].String())
+		}
+	}
+	sum := sha256.Sum256(fmt.Append(nil, g.Name, " ", n.Address, to))
 	const topBit = 1 << 23 // other programs take low numbers
 	return binary.BigEndian.Uint32(sum[:])%topBit | topBit
 }
 
-// Source returns the node's fixed address of a family, which is zero if it
+// Pool returns the node's fixed addresses of a family, be they several, one or none.
+func (n Node) Pool(f plan.Family) policy.Pool {
+	addrs := slices.DeleteFunc(slices.Clone(n.To), func(addr netip.Addr) bool { return plan.FamilyOf(addr) != f })
+	return policy.Pool{Addresses: addrs, Rotates: n.Rotates && len(addrs) > 1}
+}
+
+// String is part of a path's ID, and so must stay as it is for a node that does not rotate.
+func (n Node) String() string {
+	if n.Rotates {
+		return fmt.Sprintf("{%v %v rotates}", n.Address, n.To)
+	}
+	return fmt.Sprintf("{%v %v}", n.Address, n.To)
+}
+
+// Source returns the node's first fixed address of a family, which is zero if it
 // masquerades, and whether it serves that family at all.
 func (n Node) Source(f plan.Family) (to netip.Addr, served bool) {
 	if i := slices.IndexFunc(n.To, func(addr netip.Addr) bool { return plan.FamilyOf(addr) == f }); i >= 0 {

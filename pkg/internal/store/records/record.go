@@ -127,7 +127,7 @@ func (r *Record) Follower(network string, wrapped bool) *Record {
 
 // Subject returns the attachment as the decision sees it.
 func (r *Record) Subject() policy.Container {
-	return policy.Container{Addresses: r.Addresses, Routes: r.Routes, Relay: r.Relay}
+	return policy.Container{Addresses: r.Addresses, Routes: r.Routes, Relay: r.Relay, OneOfPool: r.Backend != backend.NFTables}
 }
 
 // Missing returns what the rules of a family do without.
