@@ -74,31 +74,32 @@ func (b *Batch) AddRules(chain string, rules []Exprs) {
 
 func namedSet(name string) attrs { return attrs{}.PutText(unix.NFTA_SET_NAME, name) }
 
-// AddSet makes a set, or with NFT_SET_MAP a verdict map.
+// AddSet makes a set, or with NFT_SET_MAP a map to verdicts or to addresses.
 func (b *Batch) AddSet(s Set) {
 	set := namedSet(s.Name).PutUint32(unix.NFTA_SET_FLAGS, s.Flags).PutUint32(unix.NFTA_SET_KEY_TYPE, s.KeyType).
 		PutUint32(unix.NFTA_SET_KEY_LEN, s.KeyLen).PutUint32(unix.NFTA_SET_ID, uint32(len(b.messages))+1)
-	if s.Flags&unix.NFT_SET_MAP != 0 {
+	if s.AddressLen != 0 {
+		dataType, _, _ := addressTypes(s.AddressLen)
+		set = set.PutUint32(unix.NFTA_SET_DATA_TYPE, dataType).PutUint32(unix.NFTA_SET_DATA_LEN, s.AddressLen)
+	} else if s.Flags&unix.NFT_SET_MAP != 0 {
 		set = set.PutUint32(unix.NFTA_SET_DATA_TYPE, unix.NFT_DATA_VERDICT)
 	}
 	if s.Timeout != 0 {
 		set = set.Put(unix.NFTA_SET_TIMEOUT, binary.BigEndian.AppendUint64(nil, uint64(s.Timeout.Milliseconds())))
 	}
-	// Tells nft that the keys are big-endian, as addresses are.
-	const keyByteOrder, bigEndian = 0, 2
-	set = set.Put(unix.NFTA_SET_USERDATA, binary.NativeEndian.AppendUint32([]byte{keyByteOrder, 4}, bigEndian))
+	set = set.Put(unix.NFTA_SET_USERDATA, s.userdata())
 	b.add(unix.NFT_MSG_NEWSET, unix.NLM_F_CREATE, set)
 }
 
 // DeleteSet removes a set that no rule uses.
 func (b *Batch) DeleteSet(name string) { b.add(unix.NFT_MSG_DELSET, 0, namedSet(name)) }
 
-// Element is a member of a set, or of a verdict map if it has a chain.
+// Element is a member of a set, or of a map if it has a chain or a value.
 type Element struct {
 	// Key holds the bytes of the key. The element that catches all keys has none.
-	Key            string
-	Chain, Comment string
-	EndsInterval   bool
+	Key                   string
+	Chain, Value, Comment string
+	EndsInterval          bool
 }
 
 // Addr reads the key as an address.
@@ -118,6 +119,9 @@ func (e Element) encode() attrs {
 	}
 	if e.Chain != "" {
 		item = item.Nest(unix.NFTA_SET_ELEM_DATA, verdictData(unix.NFT_GOTO, e.Chain))
+	}
+	if e.Value != "" {
+		item = item.Nest(unix.NFTA_SET_ELEM_DATA, value([]byte(e.Value)))
 	}
 	if e.Comment != "" {
 		item = item.Put(unix.NFTA_SET_ELEM_USERDATA, append([]byte{userdataComment, byte(len(e.Comment) + 1)}, e.Comment+"\x00"...))

@@ -97,12 +97,23 @@ func (e Exprs) Chance(n, outOf uint32) Exprs {
 	return e.Cmp(unix.NFT_CMP_LT, binary.BigEndian.AppendUint32(nil, n))
 }
 
+// Every matches the first packet, and then each nth.
+func (e Exprs) Every(n uint32) Exprs {
+	return e.add("numgen", attrs{}.PutUint32(unix.NFTA_NG_DREG, unix.NFT_REG_1).PutUint32(unix.NFTA_NG_MODULUS, n).
+		PutUint32(unix.NFTA_NG_TYPE, unix.NFT_NG_INCREMENTAL)).Equals(Number(0)...)
+}
+
 func lookupOf(set string) attrs {
 	return attrs{}.PutText(unix.NFTA_LOOKUP_SET, set).PutUint32(unix.NFTA_LOOKUP_SREG, unix.NFT_REG_1)
 }
 
 // InSet matches if what was loaded is in the set.
 func (e Exprs) InSet(set string) Exprs { return e.add("lookup", lookupOf(set)) }
+
+// Map replaces what was loaded by the value that the map holds for it.
+func (e Exprs) Map(set string) Exprs {
+	return e.add("lookup", lookupOf(set).PutUint32(unix.NFTA_LOOKUP_DREG, unix.NFT_REG_1))
+}
 
 // VerdictMap takes the verdict that the map holds for what was loaded.
 func (e Exprs) VerdictMap(set string) Exprs {

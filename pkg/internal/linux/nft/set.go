@@ -17,6 +17,8 @@ type Set struct {
 	KeyLen uint32
 	// KeyType is nft's number for the type of the keys, which only nft reads.
 	KeyType uint32
+	// AddressLen is set for a map from numbers to addresses.
+	AddressLen uint32
 	// Timeout goes with NFT_SET_TIMEOUT, and is not read back.
 	Timeout time.Duration
 }
@@ -33,10 +35,19 @@ func (t TableID) Sets(conn *nfnetlink.Conn) ([]Set, error) {
 			sets = append(sets, Set{
 				Name: o.Get(unix.NFTA_SET_NAME).Text(), Flags: flags & meaningful,
 				KeyLen: uint32(o.Get(unix.NFTA_SET_KEY_LEN).Uint()), KeyType: uint32(o.Get(unix.NFTA_SET_KEY_TYPE).Uint()),
+				AddressLen: valueLen(o),
 			})
 		}
 	}
 	return sets, err
+}
+
+// valueLen is 0 for a set and for a verdict map.
+func valueLen(set attrs) uint32 {
+	if set.Get(unix.NFTA_SET_DATA_TYPE).Uint() == unix.NFT_DATA_VERDICT {
+		return 0
+	}
+	return uint32(set.Get(unix.NFTA_SET_DATA_LEN).Uint())
 }
 
 // Element looks up one key. It is the zero value if the set has none such.
@@ -61,6 +72,7 @@ func decodeElement(a attrs) Element {
 	return Element{
 		Key:          string(a.Get(unix.NFTA_SET_ELEM_KEY).Get(unix.NFTA_DATA_VALUE)),
 		Chain:        a.Get(unix.NFTA_SET_ELEM_DATA).Get(unix.NFTA_DATA_VERDICT).Get(unix.NFTA_VERDICT_CHAIN).Text(),
+		Value:        string(a.Get(unix.NFTA_SET_ELEM_DATA).Get(unix.NFTA_DATA_VALUE)),
 		Comment:      commentIn(a.Get(unix.NFTA_SET_ELEM_USERDATA)),
 		EndsInterval: a.Get(unix.NFTA_SET_ELEM_FLAGS).Uint()&unix.NFT_SET_ELEM_INTERVAL_END != 0,
 	}

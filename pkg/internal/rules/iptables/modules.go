@@ -21,6 +21,9 @@ var extensions = [...]extension{
 	plan.Chance:      {name: "statistic", module: "xt_statistic"},
 	plan.SCTPPorts:   {name: "sctp", module: "xt_sctp"},
 	plan.FixedSource: {name: "SNAT", module: "xt_nat", isTarget: true},
+	// Each container has a plain SNAT here.
+	plan.StickyPool: {name: "SNAT", module: "xt_nat", isTarget: true},
+	plan.Rotation:   {name: "statistic", module: "xt_statistic"},
 }
 
 // MissingModule names the module that the kernel lacks for a feature, or gives ""

@@ -199,8 +199,13 @@ func renderMatches(r plan.Rule) string {
 	if r.IPsec {
 		text += "-m policy --dir out --pol ipsec "
 	}
+	if r.Every != 0 {
+		text += everyNth(int(r.Every))
+	}
 	return text
 }
+
+func everyNth(n int) string { return fmt.Sprintf("-m statistic --mode nth --every %d --packet 0 ", n) }
 
 // renderChance returns a match for each rule that r becomes. nft cannot load a
 // listing that has a probability, so with Native a few rules that each take every
@@ -215,7 +220,7 @@ func renderChance(r plan.Rule, missing backend.Missing) (matches []string) {
 	}
 	for wanted, passed := 1-chance, 1.0; passed-wanted > 0.02*min(chance, wanted); {
 		every := math.Ceil(passed/(passed-wanted) - 1e-9) // less what rounding adds
-		matches = append(matches, fmt.Sprintf("-m statistic --mode nth --every %d --packet 0 ", int(every)))
+		matches = append(matches, everyNth(int(every)))
 		passed -= passed / every
 	}
 	return matches

@@ -151,6 +151,9 @@ func (t *transaction) ensureProgram(c *plan.Chain) error {
 		if err := t.ensureRanges(r.ToSet); err != nil {
 			return err
 		}
+		if err := t.ensurePool(r.Pool); err != nil {
+			return err
+		}
 		if err := t.ensureProgram(r.Chain); err != nil {
 			return err
 		}

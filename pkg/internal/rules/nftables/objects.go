@@ -22,6 +22,9 @@ func (o Objects) Add(c *plan.Chain) string {
 		if r.ToSet != nil {
 			o.Sets[rangeSet(setName(r.ToSet), c.Family)] = intervalElements(r.ToSet)
 		}
+		if r.Pool != nil {
+			o.Sets[poolMap(poolName(r.Pool), c.Family)] = poolElements(r.Pool)
+		}
 		if r.Chain != nil {
 			o.Add(r.Chain)
 		}

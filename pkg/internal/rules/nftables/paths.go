@@ -46,6 +46,7 @@ type whole struct {
 	id     nft.TableID
 	chains []wholeChain
 	ranges []*plan.Set
+	pools  []*plan.Pool
 	sets   []nft.Set
 }
 
@@ -82,6 +83,7 @@ func (w *whole) program(c *plan.Chain, added map[string]bool) string {
 		if r.ToSet != nil {
 			w.set(r.ToSet)
 		}
+		w.pool(r.Pool)
 		if r.Chain != nil {
 			w.program(r.Chain, added)
 		}
@@ -183,6 +185,13 @@ func (t PathTables) diffThoroughly(w *whole, v *view) (faults []string, err erro
 		}
 		faults = append(faults, found...)
 	}
+	for _, p := range w.pools {
+		found, err := v.poolFaults(p)
+		if err != nil {
+			return nil, err
+		}
+		faults = append(faults, found...)
+	}
 	return faults, nil
 }
 
@@ -237,6 +246,9 @@ func (w *whole) addTo(b *nft.Batch) {
 	for _, s := range w.ranges {
 		b.AddSet(rangeSet(setName(s), s.Family))
 		b.AddElements(setName(s), intervalElements(s))
+	}
+	for _, p := range w.pools {
+		addPool(b, p)
 	}
 	for _, c := range w.chains {
 		if c.hook == (nft.Hook{}) {

@@ -35,7 +35,10 @@ func Probe(conn *nfnetlink.Conn) error {
 // if it has it. Probe must have succeeded.
 func MissingModule(conn *nfnetlink.Conn, f plan.Feature) (string, error) {
 	switch f {
-	case plan.Chance:
+	case plan.StickyPool:
+		// Its map needs nothing that a set does not.
+		return PathTables{conn}.lacks("nft_hash", unix.NFPROTO_INET, baseChains[plan.Early].Hook, nft.Exprs{}.HashEnds(false, 1, 2))
+	case plan.Chance, plan.Rotation:
 		return missingFor(conn, plan.Rule{Chance: 1, OutOf: 2}, "nft_numgen")
 	case plan.IPsec:
 		return missingFor(conn, plan.Rule{IPsec: true}, "xfrm")

@@ -106,6 +106,9 @@ func renderMatches(r plan.Rule, h header) nft.Exprs {
 	if r.OutOf != 0 {
 		e = e.Chance(r.Chance, r.OutOf)
 	}
+	if r.Every != 0 {
+		e = e.Every(r.Every)
+	}
 	return e
 }
 
@@ -140,6 +143,9 @@ func renderAction(e nft.Exprs, r plan.Rule, h header) nft.Exprs {
 		}
 		return h.loadSource(e).SNAT(h.proto, translation)
 	case plan.SNAT:
+		if r.Pool != nil {
+			return loadFromPool(e, r.Pool).SNAT(h.proto, translation)
+		}
 		return e.Address(r.Source).SNAT(h.proto, translation)
 	case plan.Masquerade:
 		return e.Masquerade(translation)

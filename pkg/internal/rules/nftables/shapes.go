@@ -40,6 +40,9 @@ func setShapeFault(got nft.Set) string {
 		if strings.HasPrefix(got.Name, rangesPrefix(f)) {
 			ours = append(ours, rangeSet(got.Name, f))
 		}
+		if strings.HasPrefix(got.Name, poolPrefix(f)) {
+			ours = append(ours, poolMap(got.Name, f))
+		}
 		if slices.ContainsFunc(ours, func(want nft.Set) bool { return want.Name == got.Name && want != got }) {
 			return "set " + got.Name + " has the wrong type or flags"
 		}

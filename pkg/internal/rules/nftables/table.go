@@ -72,7 +72,7 @@ func (b *addition) addProgram(c *plan.Chain) bool {
 		return len(Ours().Targets(b.conn, name)) == len(c.Rules)
 	}
 	for _, r := range c.Rules {
-		if !b.addRanges(r.ToSet) || !b.addProgram(r.Chain) {
+		if !b.addRanges(r.ToSet) || !b.addPool(r.Pool) || !b.addProgram(r.Chain) {
 			return false
 		}
 	}

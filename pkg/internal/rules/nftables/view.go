@@ -236,11 +236,15 @@ func (v *view) programFaults(c *plan.Chain) ([]string, error) {
 		if err != nil {
 			return nil, err
 		}
+		ofPool, err := v.poolFaults(r.Pool)
+		if err != nil {
+			return nil, err
+		}
 		further, err := v.programFaults(r.Chain)
 		if err != nil {
 			return nil, err
 		}
-		faults = append(append(faults, ofSet...), further...)
+		faults = slices.Concat(faults, ofSet, ofPool, further)
 	}
 	// Many rules may lead to one chain.
 	slices.Sort(faults)

@@ -31,10 +31,10 @@ type Target struct {
 
 type compiler struct {
 	Target
-	policy  *policy.Policy
-	relay   string
-	sets    *Sets
-	subnets []netip.Prefix
+	policy    *policy.Policy
+	container policy.Container
+	sets      *Sets
+	subnets   []netip.Prefix
 	// layers holds the request's, the workload's and the network's lists, and pods the cluster's ranges.
 	layers []layer
 	pods   layer
@@ -43,6 +43,7 @@ type compiler struct {
 	// These remember chains that many rules lead to.
 	shapes     map[bool]*Chain
 	snatChains map[netip.Addr]*Chain
+	pools      memo[poolID, Rule]
 }
 
 // layer is one source of lists.
@@ -73,7 +74,7 @@ func Compile(p *policy.Policy, container policy.Container, target Target, sets *
 }
 
 func newCompiler(p *policy.Policy, container policy.Container, target Target, sets *Sets) *compiler {
-	c := &compiler{Target: target, policy: p, relay: container.Relay, sets: sets, shapes: map[bool]*Chain{}, snatChains: map[netip.Addr]*Chain{}}
+	c := &compiler{Target: target, policy: p, container: container, sets: sets, shapes: map[bool]*Chain{}, snatChains: map[netip.Addr]*Chain{}}
 	c.Random = target.Random && (p.RandomFully == policy.RandomIfSupported || p.RandomFully == policy.RandomOn)
 	for _, own := range container.Addresses {
 		if !own.IsSingleIP() {
@@ -169,9 +170,9 @@ func (c *compiler) keepsProgram() (program Program) {
 // among tables of one priority.
 func (c *compiler) keepRule() Rule {
 	var exceptions []Rule
-	if c.relay != "" {
+	if c.container.Relay != "" {
 		relayed := c.masquerade()
-		relayed.Out = c.relay
+		relayed.Out = c.container.Relay
 		exceptions = append(exceptions, relayed)
 	}
 	if c.policy.YieldMark != 0 && !c.KeepsOnly {

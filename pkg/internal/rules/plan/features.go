@@ -19,11 +19,17 @@ const (
 	FixedSource
 	// IPsec is the match of that name. No setting asks for it, and rules do without where it is missing.
 	IPsec
+	// StickyPool is a Pool, and Rotation a rule that has Every.
+	StickyPool
+	Rotation
 )
 
 // Setting says what asks for the feature, in the user's terms.
 func (f Feature) Setting() string {
-	return [...]string{Chance: "toPorts with several ranges", SCTPPorts: "snat with SCTP ports", FixedSource: "snat"}[f]
+	return [...]string{
+		Chance: "toPorts with several ranges", SCTPPorts: "snat with SCTP ports", FixedSource: "snat",
+		StickyPool: "snat with a pool", Rotation: "snat with sticky: false",
+	}[f]
 }
 
 // translates reports whether a policy may give any flow another source.
@@ -47,5 +53,5 @@ func Features(p *policy.Policy) []Feature {
 	if len(p.SNAT) > 0 {
 		used = append(used, FixedSource)
 	}
-	return used
+	return append(used, poolFeatures(p.SNAT)...)
 }

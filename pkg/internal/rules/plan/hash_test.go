@@ -11,7 +11,7 @@ import (
 
 // variations returns a copy of base for each of its fields, with only that changed.
 func variations(t *testing.T, base reflect.Value) map[string]reflect.Value {
-	others := []any{netip.MustParseAddr("192.0.2.9"), netip.MustParsePrefix("10.0.0.0/8"), &Set{Hash: "x"}, &Chain{Hash: "x"}, "x", true}
+	others := []any{netip.MustParseAddr("192.0.2.9"), netip.MustParsePrefix("10.0.0.0/8"), &Set{Hash: "x"}, &Chain{Hash: "x"}, &Pool{Hash: "x"}, "x", true}
 	for _, other := range others {
 		if reflect.TypeOf(other) == base.Type() {
 			return map[string]reflect.Value{"": reflect.ValueOf(other)}

@@ -96,6 +96,8 @@ type Rule struct {
 	Ports    policy.PortRange
 	// The rule matches Chance times in OutOf.
 	Chance, OutOf uint32
+	// Every makes it match each nth packet that comes to it. It is never combined with another match.
+	Every uint32
 
 	Action      Action
 	Chain       *Chain
@@ -103,6 +105,8 @@ type Rule struct {
 	SourcePorts policy.PortRange
 	Random      bool
 	Path        Path
+	// Pool stands in place of Source.
+	Pool *Pool
 }
 
 const contentHashLen = 12
@@ -132,6 +136,12 @@ func (r *Rule) appendTo(b []byte) []byte {
 	b = append(b, 0)
 	if r.Chain != nil {
 		b = append(b, r.Chain.Hash...)
+	}
+	if r.Pool != nil {
+		b = append(append(b, " pool "...), r.Pool.Hash...)
+	}
+	if r.Every != 0 {
+		b = binary.BigEndian.AppendUint32(append(b, " every "...), r.Every)
 	}
 	return append(b, 0)
 }

@@ -40,6 +40,13 @@ func walk(c *Chain, f policy.Flow) *Rule {
 			if end := walk(r.Chain, f); end != nil {
 				return end
 			}
+		case SNAT:
+			if r.Pool != nil {
+				chosen := *r
+				chosen.Source = r.Pool.Between(f.Source, f.Destination)
+				return &chosen
+			}
+			return r
 		default:
 			return r
 		}
@@ -93,6 +100,16 @@ func (d dice) policy() policy.Policy {
 	return p
 }
 
+func (d dice) policyWithPools() policy.Policy {
+	p := d.policy()
+	for i, entry := range p.SNAT {
+		if d.IntN(3) == 0 {
+			p.SNAT[i].Pool = policy.Pool{Addresses: []netip.Addr{entry.To, d.addr(), d.addr()}, Rotates: d.IntN(3) == 0}
+		}
+	}
+	return p
+}
+
 var pod = policy.Container{
 	Addresses: []netip.Prefix{netip.MustParsePrefix("10.1.1.2/24")},
 	Routes:    []netip.Prefix{netip.MustParsePrefix("10.1.0.0/16")},
@@ -105,6 +122,13 @@ func (d dice) flow() policy.Flow {
 	}
 }
 
+func givesSourceOf(r *Rule, d policy.Decision) bool {
+	if d.Pool.Rotates {
+		return d.Pool.Has(r.Source)
+	}
+	return r.Source == d.To
+}
+
 func isTranslated(d policy.Decision) bool {
 	return d.Verdict == policy.Masquerade && d.Setting != "rootless" || d.Verdict == policy.FixedSource
 }
@@ -113,8 +137,8 @@ func TestProgramsAgreeWithTheDecision(t *testing.T) {
 	d := dice{rand.New(rand.NewPCG(1, 2))}
 	actions := map[policy.Verdict]Action{policy.Keep: Keep, policy.Masquerade: Masquerade, policy.FixedSource: SNAT}
 	for range 4000 {
-		p, split, pod := d.policy(), pick(d, true, false), pod
-		pod.Relay = pick(d, "", "", "", "wg0")
+		p, split, pod := d.policyWithPools(), pick(d, true, false), pod
+		pod.Relay, pod.OneOfPool = pick(d, "", "", "", "wg0"), pick(d, true, false)
 		program := Compile(&p, pod, Target{Network: "pods", Family: IPv4, SplitHooks: split}, &Sets{})
 		for range 40 {
 			f := d.flow()
@@ -133,7 +157,7 @@ func TestProgramsAgreeWithTheDecision(t *testing.T) {
 				got = walk(program[Late], f)
 			}
 			if got == nil != (want.Verdict == policy.Yield) ||
-				got != nil && (got.Action != action || late != want.Late || got.Source != want.To || (got.SourcePorts.Last != 0) != (want.Ports != nil)) {
+				got != nil && (got.Action != action || late != want.Late || !givesSourceOf(got, want) || (got.SourcePorts.Last != 0) != (want.Ports != nil)) {
 				t.Fatalf("policy %+v\nflow %+v\ngot %+v (late %t), want %+v", p, f, got, late, want)
 			}
 			if alone := walk(program[Late], f); split && (alone == nil != (got == nil) || alone != nil && alone.Action != got.Action) {
@@ -150,7 +174,7 @@ func TestProgramsAgreeWithTheDecision(t *testing.T) {
 func TestTwoRuleSetsTogetherGiveTheDecisionsSource(t *testing.T) {
 	d := dice{rand.New(rand.NewPCG(7, 8))}
 	for range 4000 {
-		p := d.policy()
+		p := d.policyWithPools()
 		native := Compile(&p, pod, Target{Network: "pods", Family: IPv4, KeepsOnly: true}, &Sets{})
 		rest := Compile(&p, pod, Target{Network: "pods", Family: IPv4, NoIPsec: true, NoDrop: true}, &Sets{})
 		for range 40 {
@@ -168,7 +192,7 @@ func TestTwoRuleSetsTogetherGiveTheDecisionsSource(t *testing.T) {
 			if !bound {
 				got = cmp.Or(walk(rest[Early], f), walk(rest[Late], f), &Rule{})
 			}
-			if (got.Action == Masquerade || got.Action == SNAT) != isTranslated(want) || got.Source != want.To {
+			if (got.Action == Masquerade || got.Action == SNAT) != isTranslated(want) || !givesSourceOf(got, want) {
 				t.Fatalf("policy %+v\nflow %+v\ngot %+v, want %+v", p, f, got, want)
 			}
 		}

@@ -31,7 +31,7 @@ func (c *compiler) translation(entry policy.SNAT) (Rule, bool) {
 	if entry.Gateway != "" {
 		return Rule{}, false
 	}
-	return c.snatTo(entry.To), true
+	return c.snatToAny(entry.Sources()), true
 }
 
 // entryAction is translation for a flow that has not been through shapeChain.

@@ -1,0 +1,71 @@
+package plan
+
+import (
+	"net/netip"
+	"slices"
+
+	"ip-masq/pkg/policy"
+)
+
+// Pool gives each pair of a client and a server one of its addresses, by their hash.
+// Only nftables can, so a container with OneOfPool never has one in its rules.
+type Pool struct {
+	policy.Pool
+	// Hash says which pool it is.
+	Hash   string
+	Family Family
+}
+
+// snatToAny is snatTo for some addresses, be they several, one or none.
+func (c *compiler) snatToAny(sources policy.Pool) Rule {
+	switch {
+	case len(sources.Addresses) == 0:
+		return c.snatTo(netip.Addr{})
+	case !sources.IsPlural() || c.KeepsOnly:
+		return c.snatTo(sources.Addresses[0])
+	case c.container.OneOfPool && !sources.Rotates:
+		return c.snatTo(sources.OfContainer(c.container))
+	}
+	var content []byte
+	for _, addr := range sources.Addresses {
+		content = append(content, addr.AsSlice()...)
+	}
+	pool := &Pool{sources, contentHash(c.Network, content), c.Family}
+	return c.pools.get(poolID{pool.Hash, pool.Rotates}, func() Rule {
+		if pool.Rotates {
+			return c.rotation(pool.Addresses)
+		}
+		translate := Rule{Action: SNAT, Pool: pool, Random: c.Random}
+		if len(c.policy.ToPorts) == 0 {
+			return translate
+		}
+		return Rule{Action: Jump, Chain: c.chain("snat", append(c.portRules(translate), translate))}
+	})
+}
+
+type poolID struct {
+	hash    string
+	rotates bool
+}
+
+// rotation gives each address its turn: of n that are left, the first takes every nth flow.
+func (c *compiler) rotation(addrs []netip.Addr) Rule {
+	rules := make([]Rule, len(addrs))
+	for i, addr := range addrs {
+		rules[i] = c.snatTo(addr)
+		if left := len(addrs) - i; left > 1 {
+			rules[i].Every = uint32(left)
+		}
+	}
+	return Rule{Action: Jump, Chain: c.chain("rotate", rules)}
+}
+
+func poolFeatures(entries []policy.SNAT) (used []Feature) {
+	if slices.ContainsFunc(entries, func(s policy.SNAT) bool { return s.Pool.IsPlural() && !s.Pool.Rotates }) {
+		used = append(used, StickyPool)
+	}
+	if slices.ContainsFunc(entries, func(s policy.SNAT) bool { return s.Pool.Rotates }) {
+		used = append(used, Rotation)
+	}
+	return used
+}
