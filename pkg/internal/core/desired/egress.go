@@ -105,7 +105,7 @@ func KeepWaysOut(next, old *egress.Layout) {
 		}
 	}
 	for _, t := range old.Tunnels {
-		if !t.IsServed() && !slices.ContainsFunc(next.Tunnels, func(known egress.Tunnel) bool { return known.VNI == t.VNI }) {
+		if !t.IsServed() && !slices.ContainsFunc(next.Tunnels, func(known egress.Tunnel) bool { return known.VNI == t.VNI && !known.IsServed() }) {
 			t.Slot = 0
 			next.Tunnels = append(next.Tunnels, t)
 		}

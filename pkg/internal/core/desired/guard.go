@@ -47,7 +47,7 @@ func snatAddresses(s *config.Settings) []netip.Addr {
 		addrs = append(addrs, entry.Sources().Addresses...)
 	}
 	for _, g := range s.Egress.Gateways {
-		for _, node := range g.Nodes {
+		for _, node := range g.Exits() {
 			addrs = append(addrs, node.To...)
 		}
 	}

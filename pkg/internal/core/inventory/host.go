@@ -1,6 +1,7 @@
 package inventory
 
 import (
+	"net/netip"
 	"slices"
 
 	"ip-masq/pkg/internal/base/names"
@@ -64,8 +65,6 @@ func (h Host) MakesGateway(network string, paths *egress.Layout) bool {
 	if err != nil {
 		return false
 	}
-	isThisNode := func(n egress.Node) bool {
-		return slices.Contains(paths.Addresses(), n.Address) || links.IsLocal(n.Address)
-	}
-	return slices.ContainsFunc(rev.Settings.Egress.Gateways, func(g egress.Gateway) bool { return slices.ContainsFunc(g.Nodes, isThisNode) })
+	isThisNode := func(addr netip.Addr) bool { return slices.Contains(paths.Addresses(), addr) || links.IsLocal(addr) }
+	return slices.ContainsFunc(rev.Settings.Egress.Gateways, func(g egress.Gateway) bool { return slices.ContainsFunc(g.Members(), isThisNode) })
 }

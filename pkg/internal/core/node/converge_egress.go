@@ -78,6 +78,7 @@ func (c *convergence) changePaths() error {
 	if change.Ends != nil {
 		c.Kernel.ForgetFlows(change.Ends)
 	}
+	c.Paths.FollowFloating(change)
 	if change.Remarks {
 		err = errors.Join(err, c.reconcile(ruleset.Goal{Live: true}, backend.RuleSet{Backend: backend.NFTables}))
 	}

@@ -22,7 +22,8 @@ type Change struct {
 	// Ends, unless nil, picks the flows whose path goes. A keepalive would hold on to it for ever.
 	Ends func(conntrack.Flow) bool
 
-	goal backend.PathGoal
+	goal         backend.PathGoal
+	wasCandidate bool
 }
 
 // Plan returns the change that gives the node the paths that it needs now, and takes
@@ -57,7 +58,7 @@ func (k *Keeper) Plan() (*Change, error) {
 			goal.Veths = append(goal.Veths, m.Record.HostLink)
 		}
 	}
-	change := &Change{Next: next, Trouble: trouble, Ends: severed(old, next), goal: goal}
+	change := &Change{Next: next, Trouble: trouble, Ends: severed(old, next), goal: goal, wasCandidate: old.IsCandidate()}
 	change.Remarks = len(next.Slots()) > 0 && (len(old.Slots()) == 0 || old.Mask != next.Mask)
 	return change, nil
 }

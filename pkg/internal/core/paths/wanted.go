@@ -127,7 +127,7 @@ func (k *Keeper) roles() (roles []desired.Role, err error) {
 // Serves names the gateways of which some settings make this node a part.
 func (k *Keeper) Serves(s *egress.Settings) (names []string) {
 	for _, g := range s.Gateways {
-		if slices.ContainsFunc(g.Nodes, func(n egress.Node) bool { return slices.Contains(k.stack().Addresses(), n.Address) }) {
+		if g.MemberAmong(k.stack().Addresses()).IsValid() {
 			names = append(names, g.Name)
 		}
 	}

@@ -20,7 +20,7 @@ const (
 )
 
 var (
-	gatewayKeys     = []string{"name", "from", "nodes", "check"}
+	gatewayKeys     = []string{"name", "from", "nodes", keyFloating, "check"}
 	gatewayNodeKeys = []string{"address", "to", keySticky}
 )
 
@@ -28,6 +28,7 @@ func (r *reader) readGateway(item field) error {
 	g := egress.Gateway{Origin: r.At(item.node)}
 	var name Option[string]
 	var check Option[netip.AddrPort]
+	var hasNodes bool
 	err := r.eachKey(item, gatewayKeys, func(key string, f field) error {
 		switch key {
 		case "name":
@@ -36,7 +37,10 @@ func (r *reader) readGateway(item field) error {
 			return readValue(r, f, &check, parseCheck)
 		case "from":
 			return r.readFrom(f, &g)
+		case keyFloating:
+			return r.readFloating(f, &g)
 		}
+		hasNodes = true
 		return r.eachItem(f, func(node field) error { return r.readGatewayNode(node, &g) })
 	})
 	g.Name, g.Check = name.Value, check.Value
@@ -47,7 +51,9 @@ func (r *reader) readGateway(item field) error {
 		return invalid(g.Origin, item.key+" has no name", "add one, as in name: fixed")
 	case len(g.From) == 0:
 		return invalid(g.Origin, item.key+".from is empty", "list the addresses of the nodes that may use it, as in from: [10.1.0.0/16]")
-	case len(g.Nodes) == 0:
+	case len(g.Nodes) == 0 && g.Floats() && hasNodes:
+		return invalid(g.Origin, item.key+".nodes is empty", "list those that may hold the floating address, or leave the key out so that any may")
+	case len(g.Nodes) == 0 && !g.Floats():
 		return invalid(g.Origin, item.key+" has no nodes", "list them, as in nodes: [{address: 10.2.1.2, to: 203.0.113.1}]")
 	}
 	// The order in the file must not matter.
@@ -164,10 +170,12 @@ func mergeEgress(entry, files *Source) egress.Settings {
 // gatewayAddresses returns those by which the gateways' nodes are reached, and their fixed ones.
 func gatewayAddresses(gateways []egress.Gateway) (ranges []policy.Range) {
 	for _, g := range gateways {
+		addrs := slices.Clone(g.Floating)
 		for _, node := range g.Nodes {
-			for _, addr := range append([]netip.Addr{node.Address}, node.To...) {
-				ranges = append(ranges, policy.Range{Prefix: netip.PrefixFrom(addr, addr.BitLen()), Origin: g.Origin})
-			}
+			addrs = append(append(addrs, node.Address), node.To...)
+		}
+		for _, addr := range addrs {
+			ranges = append(ranges, policy.Range{Prefix: netip.PrefixFrom(addr, addr.BitLen()), Origin: g.Origin})
 		}
 	}
 	return ranges
@@ -176,6 +184,9 @@ func gatewayAddresses(gateways []egress.Gateway) (ranges []policy.Range) {
 // checkEgress finds what is wrong between gateways and the keys that refer to them.
 func checkEgress(s *Settings) error {
 	slots, at, err := checkGateways(s.Egress.Gateways)
+	if err == nil {
+		err = checkFloating(s.Egress.Gateways)
+	}
 	if err != nil {
 		return err
 	}
@@ -214,10 +225,14 @@ func checkGateways(gateways []egress.Gateway) (slots int, at policy.Origin, err 
 			return 0, at, invalid(g.Origin, fmt.Sprintf("the gateway %s is given twice (first at %s)", quote(g.Name), Place(first)), "give it once, with all its nodes")
 		}
 		named[g.Name], at = g.Origin, g.Origin
-		if slots += 1 + len(g.Nodes); slots > egress.MaxSlots {
+		slots += 1 + len(g.Exits())
+		if g.Floats() {
+			slots++ // a node that may hold it has two tunnels
+		}
+		if slots > egress.MaxSlots {
 			continue // that is refused in any case
 		}
-		for _, node := range g.Nodes {
+		for _, node := range g.Exits() {
 			if other, taken := tunnels[g.VNI(node)]; taken {
 				return 0, at, invalid(at, fmt.Sprintf("the tunnels to %s and %s happen to get the same number", other, node.Address), "rename the gateway "+quote(g.Name))
 			}
@@ -301,7 +316,13 @@ func showGateway(g egress.Gateway) string {
 		}
 		nodes = append(nodes, text+"}")
 	}
-	text := fmt.Sprintf("{name: %s, from: %s, nodes: %s", g.Name, showList(showPrefixes(g.From)), showList(nodes))
+	text := fmt.Sprintf("{name: %s, from: %s", g.Name, showList(showPrefixes(g.From)))
+	if len(nodes) > 0 {
+		text += ", nodes: " + showList(nodes)
+	}
+	if g.Floats() {
+		text += ", floating: " + showSources(g.Floating, false)
+	}
 	if g.Check.IsValid() {
 		text += ", check: " + g.Check.String()
 	}

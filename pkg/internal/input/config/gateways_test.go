@@ -24,6 +24,9 @@ func loadFile(text string) (*Settings, error) {
 
 func TestBadGatewaysAreRefused(t *testing.T) {
 	withNodes := func(nodes string) string { return "gateways: [{name: a, from: 10.1.0.0/16, nodes: [" + nodes + "]}]" }
+	floating := func(addresses, more string) string {
+		return "gateways: [{name: a, from: 10.1.0.0/16, floating: " + addresses + ", " + more + "}]"
+	}
 	var many []string
 	for i := range 63 {
 		many = append(many, fmt.Sprintf("{address: 10.2.%d.2}", i))
@@ -41,20 +44,40 @@ func TestBadGatewaysAreRefused(t *testing.T) {
 		"gateways: [{from: 10.1.0.0/16}]":                                      "has no name",
 		"gateways: [{name: 'a b'}]":                                            "letters, digits",
 		"gateways: [{name: a, check: 'example.org:443'}]":                      "names are not looked up",
-		withNodes(""):                                                "has no nodes",
-		withNodes("{to: 192.0.2.1}"):                                 "has no address",
-		withNodes("{address: 'fd00::1'}"):                            "IPv4 address",
-		withNodes("{address: 10.2.1.2}, {address: 10.2.1.2}"):        "10.2.1.2 is given twice",
-		withNodes("{address: 10.2.1.2, to: [192.0.2.1, 224.0.0.1]}"): "use a unicast address",
-		withNodes(strings.Join(many, ", ")):                          "need 64 marks, and gatewayMark 0x103f has 63",
-		fixedGateway + "---\n" + fixedGateway:                        `the gateway "fixed" is given twice`,
-		fixedGateway + "gatewayMark: 0x403f":                         "shares bits with yieldMark 0x6000",
-		"gatewayMark: 0x1000":                                        "two bits or more",
-		"gatewayPort: 1-2":                                           "one UDP port",
+		withNodes(""):                                                              "has no nodes",
+		withNodes("{to: 192.0.2.1}"):                                               "has no address",
+		withNodes("{address: 'fd00::1'}"):                                          "IPv4 address",
+		withNodes("{address: 10.2.1.2}, {address: 10.2.1.2}"):                      "10.2.1.2 is given twice",
+		withNodes("{address: 10.2.1.2, to: [192.0.2.1, 224.0.0.1]}"):               "use a unicast address",
+		withNodes(strings.Join(many, ", ")):                                        "need 64 marks, and gatewayMark 0x103f has 63",
+		fixedGateway + "---\n" + fixedGateway:                                      `the gateway "fixed" is given twice`,
+		fixedGateway + "gatewayMark: 0x403f":                                       "shares bits with yieldMark 0x6000",
+		"gatewayMark: 0x1000":                                                      "two bits or more",
+		floating("10.2.1.2", "nodes: [{address: 10.2.1.2}]"):                       "floating 10.2.1.2 of the gateway \"a\" is also an address of the node 10.2.1.2",
+		floating("10.2.1.9", "nodes: [{address: 10.2.1.2, to: 192.0.2.1}]"):        "has a to beside floating",
+		floating("10.2.1.9", "nodes: []"):                                          "gateways[0].nodes is empty",
+		floating("10.2.1.9", "}, {name: b, from: 10.1.0.0/16, floating: 10.2.1.9"): `is also that of the gateway "a"`,
+		floating("[10.2.1.9, 10.2.1.10]", ""):                                      "at most one IPv6 address",
+		floating("'2001:db8::9'", ""):                                              "gateways[0].floating has no IPv4 address",
+		floating("[]", ""):                                                         "gateways[0].floating has no IPv4 address",
+		floating("10.2.1.0/24", ""):                                                "use one unicast address",
+		floating("169.254.1.1", ""):                                                "use one unicast address",
+		"gatewayPort: 1-2":                                                         "one UDP port",
 	} {
 		_, err := loadFile(text)
 		NewWithT(t).Expect(err).To(MatchError(ContainSubstring(want)), text)
 	}
+}
+
+func TestOneToOnTwoNodesIsAFlawUnlessTheyHaveACheck(t *testing.T) {
+	g := NewWithT(t)
+	const shared = "gateways: [{name: a, from: 10.1.0.0/16, nodes: [{address: 10.2.1.2, to: 192.0.2.1}, {address: 10.2.2.2, to: [192.0.2.1, 192.0.2.2]}]"
+	settings, err := loadFile(shared + "}]")
+	g.Expect(err).NotTo(HaveOccurred())
+	g.Expect(settings.Flaws()).To(ConsistOf(MatchError(MatchRegexp("10.2.1.2 and 10.2.2.2 .* floating: 192.0.2.1"))))
+	settings, err = loadFile(shared + ", check: '198.51.100.7:443'}]")
+	g.Expect(err).NotTo(HaveOccurred())
+	g.Expect(settings.Flaws()).To(BeEmpty())
 }
 
 func TestAGatewayReadsTheSameInAnyOrder(t *testing.T) {

@@ -33,18 +33,25 @@ func Untranslated(protocol policy.Protocol, client, server netip.AddrPort) Flow 
 // no NAT rule takes it for a new one. An entry that has either tuple stays as it is.
 // netlink's ConntrackCreate can set neither the status nor TCP's flags.
 func Establish(conn *nfnetlink.Conn, f Flow) error {
-	request := f.creation().PutUint32(attrStatus, statusSeenReply|statusAssured|statusConfirmed)
-	if f.Protocol == policy.TCP {
-		// The window's scale is not known, so a check of the window would find most packets invalid.
-		const flags = tcpSACKPermitted | tcpLiberal
-		tcp := nfnetlink.Attrs{}.Put(tcpState, []byte{tcpEstablished}).Put(tcpFlagsOriginal, []byte{flags, flags}).Put(tcpFlagsReply, []byte{flags, flags})
-		request = request.Nest(attrProtoInfo, nfnetlink.Attrs{}.Nest(protoInfoTCP, tcp))
-	}
-	err := create(conn, f, request)
+	err := create(conn, f, f.established())
 	if nfnetlink.Unsupported(err) {
 		return ErrUnsupported
 	}
 	return err
+}
+
+func (f Flow) established() nfnetlink.Attrs {
+	request := f.creation().PutUint32(attrStatus, statusSeenReply|statusAssured|statusConfirmed)
+	if f.Protocol != policy.TCP {
+		return request
+	}
+	// The window's scale is not known, so a check of the window would find most packets invalid.
+	return request.Nest(attrProtoInfo, nfnetlink.Attrs{}.Nest(protoInfoTCP, liberal().Put(tcpState, []byte{tcpEstablished})))
+}
+
+func liberal() nfnetlink.Attrs {
+	const flags = tcpSACKPermitted | tcpLiberal
+	return nfnetlink.Attrs{}.Put(tcpFlagsOriginal, []byte{flags, flags}).Put(tcpFlagsReply, []byte{flags, flags})
 }
 
 func (f Flow) creation() nfnetlink.Attrs {

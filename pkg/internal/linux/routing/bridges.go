@@ -40,5 +40,11 @@ func (s socket) attach(d Device, port, bridge *link) error {
 	if err := errors.Join(netlink.LinkSetMTU(port.Link, d.MTU), netlink.LinkSetMaster(port.Link, bridge.Link)); err != nil {
 		return err
 	}
+	if d.Remote.IsValid() {
+		// While the remote is this node its own frames come back, and a bridge that learns would log each.
+		if err := netlink.LinkSetLearning(port.Link, false); err != nil {
+			return err
+		}
+	}
 	return netlink.LinkSetUp(port.Link)
 }

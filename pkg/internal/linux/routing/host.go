@@ -51,7 +51,7 @@ func (h *Host) Toward(addr netip.Addr) (source netip.Addr, mtu int) {
 		if err != nil || len(routes) == 0 {
 			return netip.Addr{}, 0
 		}
-		source, index = address(attrs(routes[0].Src.To4())), routes[0].LinkIndex
+		source, index = address(attrs(routes[0].Src)).Unmap(), routes[0].LinkIndex
 	}
 	// An address on the loopback says nothing of the link that packets come by.
 	if l, err := netlink.LinkByIndex(index); err == nil && l.Attrs().Flags&net.FlagLoopback == 0 {

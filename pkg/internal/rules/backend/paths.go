@@ -3,6 +3,7 @@ package backend
 import (
 	"net/netip"
 
+	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/rules/plan"
@@ -39,6 +40,8 @@ type Paths interface {
 	IsWithheld(egress.Tunnel, plan.Family) (bool, error)
 	// Answers reports whether a tunnel's gateway has answered its last probes.
 	Answers(t egress.Tunnel, f plan.Family) (bool, error)
+	// ReviseFlows changes conntrack entries in the background, as Kernel.ForgetFlows deletes them.
+	ReviseFlows(judge func(conntrack.Flow) conntrack.Revision)
 }
 
 // PathGoal is a layout and what only the stored policies can add to it.

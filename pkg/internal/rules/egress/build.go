@@ -43,9 +43,11 @@ func Build(host Host, sources []Source, containers []netip.Prefix, old *Layout) 
 		l.Revisions = append(l.Revisions, source.Revision)
 		for _, g := range source.Settings.Gateways {
 			l.Ends = append(l.Ends, g.From...)
-			for _, n := range g.Nodes {
+			for _, n := range slices.Concat(g.Nodes, g.Exits()) {
 				l.Ends = append(l.Ends, netip.PrefixFrom(n.Address, 32))
-				if source.Current && slices.Contains(host.Addresses(), n.Address) {
+			}
+			for _, n := range g.Exits() {
+				if source.Current && g.isAt(host, n) {
 					l.serve(&g, n, source)
 				}
 			}
@@ -59,7 +61,7 @@ func Build(host Host, sources []Source, containers []netip.Prefix, old *Layout) 
 	}
 	l.Ends = sorted(l.Ends)
 	slices.SortFunc(l.Groups, func(a, b Group) int { return cmp.Compare(a.ID, b.ID) })
-	slices.SortFunc(l.Tunnels, func(a, b Tunnel) int { return cmp.Compare(a.VNI, b.VNI) })
+	slices.SortFunc(l.Tunnels, func(a, b Tunnel) int { return cmp.Or(cmp.Compare(a.VNI, b.VNI), a.Candidate.Compare(b.Candidate)) })
 	slices.SortFunc(l.Uplinks, func(a, b Uplink) int { return cmp.Compare(a.Interface, b.Interface) })
 	slices.SortFunc(l.SecondLinks, func(a, b SecondLink) int { return a.To.Compare(b.To) })
 	return l.Layout
@@ -75,18 +77,30 @@ func sorted(prefixes []netip.Prefix) []netip.Prefix {
 	return slices.Compact(slices.SortedFunc(slices.Values(prefixes), netip.Prefix.Compare))
 }
 
+// isAt reports whether this node is one of the gateway's exits, or stands by to be.
+func (g *Gateway) isAt(host Host, exit Node) bool {
+	if g.Floats() {
+		return g.MemberAmong(host.Addresses()).IsValid()
+	}
+	return slices.Contains(host.Addresses(), exit.Address)
+}
+
 func (l builder) serve(g *Gateway, n Node, source Source) {
 	t := l.tunnel(g, n, n.Address)
-	t.From, t.Check = sorted(slices.Concat(t.From, g.From)), cmp.Or(t.Check, g.Check)
+	t.From, t.Check = sorted(slices.Concat(t.From, g.senders())), cmp.Or(t.Check, g.Check)
 	if len(t.Revisions) == 0 {
 		// The tunnel may have come from a running container's older policy, with another pool.
 		t.Node, t.Ports = n, source.ToPorts
 	}
 	t.Revisions = append(t.Revisions, source.Revision)
-	l.findSecondLinks(n)
+	_, _, t.SharesTo = g.SharesTo(n)
+	if g.Floats() {
+		t.Candidate, t.Elected = g.MemberAmong(l.host.Addresses()), g.Selector
+	}
+	l.findSecondLinks(g, n)
 }
 
-func (l builder) findSecondLinks(own Node) {
+func (l builder) findSecondLinks(g *Gateway, own Node) {
 	for _, f := range plan.Families() {
 		// A pool leaves by the link of its first address.
 		to, _ := own.Source(f)
@@ -94,6 +108,11 @@ func (l builder) findSecondLinks(own Node) {
 			continue
 		}
 		name, isKnown := l.host.SecondLink(to)
+		if g.Floats() && !isKnown {
+			// A standby would hold it on the link by which it reaches the holder.
+			beside, _ := l.host.Toward(to)
+			name, isKnown = l.host.SecondLink(cmp.Or(beside, to))
+		}
 		if before, had := l.old.UplinkFor(to); had && !isKnown {
 			name = before.Interface
 		}
@@ -120,38 +139,50 @@ func (l builder) use(source Source, entry policy.SNAT) {
 	}
 	group, others := g.split(l.host)
 	group.ID = id
-	for _, n := range group.Own {
-		group.Ports = source.ToPorts
-		l.findSecondLinks(n)
-	}
-	for _, n := range g.Nodes {
+	for _, n := range g.Exits() {
+		if g.isAt(l.host, n) {
+			group.Ports = source.ToPorts
+			l.findSecondLinks(g, n)
+		}
 		isNeeded := slices.ContainsFunc(others, func(other Node) bool { return other.Address == n.Address })
 		// A sender that becomes one of the nodes keeps its tunnels, for the connections in them.
-		before := l.before(g, n)
+		before := l.before(g, n, false)
 		isKept := before.Local.IsValid() && !before.IsServed() && !slices.Contains(l.host.Addresses(), n.Address)
 		if !isNeeded && !isKept {
 			continue
 		}
 		if local := l.localToward(g, n); local.IsValid() {
-			group.Tunnels = append(group.Tunnels, l.tunnel(g, n, local).VNI)
+			t := l.tunnel(g, n, local)
+			if t.Floats {
+				t.Ports = source.ToPorts
+			}
+			group.Tunnels = append(group.Tunnels, t.VNI)
 		}
 	}
 	l.Groups = append(l.Groups, group)
 }
 
 // before returns the old layout's tunnel to n, or the zero value.
-func (l builder) before(g *Gateway, n Node) Tunnel {
-	vni := g.VNI(n)
-	if i := slices.IndexFunc(l.old.Tunnels, func(t Tunnel) bool { return t.VNI == vni }); i >= 0 {
+func (l builder) before(g *Gateway, n Node, served bool) Tunnel {
+	if i := l.old.find(g.VNI(n), served); i >= 0 {
 		return l.old.Tunnels[i]
 	}
 	return Tunnel{}
+}
+
+// find returns a tunnel's index, or -1. Only a floating one can be both served and sent by.
+func (l *Layout) find(vni uint32, served bool) int {
+	return slices.IndexFunc(l.Tunnels, func(t Tunnel) bool { return t.VNI == vni && (!t.Floats || t.IsServed() == served) })
 }
 
 // split returns the group with the node's own part in it, and the other nodes
 // that serve a family which that does not.
 func (g *Gateway) split(host Host) (group Group, others []Node) {
 	group.Name = g.Name
+	if g.Floats() {
+		group.Floating, group.Candidate = g.Floating, g.MemberAmong(host.Addresses())
+		return group, g.Exits()
+	}
 	for _, n := range g.Nodes {
 		if slices.Contains(host.Addresses(), n.Address) {
 			group.Own = append(group.Own, n)
@@ -174,7 +205,7 @@ func (g *Gateway) split(host Host) (group Group, others []Node) {
 func (l builder) localToward(g *Gateway, n Node) netip.Addr {
 	routed, _ := l.host.Toward(n.Address)
 	held := l.host.Addresses()
-	for _, addr := range append([]netip.Addr{l.before(g, n).Local, routed}, held...) {
+	for _, addr := range append([]netip.Addr{l.before(g, n, false).Local, routed, g.MemberAmong(held)}, held...) {
 		if g.Admits(addr) && (addr == routed || slices.Contains(held, addr)) {
 			return addr
 		}
@@ -186,7 +217,7 @@ func (l builder) localToward(g *Gateway, n Node) netip.Addr {
 func (g *Gateway) Reach(host Host) (needsTunnel bool, err error) {
 	group, others := g.split(host)
 	admitted := slices.ContainsFunc(host.Addresses(), g.Admits)
-	if len(group.Own) == 0 && !admitted {
+	if len(group.Own) == 0 && !group.Candidate.IsValid() && !admitted {
 		return false, fmt.Errorf("none of its addresses is in the gateway's from, %v", g.From[:min(len(g.From), 5)])
 	}
 	return admitted && len(others) > 0, nil
@@ -195,14 +226,15 @@ func (g *Gateway) Reach(host Host) (needsTunnel bool, err error) {
 // tunnel returns the one to n, and adds it if it is new.
 func (l builder) tunnel(g *Gateway, n Node, local netip.Addr) *Tunnel {
 	const ethernet, overhead, leastForIPv6 = 1500, 50, 1280
-	i := slices.IndexFunc(l.Tunnels, func(t Tunnel) bool { return t.VNI == g.VNI(n) })
+	served := local == n.Address
+	i := l.find(g.VNI(n), served)
 	if i < 0 {
 		// Beyond the gateway a jumbo frame is of no use.
-		mtu := cmp.Or(l.before(g, n).MTU, ethernet-overhead)
+		mtu := cmp.Or(l.before(g, n, served).MTU, ethernet-overhead)
 		if _, outer := l.host.Toward(n.Address); outer != 0 {
 			mtu = max(min(outer-overhead, ethernet), leastForIPv6)
 		}
-		i, l.Tunnels = len(l.Tunnels), append(l.Tunnels, Tunnel{VNI: g.VNI(n), Gateway: g.Name, Node: n, Local: local, MTU: mtu})
+		i, l.Tunnels = len(l.Tunnels), append(l.Tunnels, Tunnel{VNI: g.VNI(n), Gateway: g.Name, Node: n, Local: local, MTU: mtu, Floats: g.Floats()})
 	}
 	return &l.Tunnels[i]
 }

@@ -44,6 +44,13 @@ func (l Label) Bits() (bits [16]byte) {
 	return bits
 }
 
+// Over returns a connection's labels with l in the place of ours.
+func (l Label) Over(bits [16]byte) [16]byte {
+	ours := l.Bits()
+	copy(bits[pathByte:], ours[pathByte:])
+	return bits
+}
+
 // LabelOf is zero for a connection that takes no path.
 func LabelOf(bits [16]byte) Label {
 	flags := bits[flagsByte]

@@ -2,6 +2,7 @@ package egress
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"encoding/json"
 	"net/netip"
@@ -64,6 +65,9 @@ type Group struct {
 	Tunnels []uint32 `json:"tunnels,omitempty"`
 	// Ports is the toPorts of the flows that leave from this node.
 	Ports []policy.PortRange `json:"ports,omitempty"`
+	// Floating is the gateway's, and Candidate the address by which this node may hold that.
+	Floating  []netip.Addr `json:"floating,omitempty"`
+	Candidate netip.Addr   `json:"candidate,omitzero"`
 }
 
 // Tunnel is one VXLAN device: to a gateway's node, or on it.
@@ -75,11 +79,19 @@ type Tunnel struct {
 	// Local is this node's end.
 	Local netip.Addr `json:"local"`
 	MTU   int        `json:"mtu"`
+	// Floats is set if Node stands for whichever holds a floating address.
+	Floats bool `json:"floats,omitempty"`
+	// Ports is the toPorts, at the end that chooses a flow's port.
+	Ports []policy.PortRange `json:"ports,omitempty"`
 
 	// The rest is for a tunnel that this node serves.
-	From  []netip.Prefix     `json:"from,omitempty"`
-	Check netip.AddrPort     `json:"check,omitzero"`
-	Ports []policy.PortRange `json:"ports,omitempty"`
+	From  []netip.Prefix `json:"from,omitempty"`
+	Check netip.AddrPort `json:"check,omitzero"`
+	// SharesTo is set if another node has the same fixed address, which a cloud moves.
+	SharesTo bool `json:"sharesTo,omitempty"`
+	// Candidate is the address by which this node may hold the floating one, and Elected the gateway's Selector if it floats.
+	Candidate netip.Addr `json:"candidate,omitzero"`
+	Elected   string     `json:"elected,omitempty"`
 	// Revisions names the stored policies that say what it admits.
 	Revisions []string `json:"revisions,omitempty"`
 }
@@ -133,17 +145,20 @@ func (l *Layout) Addresses() (own []netip.Addr) {
 		return nil
 	}
 	for _, t := range l.Tunnels {
-		own = append(own, t.Local)
+		own = append(own, cmp.Or(t.Candidate, t.Local))
 	}
 	for _, g := range l.Groups {
 		for _, n := range g.Own {
 			own = append(own, n.Address)
 		}
+		if g.Candidate.IsValid() {
+			own = append(own, g.Candidate)
+		}
 	}
 	return own
 }
 
-// Served lists the tunnels of which this node is the gateway.
+// Served lists the tunnels of which this node is the gateway, or stands by to be.
 func (l *Layout) Served() []Tunnel {
 	return slices.DeleteFunc(slices.Clone(l.Tunnels), func(t Tunnel) bool { return !t.IsServed() })
 }
@@ -153,7 +168,9 @@ func (l *Layout) Exits(g Group, f plan.Family) []Tunnel {
 	if _, own := g.OwnSource(f); own {
 		return nil
 	}
-	return slices.DeleteFunc(slices.Clone(l.Tunnels), func(t Tunnel) bool { return !slices.Contains(g.Tunnels, t.VNI) || !l.Carries(t, f) })
+	return slices.DeleteFunc(slices.Clone(l.Tunnels), func(t Tunnel) bool {
+		return t.IsServed() || !slices.Contains(g.Tunnels, t.VNI) || !l.Carries(t, f)
+	})
 }
 
 // UplinkFor returns the second link that holds a fixed address, if it is on one.
@@ -177,7 +194,7 @@ func (l *Layout) Carries(t Tunnel, f plan.Family) bool {
 func (l *Layout) Reaches(s *Settings, entry policy.SNAT) bool {
 	id := pathID(s, entry)
 	refuses := func(g Group) bool {
-		return g.ID == id && len(g.Own)+len(l.Exits(g, plan.IPv4))+len(l.Exits(g, plan.IPv6)) == 0
+		return g.ID == id && !g.Candidate.IsValid() && len(g.Own)+len(l.Exits(g, plan.IPv4))+len(l.Exits(g, plan.IPv6)) == 0
 	}
 	return l.slotsByID()[id] != 0 && !slices.ContainsFunc(l.Groups, refuses)
 }

@@ -28,11 +28,15 @@ type Settings struct {
 
 // Gateway is one entry of gateways: a group of nodes that stand in for each other.
 type Gateway struct {
-	Name   string
-	From   []netip.Prefix
-	Nodes  []Node
-	Check  netip.AddrPort
-	Origin policy.Origin
+	Name  string
+	From  []netip.Prefix
+	Nodes []Node
+	// Floating is the address that moves between the nodes: IPv4, and perhaps IPv6.
+	Floating []netip.Addr
+	// Selector is the nodeSelector by which the cluster gives Nodes, or "".
+	Selector string
+	Check    netip.AddrPort
+	Origin   policy.Origin
 }
 
 // Node is one node of a Gateway.
@@ -54,7 +58,7 @@ func (s *Settings) Gateway(name string) *Gateway {
 
 // Admits reports whether a node with this address may use the gateway.
 func (g *Gateway) Admits(addr netip.Addr) bool {
-	return slices.ContainsFunc(g.From, func(p netip.Prefix) bool { return p.Contains(addr) })
+	return !slices.Contains(g.Floating, addr) && slices.ContainsFunc(g.senders(), func(p netip.Prefix) bool { return p.Contains(addr) })
 }
 
 // VNI names the tunnel to one of the gateway's nodes. Both ends work it out for
@@ -70,8 +74,11 @@ func (g *Gateway) VNI(n Node) uint32 {
 		}
 	}
 	sum := sha256.Sum256(fmt.Append(nil, g.Name, " ", n.Address, to))
-	const topBit = 1 << 23 // other programs take low numbers
-	return binary.BigEndian.Uint32(sum[:])%topBit | topBit
+	vni := binary.BigEndian.Uint32(sum[:])%topVNIBit | topVNIBit // other programs take low numbers
+	if g.Floats() {
+		vni &^= twinVNIBit
+	}
+	return vni
 }
 
 // Pool returns the node's fixed addresses of a family, be they several, one or none.

@@ -20,7 +20,11 @@ func pathID(s *Settings, entry policy.SNAT) string {
 		return uplinkID(entry.Interface)
 	}
 	const digits = 12
-	return g.Name + "/" + names.Hash(fmt.Append(nil, g.Nodes, g.From), digits)
+	content := fmt.Append(nil, g.Nodes, g.From)
+	if g.Floats() {
+		content = fmt.Append(content, g.Members(), g.Floating)
+	}
+	return g.Name + "/" + names.Hash(content, digits)
 }
 
 func uplinkID(name string) string { return "dev " + name }
@@ -36,7 +40,11 @@ func (l *Layout) holders() (all []holder) {
 		return nil
 	}
 	for i, t := range l.Tunnels {
-		all = append(all, holder{"vni " + strconv.Itoa(int(t.VNI)), &l.Tunnels[i].Slot})
+		id := "vni " + strconv.Itoa(int(t.VNI))
+		if t.Candidate.IsValid() {
+			id += " held"
+		}
+		all = append(all, holder{id, &l.Tunnels[i].Slot})
 	}
 	for i, g := range l.Groups {
 		all = append(all, holder{g.ID, &l.Groups[i].Slot})
@@ -102,7 +110,8 @@ func (l *Layout) Severs(next *Layout) func(labels [16]byte, mark uint32, f plan.
 	next = cmp.Or(next, &Layout{})
 	gone := l.goneIn(next)
 	changesRole := slices.ContainsFunc(l.Groups, func(g Group) bool {
-		return l.isOwn(g.Slot, plan.IPv4) != next.isOwn(g.Slot, plan.IPv4) || l.isOwn(g.Slot, plan.IPv6) != next.isOwn(g.Slot, plan.IPv6)
+		return l.isOwn(g.Slot, plan.IPv4) != next.isOwn(g.Slot, plan.IPv4) || l.isOwn(g.Slot, plan.IPv6) != next.isOwn(g.Slot, plan.IPv6) ||
+			len(g.Floating)+len(next.GroupAt(g.Slot).Floating) > 0 && !l.floatsOnIn(next, g.Slot)
 	})
 	if len(gone) == 0 && !changesRole && l.Labels && (!l.Inherits || next.Mask == l.Mask) {
 		return nil
@@ -120,9 +129,17 @@ func (l *Layout) Severs(next *Layout) func(labels [16]byte, mark uint32, f plan.
 		case isInherited && f == plan.IPv6 && !label.Own && l.isGroup(label.Path):
 			// It may now be sent to another node of 0.2.0, which refuses its source.
 			return true
+		case label.Own && len(l.GroupAt(label.Path).Floating) > 0:
+			return !l.floatsOnIn(next, label.Path)
 		}
 		return slices.Contains(gone, label.Path) || label.Own != next.isOwn(label.Path, f)
 	}
+}
+
+// floatsOnIn reports whether next has a way to the same floating address for a group's flows.
+func (l *Layout) floatsOnIn(next *Layout, slot Slot) bool {
+	then := next.GroupAt(slot)
+	return slices.Equal(l.GroupAt(slot).Floating, then.Floating) && (then.Candidate.IsValid() || len(then.Tunnels) > 0)
 }
 
 func (l *Layout) isGroup(slot Slot) bool {

@@ -6,6 +6,7 @@ import (
 	"math"
 	"net/netip"
 
+	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/linux/routing"
 	"ip-masq/pkg/internal/rules/backend"
@@ -118,6 +119,10 @@ func (p paths) WithholdFamilies(t egress.Tunnel, families []plan.Family) error {
 
 func (p paths) IsWithheld(t egress.Tunnel, f plan.Family) (bool, error) {
 	return p.tables().IsWithheld(t, f)
+}
+
+func (p paths) ReviseFlows(judge func(conntrack.Flow) conntrack.Revision) {
+	p.kernel.forget(func() error { return conntrack.Revise(&p.kernel.flowConn, judge) })
 }
 
 func (p paths) Answers(t egress.Tunnel, f plan.Family) (bool, error) {

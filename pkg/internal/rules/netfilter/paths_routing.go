@@ -75,13 +75,14 @@ func (g *goal) skip(f plan.Family, link string, slot egress.Slot) {
 }
 
 func (g *goal) tunnel(t egress.Tunnel) {
-	d := routing.Device{Name: t.Device(), MAC: egress.MACOf(t.Local), VNI: t.VNI, Port: g.layout.Port, Local: t.Local, MTU: t.MTU}
+	own := g.layout.AsDevice(t)
+	d := routing.Device{Name: t.Device(), MAC: egress.MACOf(t.Local), VNI: own.VNI, Port: g.layout.Port, Local: t.Local, MTU: t.MTU}
 	d.Bridged = len(g.layout.Served()) > 0
 	for _, f := range plan.Families() {
 		if !g.layout.Carries(t, f) {
 			continue
 		}
-		d.Addresses = append(d.Addresses, t.LinkAddress(f))
+		d.Addresses = append(d.Addresses, own.LinkAddress(f))
 		g.Routes = append(g.Routes, routing.Route{Table: tableOf(t.Slot), To: everywhere(f), Kind: routing.Forward, Device: d.Name, Via: t.NextHop(f)})
 		if t.IsServed() {
 			// A netfilter rule puts the sender's address into this MAC.

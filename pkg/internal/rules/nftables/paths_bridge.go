@@ -52,6 +52,10 @@ func bridgeTable(l *egress.Layout) *whole {
 				to6(egress.AllSenders6().Addr().AsSlice()[:8]).Verdict(unix.NFT_JUMP, "back6"),
 			}
 		}
+		if name := "probe_" + t.Device(); l.IsTwin(t) {
+			w.chain(name, probeAsAnySender(t))
+			rules = []nft.Exprs{join(carrying(unix.ETH_P_ARP), jump(name))}
+		}
 		w.chain(t.Device(), append(rules, nft.Exprs{}.ReplaceMark(l.Mask.Route(0).Value))...)
 	}
 	w.base("output", bridgeOutput(), ports...)

@@ -12,9 +12,10 @@ import (
 	"ip-masq/pkg/internal/rules/plan"
 )
 
+const vniFrom = 12
+
 // ofTunnel matches a packet to the tunnels' port by its VNI, since any masqueraded flow may happen to have the port.
 func ofTunnel(t egress.Tunnel) nft.Exprs {
-	const vniFrom = 12
 	return nft.Exprs{}.Payload(unix.NFT_PAYLOAD_TRANSPORT_HEADER, vniFrom, 3, unix.NFT_REG_1).Equals(byte(t.VNI>>16), byte(t.VNI>>8), byte(t.VNI))
 }
 
@@ -23,9 +24,14 @@ func (r *pathRules) outer() nft.Exprs {
 	var byTunnel []nft.Exprs
 	for _, t := range r.goal.Tunnels {
 		name, peers := "outer_"+t.Device(), []netip.Prefix{netip.PrefixFrom(t.Node.Address, 32)}
-		byTunnel = append(byTunnel, join(ofTunnel(t), goTo(name)))
+		device := r.goal.AsDevice(t)
+		byTunnel = append(byTunnel, join(ofTunnel(device), goTo(name)))
 
 		rules := []nft.Exprs{drop(destinationOf(plan.IPv4).Cmp(unix.NFT_CMP_NEQ, t.Local.AsSlice()))}
+		if r.goal.IsTwin(t) {
+			byTunnel = slices.Insert(byTunnel, 0, join(toAddress(t.Local), ofTunnel(t), goTo(name)))
+			rules = append(rules, setVNI(device))
+		}
 		for _, kind := range []string{"bridge", "veth"} {
 			// A container could claim a peer's address. An uplink of these kinds passes.
 			rules = append(rules, drop(nft.Exprs{}.Meta(nft.MetaIIFKind).Equals(nft.Name(kind)...).NoWayBack()))
@@ -42,7 +48,12 @@ func (r *pathRules) outer() nft.Exprs {
 
 func (r *pathRules) outerLocal() (rules []nft.Exprs) {
 	for _, t := range r.goal.Tunnels {
-		rules = append(rules, accept(join(r.toPort(), ofTunnel(t)).NoTrack()))
+		pass := accept(nft.Exprs{}.NoTrack())
+		if name := "twin_" + t.Device(); r.goal.IsTwin(t) {
+			r.chain(name, setVNI(t), pass)
+			pass = goTo(name)
+		}
+		rules = append(rules, join(r.toPort(), ofTunnel(r.goal.AsDevice(t)), pass))
 	}
 	return rules
 }
@@ -145,13 +156,15 @@ func (r *pathRules) input() {
 	rules := append(each(r.chosen(), drop(in(anyTunnel))), drop(join(r.toPort(), withAnyStatus(ctStatusDNAT))))
 	r.base("input", filterAt(unix.NF_INET_LOCAL_IN, mangle), rules...)
 
+	r.strays()
+
 	// No IP hook sees ARP but in its outer packet, which counts only if the firewall has let it in.
 	const innerTypeFrom = 28
 	carriesARP := nft.Exprs{}.Payload(unix.NFT_PAYLOAD_TRANSPORT_HEADER, innerTypeFrom, 2, unix.NFT_REG_1).Equals(etherType(unix.ETH_P_ARP)...)
 	var byTunnel []nft.Exprs
 	for _, t := range r.remotes() {
 		r.sets = append(r.sets, answeringSet(t))
-		byTunnel = append(byTunnel, join(ofTunnel(t), noteAnswer(t)))
+		byTunnel = append(byTunnel, join(ofTunnel(r.goal.AsDevice(t)), noteAnswer(t)))
 	}
 	if len(byTunnel) > 0 {
 		r.chain("arp_answers", byTunnel...)
