@@ -39,6 +39,18 @@ tests:
           - exp_labels: {node: d, check: configmap, level: warning, severity: warning}
             exp_annotations: {summary: "d warns of configmap; see the Node's Events"}
 
+  - name: ports that stay short give an alert, and a burst does not
+    interval: 1m
+    input_series:
+      - {series: 'ip_masq_source_ports_used_ratio{node="a"}', values: 0.8x10}
+      - {series: 'ip_masq_source_ports_used_ratio{node="b"}', values: 0.9x2 0.7x8}
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: IPMasqPortsRunningOut
+        exp_alerts:
+          - exp_labels: {node: a, severity: warning}
+            exp_annotations: {summary: "a is running out of source ports toward a server; ip_masq_source_ports_held says who has them"}
+
   - name: an agent that has stopped syncing or answering
     interval: 1m
     input_series:

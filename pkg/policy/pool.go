@@ -5,6 +5,7 @@ import (
 	"math/bits"
 	"net/netip"
 	"slices"
+	"strings"
 )
 
 // Pool is some source addresses of one family, in order.
@@ -26,6 +27,23 @@ func (p Pool) Has(addr netip.Addr) bool { return slices.Contains(p.Addresses, ad
 
 // IsPlural reports whether there is a choice of addresses.
 func (p Pool) IsPlural() bool { return len(p.Addresses) > 1 }
+
+// String lists the addresses, with each run of three or more as its first and its last.
+func (p Pool) String() string {
+	var runs []string
+	for rest := p.Addresses; len(rest) > 0; {
+		length := 1
+		for length < len(rest) && rest[length] == rest[length-1].Next() {
+			length++
+		}
+		if length < 3 {
+			runs, rest = append(runs, rest[0].String()), rest[1:]
+		} else {
+			runs, rest = append(runs, rest[0].String()+"-"+rest[length-1].String()), rest[length:]
+		}
+	}
+	return strings.Join(runs, ", ")
+}
 
 // Between returns the address that a client shows a server. It is zero if the pool rotates, or is empty.
 func (p Pool) Between(client, server netip.Addr) netip.Addr {

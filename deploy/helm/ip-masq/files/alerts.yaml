@@ -23,6 +23,13 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.node }} warns of {{ $labels.check }}; see the Node's Events"
+      - alert: IPMasqPortsRunningOut
+        expr: ip_masq_source_ports_used_ratio >= 0.75
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.node }} is running out of source ports toward a server; ip_masq_source_ports_held says who has them"
       - alert: IPMasqSyncStale
         expr: time() - ip_masq_last_good_sync_timestamp_seconds > 3600 unless on (job, instance) ip_masq_policy_fault == 1
         for: 10m

@@ -57,6 +57,8 @@ func (g Group) String() string {
 		fate = "seen as " + g.NewSeenAs.String()
 	case g.Verdict == policy.Masquerade:
 		fate = "masqueraded"
+	case g.Verdict == policy.FixedSource:
+		fate = "given the next address of a pool"
 	default:
 		fate = "left to the node's other rules"
 	}

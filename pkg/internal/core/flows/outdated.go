@@ -102,7 +102,8 @@ func (owners Owners) ListWith(untracked []conntrack.Flow) ([]Group, error) {
 func (owners Owners) List() ([]Group, error) { return owners.ListWith(nil) }
 
 func (o *owner) differs(f conntrack.Flow, old, now policy.Decision) bool {
-	if old.Verdict != now.Verdict || old.To != now.To || old.Gateway != now.Gateway || old.Interface != now.Interface || !slices.Equal(old.Ports, now.Ports) {
+	seen := f.Reply.Destination.Addr()
+	if old.Verdict != now.Verdict || old.Allows(seen) != now.Allows(seen) || old.Gateway != now.Gateway || old.Interface != now.Interface || !slices.Equal(old.Ports, now.Ports) {
 		// One that does not fit the old verdict was another rule's doing, or is new.
 		return o.fits(f, old) || !f.DNATed && !o.fits(f, now)
 	}
@@ -126,7 +127,7 @@ func (o *owner) fits(f conntrack.Flow, d policy.Decision) bool {
 	case policy.Masquerade:
 		return seen.Addr() != f.Original.Source.Addr() && portFits
 	case policy.FixedSource:
-		return seen.Addr() == d.To && portFits
+		return d.Allows(seen.Addr()) && portFits
 	default:
 		return true
 	}

@@ -321,8 +321,16 @@ func (a *addition) warnAboutPolicy(h *hold) {
 		}
 	}
 	for _, entry := range a.policy.SNAT {
-		if (a.revision.Fresh || entry.Layer != policy.NetworkLayer) && entry.To.IsValid() && !links.IsLocal(entry.To) {
-			a.log.Warn("the node does not hold this snat address; replies come back only if it is routed here", "to", entry.To)
+		if !a.revision.Fresh && entry.Layer == policy.NetworkLayer {
+			continue
+		}
+		addrs := entry.Sources().Addresses
+		if !a.revision.Fresh {
+			// Each costs a look-up in the routes. doctor tries them all.
+			addrs = addrs[:min(len(addrs), 1)]
+		}
+		if i := slices.IndexFunc(addrs, func(addr netip.Addr) bool { return !links.IsLocal(addr) }); i >= 0 {
+			a.log.Warn("the node does not hold this snat address; replies come back only if it is routed here", "to", addrs[i])
 		}
 	}
 }

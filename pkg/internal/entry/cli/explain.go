@@ -215,8 +215,8 @@ func printAnswer(w io.Writer, a *explain.Answer, protocol string) error {
 	row("Because", describeCause(a.Outcome), plain)
 	for _, node := range a.Nodes {
 		source := "its outgoing interface's address"
-		if node.To.IsValid() {
-			source = node.To.String()
+		if node.To.IsValid() || node.Pool.IsPlural() {
+			source = describePooled(node.To, node.Pool)
 		}
 		row("Gateway", fmt.Sprintf("%s, as %s: %s", node.Address, source, node.State), plain)
 	}
@@ -247,7 +247,7 @@ func describeSource(a explain.Outcome, outInterface string) string {
 	case policy.Yield:
 		text = "whatever the node's other rules make of it"
 	case policy.FixedSource:
-		text = a.SeenAs.String()
+		text = describePooled(a.SeenAs, a.Pool)
 	case policy.Gateway:
 		if text = "an address of the gateway " + a.Gateway; a.SeenAs.IsValid() {
 			text = a.SeenAs.String() + ", " + text
@@ -266,6 +266,19 @@ func describeSource(a explain.Outcome, outInterface string) string {
 		text += fmt.Sprintf("%d-%d", r.First, r.Last)
 	}
 	return text
+}
+
+// describePooled is for a fixed source, which is zero where only its pool is known.
+func describePooled(source netip.Addr, pool policy.Pool) string {
+	switch {
+	case !pool.IsPlural():
+		return source.String()
+	case pool.Rotates:
+		return fmt.Sprintf("the next address of the pool (%s)", pool)
+	case source.IsValid():
+		return fmt.Sprintf("%s, of the pool (%s)", source, pool)
+	}
+	return fmt.Sprintf("an address of the pool (%s)", pool)
 }
 
 func describeCause(a explain.Outcome) string {

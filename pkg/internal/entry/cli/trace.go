@@ -117,7 +117,9 @@ func printStory(w io.Writer, s traceReport) {
 		if s.GatewayNode.IsValid() {
 			outBy += fmt.Sprintf(", to the gateway %s on %s", s.Expected.Gateway, s.GatewayNode)
 		}
-		if !s.SeenAs.IsValid() {
+		if s.GatewayPool.IsPlural() {
+			seenAs = describePooled(s.SeenAs, s.GatewayPool)
+		} else if !s.SeenAs.IsValid() {
 			seenAs = "the address of that gateway's outgoing interface"
 		}
 		row("Seen as", paint.bold(seenAs))

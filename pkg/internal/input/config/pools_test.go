@@ -10,6 +10,7 @@ import (
 
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/policy"
 )
 
 // poolPlaces has the two places of a to, which must read it alike.
@@ -20,6 +21,7 @@ var poolPlaces = []string{
 
 func TestPoolsAreRead(t *testing.T) {
 	g := NewWithT(t)
+	show := func(p policy.Pool) string { return fmt.Sprintf("{%v %t}", p.Addresses, p.Rotates) }
 	for to, want := range map[string]string{
 		"192.0.2.9/32":                      "{[192.0.2.9] false}",
 		"[192.0.2.9], sticky: false":        "{[192.0.2.9] false}",
@@ -30,13 +32,13 @@ func TestPoolsAreRead(t *testing.T) {
 	} {
 		var ofEntries, ofNode string
 		for _, entry := range mustLoad(t, fmt.Sprintf(poolPlaces[0], to)).Base.SNAT {
-			ofEntries += fmt.Sprint(entry.Sources())
+			ofEntries += show(entry.Sources())
 			g.Expect(entry.To).To(Equal(entry.Sources().Addresses[0]))
 		}
 		node := mustLoad(t, fmt.Sprintf(poolPlaces[1], to)).Egress.Gateways[0].Nodes[0]
 		for _, f := range plan.Families() {
 			if pool := node.Pool(f); len(pool.Addresses) > 0 {
-				ofNode += fmt.Sprint(pool)
+				ofNode += show(pool)
 			}
 		}
 		g.Expect([]string{ofEntries, ofNode}).To(HaveEach(want), to)

@@ -83,6 +83,7 @@ func Examine(dataDir string, log *slog.Logger) ([]Finding, error) {
 	e.checkStale()
 	e.checkLeases()
 	e.checkSNAT()
+	e.checkSourcePorts()
 	e.checkGuard()
 	e.checkGateways()
 	e.checkRivals()

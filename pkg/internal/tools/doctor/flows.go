@@ -130,6 +130,17 @@ func (e *exam) noteTranslated(f conntrack.Flow) {
 	}
 }
 
+// dueOf returns a fixed source that a decision allows: the one that was seen, if it can.
+func dueOf(d policy.Decision, seen netip.Addr) netip.Addr {
+	switch {
+	case d.Pool.Has(seen):
+		return seen
+	case d.Pool.Rotates:
+		return d.Pool.Addresses[0]
+	}
+	return d.To
+}
+
 func (m member) judge(f conntrack.Flow) (c contradiction, d policy.Decision) {
 	c.Flow, c.seen = policy.Flow{Source: m.addr, Destination: f.Original.Destination.Addr()}, f.Reply.Destination.Addr()
 	c.closed = f.Closed
@@ -144,7 +155,7 @@ func (m member) judge(f conntrack.Flow) (c contradiction, d policy.Decision) {
 	case policy.Keep:
 		c.due = m.addr
 	case policy.FixedSource:
-		c.due = d.To
+		c.due = dueOf(d, c.seen)
 	default:
 	}
 	return c, d

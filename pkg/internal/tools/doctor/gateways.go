@@ -131,8 +131,18 @@ func (e *exam) checkServed(exit inventory.Exit) {
 	if exit.State == inventory.Withheld && exit.Check.IsValid() && !e.isBlocked[exit.VNI] {
 		e.say(Warning, fmt.Sprintf("this node cannot reach %s, the check of the gateway %s, so senders avoid it", exit.Check, exit.Gateway), "ip route get "+exit.Check.Addr().String())
 	}
-	if to := exit.To(); to.IsValid() && !links.IsLocal(to) {
-		e.say(Warning, fmt.Sprintf("the gateway %s sends from %s, which this node lacks; unless it is routed here, no reply comes", exit.Gateway, to), "# ip addr add "+to.String()+" dev lo")
+	e.checkExitSources(exit)
+}
+
+func (e *exam) checkExitSources(exit inventory.Exit) {
+	lacking := exit.Node.Pool(exit.Family)
+	lacking.Addresses = slices.DeleteFunc(lacking.Addresses, links.IsLocal)
+	var remedies []string
+	for _, to := range lacking.Addresses {
+		remedies = append(remedies, "# ip addr add "+to.String()+" dev lo")
+	}
+	if remedies != nil {
+		e.say(Warning, fmt.Sprintf("the gateway %s sends from %s, which this node lacks; unless it is routed here, no reply comes", exit.Gateway, lacking), strings.Join(remedies, "\n"))
 	}
 }
 

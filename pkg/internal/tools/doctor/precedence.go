@@ -54,7 +54,9 @@ func (m member) orderOf(base backend.BaseChain, h hit) outcome {
 // stake is a connection whose source our early rules choose, and that a rival's rules may take first.
 type stake struct {
 	member
-	due  netip.Addr
+	due netip.Addr
+	// pool holds the others that would do.
+	pool policy.Pool
 	hits []hit
 }
 
@@ -83,7 +85,7 @@ func (e *exam) stakesIn(base backend.BaseChain) (stakes []stake) {
 			if done[id] || len(stakes) == min(limit, most) {
 				continue
 			}
-			s := stake{member: m, due: m.due(base, to, 0)}
+			s := stake{member: m, due: m.due(base, to, 0), pool: m.decide(to, 0).Pool}
 			s.to, s.out = to, m.wayOut(to)
 			s.hits = s.translationsAhead(base)
 			if s.due.IsValid() && s.out != "" && s.hits != nil {
@@ -111,10 +113,12 @@ func destinationsOf(hits []hit) (named []netip.Prefix) {
 	return named
 }
 
+func (s stake) allows(source netip.Addr) bool { return source == s.due || s.pool.Has(source) }
+
 // takenBy returns the rule that gave a trace another source than the due one, or nil.
 func (s stake) takenBy(base backend.BaseChain, j tracer.Journey) hit {
 	seen := j.Source.Addr()
-	if j.Reached != tracer.Left || j.Destination.Addr() != s.to || s.member.due(base, s.to, j.Mark) != s.due || seen == s.due || seen == s.addr {
+	if j.Reached != tracer.Left || j.Destination.Addr() != s.to || s.member.due(base, s.to, j.Mark) != s.due || s.allows(seen) || seen == s.addr {
 		return nil
 	}
 	if i := slices.IndexFunc(s.hits, func(h hit) bool { return h.isNamedBy(j.SNAT, base) }); i >= 0 {
@@ -129,7 +133,7 @@ func (m member) due(base backend.BaseChain, to netip.Addr, mark uint32) netip.Ad
 	if d.Verdict == policy.Keep && d.Layer != "" && !m.bindsAhead(base) {
 		return m.addr
 	}
-	return d.To
+	return dueOf(d, netip.Addr{})
 }
 
 // samples returns both ends of the first ranges in each of the policy's lists, and of those that rules name.

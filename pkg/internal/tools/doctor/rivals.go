@@ -56,7 +56,7 @@ func (e *exam) judgeRivals(base backend.BaseChain) {
 			e.reportTaken(base, s, h, traces[i])
 			return
 		}
-		if traces[i].First.Source.Addr() == s.due {
+		if s.allows(traces[i].First.Source.Addr()) {
 			spared++
 		}
 	}

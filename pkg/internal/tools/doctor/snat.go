@@ -9,37 +9,69 @@ import (
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
 
+	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/tools/explain"
 	"ip-masq/pkg/internal/tools/trace"
 	"ip-masq/pkg/policy"
 )
 
+const snatCheck = "snat"
+
 // checkSNAT finds the fixed source addresses whose replies may not come back.
 func (e *exam) checkSNAT() {
-	const check = "snat"
 	held, err := addressesOfNode()
 	if err != nil {
-		e.add(OK, check, "not checked: "+err.Error(), "")
+		e.add(OK, snatCheck, "not checked: "+err.Error(), "")
 		return
 	}
 	said := map[netip.Addr]bool{}
 	for _, m := range e.members {
 		for _, entry := range m.policy.SNAT {
-			if !entry.To.IsValid() || !entry.Concerns(m.addr) || said[entry.To] {
+			if !entry.Concerns(m.addr) {
 				continue
 			}
-			trouble := troubleWith(entry, m, held[entry.To])
-			if trouble == "" {
-				continue
+			unsaid := slices.DeleteFunc(slices.Clone(entry.Sources().Addresses), func(addr netip.Addr) bool { return said[addr] })
+			for _, alike := range byHolders(unsaid, held) {
+				if !e.checkSources(entry, m, alike, held[alike[0]]) {
+					continue
+				}
+				for _, addr := range alike {
+					said[addr] = true
+				}
 			}
-			said[entry.To] = true
-			remedy := e.edit(m.record.Network, entry.Origin)
-			if entry.Layer == policy.RequestLayer {
-				trouble, remedy = trouble+". The container at "+m.addr.String()+" asked for it", e.traceFrom(m.addr)
-			}
-			e.add(Warning, check, fmt.Sprintf("network %s sends from %s, %s", m.record.Network, entry.To, trouble), remedy)
 		}
 	}
+}
+
+// byHolders groups the addresses that are on the same links, or on none.
+func byHolders(addrs []netip.Addr, held map[netip.Addr][]netlink.Link) (groups [][]netip.Addr) {
+	isSame := func(a, b netlink.Link) bool { return a.Attrs().Index == b.Attrs().Index }
+	for _, addr := range addrs {
+		i := slices.IndexFunc(groups, func(group []netip.Addr) bool { return slices.EqualFunc(held[group[0]], held[addr], isSame) })
+		if i < 0 {
+			i, groups = len(groups), append(groups, nil)
+		}
+		groups[i] = append(groups[i], addr)
+	}
+	return groups
+}
+
+// checkSources takes some of an entry's addresses, which have the same holders.
+func (e *exam) checkSources(entry policy.SNAT, m member, addrs []netip.Addr, holders []netlink.Link) (warned bool) {
+	if holders == nil {
+		// A pool's prefix may be the node's by a local route.
+		addrs = slices.DeleteFunc(slices.Clone(addrs), links.IsLocal)
+	}
+	trouble := troubleWith(entry, m, holders)
+	if trouble == "" || len(addrs) == 0 {
+		return false
+	}
+	remedy := e.edit(m.record.Network, entry.Origin)
+	if entry.Layer == policy.RequestLayer {
+		trouble, remedy = trouble+". The container at "+m.addr.String()+" asked for it", e.traceFrom(m.addr)
+	}
+	e.add(Warning, snatCheck, fmt.Sprintf("network %s sends from %s, %s", m.record.Network, policy.Pool{Addresses: addrs}, trouble), remedy)
+	return true
 }
 
 func troubleWith(entry policy.SNAT, m member, holders []netlink.Link) string {

@@ -3,10 +3,10 @@
 package explain
 
 import (
-	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/inventory"
@@ -47,6 +47,8 @@ type Outcome struct {
 	// SeenAs is the source at the far end; zero where it cannot be told.
 	SeenAs netip.Addr         `json:"seenAs,omitzero"`
 	Ports  []policy.PortRange `json:"sourcePorts,omitempty"`
+	// Pool is set if the source is one of several. SeenAs is zero if that rotates.
+	Pool policy.Pool `json:"pool,omitzero"`
 	// Late is set when another program's NAT rule would come first.
 	Late bool `json:"late"`
 	// Gateway and Nodes are set for that verdict.
@@ -139,7 +141,12 @@ func WhatIf(network *conflist.Loaded, known facts.Network, own netip.Prefix, c c
 	if i := slices.IndexFunc(network.Subnets, func(subnet netip.Prefix) bool { return subnet.Contains(own.Addr()) }); i >= 0 && own.IsSingleIP() {
 		own = netip.PrefixFrom(own.Addr(), network.Subnets[i].Bits())
 	}
-	a := decide(&p, policy.Container{Addresses: []netip.Prefix{own}, Routes: network.Routes}, flow)
+	onIPTables := strings.HasPrefix(network.Settings.Backend, "iptables")
+	subject := policy.Container{Addresses: []netip.Prefix{own}, Routes: network.Routes, OneOfPool: onIPTables}
+	a := decide(&p, subject, flow)
+	if one := a.Pool.OfContainer(subject); one.IsValid() && network.Settings.Backend == "auto" {
+		a.note("on a node that has to use iptables, the container shows all servers %s", one)
+	}
 	a.Network, a.Identity = network.Name, c.Identity()
 	a.addWorkload(network.Settings, c)
 	a.addGateway(&network.Settings.Egress, nil)
@@ -209,8 +216,10 @@ func outcomeOf(p *policy.Policy, d policy.Decision, flow policy.Flow, w way) Out
 	switch d.Verdict {
 	case policy.Keep:
 		o.SeenAs = flow.Source
-	case policy.Masquerade, policy.FixedSource:
-		o.SeenAs = cmp.Or(d.To, w.masqueradeAs)
+	case policy.Masquerade:
+		o.SeenAs = w.masqueradeAs
+	case policy.FixedSource:
+		o.SeenAs, o.Pool = d.To, d.Pool
 	case policy.Yield, policy.Gateway:
 	}
 	return o

@@ -14,7 +14,9 @@ import (
 // GatewayNode is one of the nodes by which a connection may leave.
 type GatewayNode struct {
 	Address netip.Addr `json:"address"`
-	// To is zero if the node masquerades.
+	// Pool is set if the node has several addresses.
+	Pool policy.Pool `json:"pool,omitzero"`
+	// To is zero if the node masquerades, or if it cannot be told which of the pool a connection gets.
 	To    netip.Addr          `json:"to,omitzero"`
 	State inventory.ExitState `json:"state"`
 	// Device is the tunnel that leads to it.
@@ -50,10 +52,15 @@ func (a *Answer) addGateway(s *egress.Settings, n *inventory.Snapshot) {
 			continue
 		case n != nil && links.IsLocal(node.Address):
 			found.State = ThisNode
-			a.Nodes, a.SeenAs = []GatewayNode{found}, to
+			found.choose(node.Pool(family), a.Source, a.Destination)
+			a.Nodes, a.SeenAs, a.Pool = []GatewayNode{found}, found.To, found.Pool
 			return
 		case i >= 0:
 			found.State, found.Device = exits[i].State, exits[i].Device()
+			// A gateway knows a sender's containers by one address.
+			found.choose(node.Pool(family), exits[i].InnerSource(family), a.Destination)
+		default:
+			found.choose(node.Pool(family), netip.Addr{}, a.Destination)
 		}
 		a.Nodes = append(a.Nodes, found)
 	}
@@ -64,6 +71,17 @@ func (a *Answer) addGateway(s *egress.Settings, n *inventory.Snapshot) {
 	case len(usable) == 0:
 		a.note("no node of the gateway answers, so the connection is dropped; ip-masq doctor says more")
 	case len(usable) == 1:
-		a.SeenAs = usable[0].To
+		a.SeenAs, a.Pool = usable[0].To, usable[0].Pool
+	}
+}
+
+// choose takes the address that a pool gives a client, who is zero if not known.
+func (n *GatewayNode) choose(pool policy.Pool, client, server netip.Addr) {
+	if !pool.IsPlural() {
+		return
+	}
+	n.Pool, n.To = pool, netip.Addr{}
+	if client.IsValid() {
+		n.To = pool.Between(client, server)
 	}
 }

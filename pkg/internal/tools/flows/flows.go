@@ -32,6 +32,12 @@ type Flow struct {
 	*Passage
 	// Uncertain is set if it was read so late that the address's previous owner may have opened it.
 	Uncertain bool `json:"uncertain,omitempty"`
+
+	// Answered and Closed are conntrack's, when the flow was read.
+	Answered bool `json:"-"`
+	Closed   bool `json:"-"`
+	// toPorts is the setting by which this node chose its port.
+	toPorts []policy.PortRange
 }
 
 // Each passes every tracked connection of a container to visit, and on a gateway those of its senders.
@@ -54,13 +60,14 @@ type owner struct {
 	key      names.Key
 	identity config.Identity
 	snat     []policy.SNAT
+	toPorts  []policy.PortRange
 	// added is when it got the address, and read when its record was last seen.
 	added, read time.Time
 }
 
 func newOwner(n *inventory.Snapshot, r *records.Record) *owner {
 	p, _ := n.PolicyOf(r) // if it is lost, the address alone tells snat from masquerade
-	return &owner{names: r.Attachment, key: r.Key(), identity: inventory.IdentityOf(r), snat: p.SNAT, added: r.Added}
+	return &owner{names: r.Attachment, key: r.Key(), identity: inventory.IdentityOf(r), snat: p.SNAT, toPorts: p.ToPorts, added: r.Added}
 }
 
 func (o *owner) flow(entry conntrack.Flow) Flow {
@@ -68,6 +75,7 @@ func (o *owner) flow(entry conntrack.Flow) Flow {
 		Attachment: o.names, Identity: o.identity, Protocol: entry.ProtocolName(),
 		Source: entry.Original.Source, Destination: entry.Original.Destination,
 		TranslatedSource: entry.Reply.Destination, TranslatedDestination: entry.Reply.Source,
+		Answered: entry.Answered, Closed: entry.Closed, toPorts: o.toPorts,
 	}
 }
 
@@ -82,7 +90,7 @@ func (o *owner) verdict(entry conntrack.Flow, known sources) policy.Verdict {
 		policy.Container{Addresses: []netip.Prefix{netip.PrefixFrom(own, own.BitLen())}},
 		policy.Flow{Source: own, Destination: far.Addr(), Protocol: entry.Protocol, Port: far.Port()})
 	// The entry that gave the address may have left the policy since.
-	if d.To == seen || !known.canMasquerade(seen, far.Addr()) {
+	if d.Allows(seen) || !known.canMasquerade(seen, far.Addr()) {
 		return policy.FixedSource
 	}
 	return policy.Masquerade

@@ -21,6 +21,9 @@ type Passage struct {
 	Sender netip.Addr `json:"sender,omitzero"`
 	// Ask is the command that names the container there.
 	Ask string `json:"ask,omitempty"`
+
+	// exitPorts is the gateway's toPorts, where that is this node. In a tunnel any port will do.
+	exitPorts []policy.PortRange
 }
 
 // passageOf reads a flow's label. It is nil for one that takes no gateway. l may be nil.
@@ -32,14 +35,18 @@ func passageOf(l *egress.Layout, entry conntrack.Flow) *Passage {
 	has := func(slot egress.Slot) bool { return slot == cmp.Or(label.Pin, label.Path) }
 	for _, g := range l.Groups {
 		if has(g.Slot) {
-			return &Passage{Gateway: g.Name}
+			p := &Passage{Gateway: g.Name}
+			if label.Own {
+				p.exitPorts = g.Ports
+			}
+			return p
 		}
 	}
 	for _, t := range l.Tunnels {
 		if !has(t.Slot) {
 			continue
 		}
-		p := &Passage{Gateway: t.Gateway, Node: t.Node.Address}
+		p := &Passage{Gateway: t.Gateway, Node: t.Node.Address, exitPorts: t.Ports}
 		if inner := entry.Original.Source; t.IsServed() {
 			p.Sender, p.Ask = egress.SenderOf(inner.Addr()), "ip-masq flows "+words.Quote(inner.String())
 			if inner.Port() == 0 {
@@ -63,7 +70,7 @@ func flowOf(o *owner, l *egress.Layout, known sources, entry conntrack.Flow) *Fl
 	}
 	flow := o.flow(entry)
 	if passage != nil {
-		flow.Verdict, flow.Passage = policy.Gateway, passage
+		flow.Verdict, flow.Passage, flow.toPorts = policy.Gateway, passage, passage.exitPorts
 	} else {
 		flow.Verdict = o.verdict(entry, known)
 	}

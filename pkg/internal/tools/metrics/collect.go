@@ -20,9 +20,13 @@ func Collect(dataDir string, findings []doctor.Finding) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	tracked, err := countFlows(n)
+	tracked, use, err := countFlows(n)
 	if err != nil {
 		return "", err
+	}
+	var shortages []flows.Shortage
+	if use != nil {
+		shortages, _, _ = use.Shortages(n) // the ratio is worth telling without the holders
 	}
 	networks, err := n.Networks()
 	if err != nil {
@@ -41,6 +45,8 @@ func Collect(dataDir string, findings []doctor.Finding) (string, error) {
 		countAttachments(n),
 		single("ip_masq_unreadable_records", gauge, "Records that are damaged, or from a newer version.", uint64(len(n.Unreadable))),
 		tracked,
+		portsUsed(use),
+		portsHeld(shortages),
 		gatewayStates(exits),
 		countFindings(findings),
 		policyRevisions(networks),
@@ -62,7 +68,7 @@ func countAttachments(n *inventory.Snapshot) *family {
 }
 
 // countFlows gives no samples, rather than zeros, where the kernel cannot tell.
-func countFlows(n *inventory.Snapshot) (*family, error) {
+func countFlows(n *inventory.Snapshot) (*family, *flows.PortUse, error) {
 	type series struct {
 		network string
 		verdict policy.Verdict
@@ -74,17 +80,21 @@ func countFlows(n *inventory.Snapshot) (*family, error) {
 		}
 	}
 	f := newFamily("ip_masq_flows", gauge, "Connections from containers that conntrack holds now.")
+	use := flows.NewPortUse()
 	if len(n.Records) == 0 && n.State.Paths == nil {
-		return f, nil
+		return f, use, nil
 	}
-	err := flows.Each(n, func(flow flows.Flow) { counts[series{flow.Network, flow.Verdict}]++ })
+	err := flows.Each(n, func(flow flows.Flow) {
+		counts[series{flow.Network, flow.Verdict}]++
+		use.Count(&flow)
+	})
 	if errors.Is(err, conntrack.ErrUnsupported) {
-		return f, nil
+		return f, nil, nil
 	}
 	for s, count := range counts {
 		f.add(count, "network", s.network, "verdict", string(s.verdict))
 	}
-	return f, err
+	return f, use, err
 }
 
 func gatewayStates(exits []inventory.Exit) *family {

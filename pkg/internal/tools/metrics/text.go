@@ -4,6 +4,7 @@ package metrics
 import (
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 )
 
@@ -12,13 +13,13 @@ const gauge, counter = "gauge", "counter"
 // family is one metric: its samples, by their rendered labels.
 type family struct {
 	name, kind, help string
-	samples          map[string]uint64
+	samples          map[string]float64
 	escape           *strings.Replacer
 }
 
 func newFamily(name, kind, help string) *family {
 	escape := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
-	return &family{name: name, kind: kind, help: help, samples: map[string]uint64{}, escape: escape}
+	return &family{name: name, kind: kind, help: help, samples: map[string]float64{}, escape: escape}
 }
 
 func single(name, kind, help string, value uint64, labels ...string) *family {
@@ -28,7 +29,9 @@ func single(name, kind, help string, value uint64, labels ...string) *family {
 }
 
 // add raises the sample with these labels, given as name, value, name, value.
-func (f *family) add(amount uint64, labels ...string) {
+func (f *family) add(amount uint64, labels ...string) { f.addFraction(float64(amount), labels...) }
+
+func (f *family) addFraction(amount float64, labels ...string) {
 	var pairs []string
 	for pair := range slices.Chunk(labels, 2) {
 		pairs = append(pairs, pair[0]+`="`+f.escape.Replace(strings.ToValidUTF8(pair[1], "\uFFFD"))+`"`)
@@ -46,7 +49,7 @@ func render(families ...*family) string {
 		fmt.Fprintf(&text, "# HELP %s %s\n# TYPE %s %s\n", f.name, f.help, f.name, f.kind)
 		var lines []string
 		for labels, value := range f.samples {
-			lines = append(lines, fmt.Sprintf("%s%s %d\n", f.name, labels, value))
+			lines = append(lines, fmt.Sprintf("%s%s %s\n", f.name, labels, strconv.FormatFloat(value, 'f', -1, 64)))
 		}
 		slices.Sort(lines)
 		text.WriteString(strings.Join(lines, ""))

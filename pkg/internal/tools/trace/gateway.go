@@ -24,7 +24,7 @@ func (s *Story) followTunnel() {
 		return
 	}
 	if s.Agrees {
-		s.SeenAs = node.To
+		s.SeenAs, s.GatewayPool = node.To, node.Pool
 		s.note("the trace ends at the tunnel to %s, which answers probes; that node gives the source", node.Address)
 	}
 }

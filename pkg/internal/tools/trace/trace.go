@@ -45,6 +45,8 @@ type Story struct {
 	OutInterface string     `json:"outInterface,omitempty"`
 	// GatewayNode is where the tunnel leads by which it left. SeenAs is then that node's to, if it has one.
 	GatewayNode netip.Addr `json:"gatewayNode,omitzero"`
+	// GatewayPool is that node's, if it has one. SeenAs is zero if it rotates.
+	GatewayPool policy.Pool `json:"gatewayPool,omitzero"`
 
 	// Rule dropped the packet, bound its source, or kept it from NAT.
 	Rule     *Rule `json:"rule,omitempty"`
@@ -161,6 +163,8 @@ func agrees(said *explain.Answer, seen netip.AddrPort) bool {
 		return false
 	case said.SeenAs.IsValid():
 		return seen.Addr() == said.SeenAs
+	case said.Pool.IsPlural():
+		return said.Pool.Has(seen.Addr())
 	}
 	return translated
 }
