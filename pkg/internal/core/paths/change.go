@@ -69,11 +69,16 @@ func LabelOf(l *egress.Layout, f conntrack.Flow) egress.Label {
 }
 
 func severed(old, next *egress.Layout) func(conntrack.Flow) bool {
-	severs := old.Severs(next)
-	if severs == nil {
+	severs, retired := old.Severs(next), old.RetiredIn(next)
+	if severs == nil && len(retired) == 0 {
 		return nil
 	}
-	return func(f conntrack.Flow) bool { return severs(f.Labels, f.Mark, plan.FamilyOf(f.Original.Source.Addr())) }
+	return func(f conntrack.Flow) bool {
+		if len(retired) > 0 && retired[egress.PoolAddress{Slot: LabelOf(old, f).Path, Addr: f.Reply.Destination.Addr()}] {
+			return true
+		}
+		return severs != nil && severs(f.Labels, f.Mark, plan.FamilyOf(f.Original.Source.Addr()))
+	}
 }
 
 // WouldEnd is Change.Ends for live records and current policies that are not stored.

@@ -26,17 +26,17 @@ type PoolAddress struct {
 // RetiredIn returns the addresses of l's pools that next no longer gives. Their flows
 // must end, though their tunnel stays. Either may be nil.
 func (l *Layout) RetiredIn(next *Layout) map[PoolAddress]bool {
-	retired, stay := map[PoolAddress]bool{}, map[netip.Addr]bool{}
-	next.eachPool(func(_ Slot, pool policy.Pool) {
-		for _, addr := range pool.Addresses {
-			stay[addr] = true
-		}
-	})
+	retired := map[PoolAddress]bool{}
 	l.eachPool(func(slot Slot, pool policy.Pool) {
 		for _, addr := range pool.Addresses {
-			if pool.IsPlural() && !stay[addr] {
+			if pool.IsPlural() {
 				retired[PoolAddress{slot, addr}] = true
 			}
+		}
+	})
+	next.eachPool(func(slot Slot, pool policy.Pool) {
+		for _, addr := range pool.Addresses {
+			delete(retired, PoolAddress{slot, addr})
 		}
 	})
 	return retired

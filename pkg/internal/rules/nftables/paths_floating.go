@@ -52,7 +52,7 @@ func (r *pathRules) keepingPorts(t egress.Tunnel, f plan.Family) string {
 			rules = append(rules, join(ofProtocol(protocol), fromPorts(ports), snat(ports)))
 		}
 	}
-	r.chain(name, append(rules, jump(r.program(plan.GatewaySource(f, to, t.Ports), r.programs)))...)
+	r.chain(name, append(rules, jump(r.program(plan.GatewaySource(f, t.Node.Pool(f), t.Ports), r.programs)))...)
 	return name
 }
 

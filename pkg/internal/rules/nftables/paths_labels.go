@@ -1,7 +1,6 @@
 package nftables
 
 import (
-	"net/netip"
 	"slices"
 	"strconv"
 
@@ -82,27 +81,28 @@ func (r *pathRules) pinnedTo(t egress.Tunnel) []nft.Exprs {
 type exit struct {
 	flows  []nft.Exprs
 	family plan.Family
-	to     netip.Addr
+	to     policy.Pool
 	ports  []policy.PortRange
 	// link is the second link by which they must leave, or zero.
 	link egress.Uplink
 }
 
 func (r *pathRules) exits() (all []exit) {
-	add := func(flows []nft.Exprs, f plan.Family, to netip.Addr, ports []policy.PortRange) {
-		link, _ := r.goal.UplinkFor(to)
+	add := func(flows []nft.Exprs, f plan.Family, to policy.Pool, ports []policy.PortRange) {
+		var link egress.Uplink
+		if len(to.Addresses) > 0 {
+			link, _ = r.goal.UplinkFor(to.Addresses[0])
+		}
 		all = append(all, exit{each(flows, ofFamily(f)), f, to, ports, link})
 	}
 	for _, t := range r.goal.Served() {
 		for _, f := range r.carried(t) {
-			to, _ := t.Node.Source(f)
-			add(r.on(t.Slot), f, to, t.Ports)
+			add(r.on(t.Slot), f, t.Node.Pool(f), t.Ports)
 		}
 	}
 	for _, g := range r.goal.Groups {
 		for _, f := range r.ownFamilies(g) {
-			to, _ := g.OwnSource(f)
-			add(append([]nft.Exprs{labelled(egress.Label{Path: g.Slot, Own: true})}, r.inherited(g.Slot)...), f, to, g.Ports)
+			add(append([]nft.Exprs{labelled(egress.Label{Path: g.Slot, Own: true})}, r.inherited(g.Slot)...), f, g.OwnPool(f), g.Ports)
 		}
 	}
 	return all

@@ -1,7 +1,6 @@
 package plan
 
 import (
-	"net/netip"
 	"slices"
 
 	"ip-masq/pkg/policy"
@@ -82,14 +81,9 @@ func (c *compiler) addSteering(program *Program) {
 	program[Vouch] = c.chain("vouch", []Rule{{Action: VouchFor}})
 }
 
-// GatewaySource returns the chain in which a gateway gives a flow its address, or with
+// GatewaySource returns the chain in which a gateway gives a flow one of its addresses, or with
 // none that of the link, and one of some ports.
-func GatewaySource(f Family, to netip.Addr, ports []policy.PortRange) *Chain {
-	return GatewaySources(f, policy.SNAT{To: to}.Sources(), ports)
-}
-
-// GatewaySources is GatewaySource for a pool too.
-func GatewaySources(f Family, to policy.Pool, ports []policy.PortRange) *Chain {
+func GatewaySource(f Family, to policy.Pool, ports []policy.PortRange) *Chain {
 	c := newCompiler(&policy.Policy{ToPorts: ports}, policy.Container{}, Target{Family: f, Random: true}, &Sets{})
 	return c.chain("source", []Rule{c.snatToAny(to)})
 }
