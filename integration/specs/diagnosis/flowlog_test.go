@@ -162,7 +162,7 @@ var _ = Describe("The flow log", Label(lab.Nftables.Name), func() {
 		Expect(node.Sh("mkdir " + flowLogDir + "; mkfifo " + flowLog)).To(Succeed())
 		reader := Must(node.Start(lab.Command{Args: []string{"sh", "-c", "exec 0<>" + flowLog + "; echo open >&2; exec cat"}}))
 		Eventually(reader.Output).Should(Equal("open\n"))
-		Expect(reader.Signal(syscall.SIGSTOP)).To(Succeed())
+		Expect(reader.Pause()).To(Succeed())
 		watcher := keepFlowLog(node)
 		const moreThanTheQueueHolds = 17_000
 		openFlows(web, 1, moreThanTheQueueHolds)
@@ -174,7 +174,7 @@ var _ = Describe("The flow log", Label(lab.Nftables.Name), func() {
 
 	It("tells of events that the kernel had to drop", Slow, func() {
 		watcher := keepFlowLog(node)
-		Expect(watcher.Signal(syscall.SIGSTOP)).To(Succeed())
+		Expect(watcher.Pause()).To(Succeed())
 		began := time.Now()
 		const moreThanTheKernelQueues = 60_000
 		openFlows(web, 1, moreThanTheKernelQueues)
@@ -226,7 +226,7 @@ var _ = Describe("The flow log", Label(lab.Nftables.Name), func() {
 		// Stopped in its first sync, the watcher would keep the node's lock.
 		Eventually(node.Tool).WithArguments("metrics").Should(HaveField("Stdout", MatchRegexp(`timestamp_seconds [1-9]`)))
 		holder := HoldLock(node, NodeLock)
-		Expect(watcher.Signal(syscall.SIGSTOP)).To(Succeed())
+		Expect(watcher.Pause()).To(Succeed())
 		holder.Kill()
 		source := OpenFlow(web, lab.Flow{To: ElsewhereV4})
 		OpenFlow(gone, lab.Flow{To: ElsewhereV4})

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"strings"
-	"syscall"
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
@@ -176,7 +175,7 @@ Explain:  agrees: keep, as nonMasqueradeCIDRs has 10.240.0.0/16 (network layer, 
 		before := Must(node.Rules())
 		doomed := Must(node.Start(lab.Command{Args: []string{node.Binary, "trace", "web", ElsewhereV4}}))
 		Eventually(func() (string, error) { return node.Run("nft", "list", "tables") }).Should(ContainSubstring("cni_ip_masq_trace"))
-		Expect(doomed.Signal(syscall.SIGSTOP)).To(Succeed())
+		Expect(doomed.Pause()).To(Succeed())
 		Expect(node.Listen(lab.Port)).To(Succeed())
 		Expect(web.SeenBy(GatewayV4)).To(Equal(PodV4), "its table lets other packets be")
 		doomed.Kill()
