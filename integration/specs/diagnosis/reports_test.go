@@ -124,14 +124,14 @@ var _ = Describe("The reports", Label(lab.Nftables.Name), func() {
 		Expect(api.Add(network)).To(Succeed())
 		Expect(Must(node.RunContainer("gone", network)).Kill()).To(Succeed())
 
-		Expect(node.Tool("list").Stdout).To(MatchRegexp(`^CONTAINER +NAME +NETWORK +INTERFACE +ADDRESSES +BACKEND +POLICY +STATE
-ababababababa +billing/api\\x1b\[2J +pods +eth0 +10.244.1.2,fd00:244:1::2 +nftables +\w{8}\+workload\+request +live
-gone +- +pods +eth0 +10.244.1.3,fd00:244:1::3 +nftables +\w{8} +dead
+		Expect(node.Tool("list").Stdout).To(MatchRegexp(`^CONTAINER +NAME +NETWORK +INTERFACE +ADDRESSES +EGRESS +BACKEND +POLICY +STATE
+ababababababa +billing/api\\x1b\[2J +pods +eth0 +10.244.1.2,fd00:244:1::2 +192.0.2.9 +nftables +\w{8}\+workload\+request +live
+gone +- +pods +eth0 +10.244.1.3,fd00:244:1::3 +- +nftables +\w{8} +dead
 $`))
 		varying := regexp.MustCompile(`"(added|revision|reason)": "[^"]+"`)
 		Expect(varying.ReplaceAllString(node.Tool("list", "--json").Stdout, `"$1": "x"`)).To(MatchJSON(`{"attachments": [
 			{"network": "pods", "containerID": "` + api.ID + `", "ifName": "eth0", "namespace": "billing", "name": "api\u001b[2J",
-			 "addresses": ["10.244.1.2", "fd00:244:1::2"], "backend": "nftables", "wrapped": false, "state": "live", "added": "x",
+			 "addresses": ["10.244.1.2", "fd00:244:1::2"], "fixedAddresses": ["192.0.2.9"], "backend": "nftables", "wrapped": false, "state": "live", "added": "x",
 			 "policy": {"revision": "x", "workload": {"file": "` + PolicyFile + `", "line": 3}, "request": {"snatTo": ["192.0.2.9"]}}},
 			{"network": "pods", "containerID": "gone", "ifName": "eth0",
 			 "addresses": ["10.244.1.3", "fd00:244:1::3"], "backend": "nftables", "wrapped": false, "state": "dead", "added": "x",

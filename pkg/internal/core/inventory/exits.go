@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/netip"
 
+	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/rules/plan"
@@ -18,6 +19,8 @@ const (
 	Silent   ExitState = "silent"
 	Serving  ExitState = "serving"
 	Withheld ExitState = "withheld"
+	// Standby is for a node that is ready to serve a floating address, and does not hold it.
+	Standby ExitState = "standby"
 )
 
 // Exit is one family of a tunnel.
@@ -42,6 +45,9 @@ func (s *Snapshot) Exits() (exits []Exit, err error) {
 	kernel := s.host.OpenKernel(backend.Access{Probes: &s.State.Probes, ReadOnly: true})
 	defer kernel.Close()
 	for _, t := range l.Tunnels {
+		if l.IsTwin(t) && links.IsLocal(t.Node.Address) {
+			continue // the holder sends nothing by it
+		}
 		for _, f := range plan.Families() {
 			if l.Carries(t, f) {
 				state, unread := stateOf(kernel.Paths(), t, f)
@@ -57,6 +63,9 @@ func stateOf(kernel backend.Paths, t egress.Tunnel, f plan.Family) (ExitState, e
 		withheld, err := kernel.IsWithheld(t, f)
 		if withheld {
 			return Withheld, err
+		}
+		if t.Floats && !links.IsLocal(t.Local) {
+			return Standby, err
 		}
 		return Serving, err
 	}

@@ -5,6 +5,7 @@ import (
 	"log/slog"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -31,7 +32,10 @@ type listedAttachment struct {
 	State     string       `json:"state"`
 	// Reason says why a container is not known to be live.
 	Reason string `json:"reason,omitempty"`
-	Policy struct {
+	// FixedAddresses and Gateways are those that its snat entries name.
+	FixedAddresses []netip.Addr `json:"fixedAddresses,omitempty"`
+	Gateways       []string     `json:"gateways,omitempty"`
+	Policy         struct {
 		Revision string         `json:"revision"`
 		Workload policy.Origin  `json:"workload,omitzero"`
 		Request  config.Request `json:"request,omitzero"`
@@ -51,7 +55,10 @@ or the start of one, a name or an address; all that it fits are listed.
 POLICY starts with the version of the network's configuration that the rules
 follow. After an edit, containers differ in it until "ip-masq sync". It adds
 +workload if an entry of workloads matches, and +request if the container has
-asked for something. A dead container stays listed until it is swept.`,
+asked for something. A dead container stays listed until it is swept.
+
+EGRESS has the fixed addresses and the gateways of the container's snat entries.
+"ip-masq explain" says which connections take them.`,
 		Example: `  ip-masq list
   ip-masq list --network pods billing/api-0
   ip-masq list --json | jq -r '.attachments[] | select(.namespace == "billing") | .addresses[]'`,
@@ -98,14 +105,47 @@ func listAttachments(node *inventory.Snapshot, chosen []*records.Record, log *sl
 		} else if w := rev.Settings.Workload(r.Container); w != nil {
 			row.Policy.Workload = w.Origin
 		}
+		if p, err := node.PolicyOf(r); err == nil { // a lost policy has been logged
+			row.addEgress(p.SNAT)
+		}
 		rows[i] = row
 	}
 	return rows
 }
 
+func (row *listedAttachment) addEgress(entries []policy.SNAT) {
+	for _, entry := range entries {
+		if entry.Gateway != "" {
+			row.Gateways = append(row.Gateways, entry.Gateway)
+		}
+		if slices.ContainsFunc(row.Addresses, func(own netip.Addr) bool { return own.BitLen() == entry.To.BitLen() }) {
+			row.FixedAddresses = append(row.FixedAddresses, entry.Sources().Addresses...)
+		}
+	}
+	slices.Sort(row.Gateways)
+	slices.SortFunc(row.FixedAddresses, netip.Addr.Compare)
+	row.Gateways, row.FixedAddresses = slices.Compact(row.Gateways), slices.Compact(row.FixedAddresses)
+}
+
+// egress counts the rest of a long list of addresses.
+func (row *listedAttachment) egress() string {
+	const most = 3
+	var parts []string
+	for _, addr := range row.FixedAddresses[:min(len(row.FixedAddresses), most)] {
+		parts = append(parts, addr.String())
+	}
+	if rest := len(row.FixedAddresses) - most; rest > 0 {
+		parts = append(parts, "+"+strconv.Itoa(rest))
+	}
+	for _, name := range row.Gateways {
+		parts = append(parts, "gateway:"+name)
+	}
+	return strings.Join(parts, ",")
+}
+
 func printAttachments(w io.Writer, rows []listedAttachment) error {
 	const revisionDigits = 8
-	t := newTable("CONTAINER", "NAME", "NETWORK", "INTERFACE", "ADDRESSES", "BACKEND", "POLICY", "STATE")
+	t := newTable("CONTAINER", "NAME", "NETWORK", "INTERFACE", "ADDRESSES", "EGRESS", "BACKEND", "POLICY", "STATE")
 	for _, row := range rows {
 		var addresses []string
 		for _, addr := range row.Addresses {
@@ -118,7 +158,7 @@ func printAttachments(w io.Writer, rows []listedAttachment) error {
 		if !row.Policy.Request.IsZero() {
 			summary += "+request"
 		}
-		t.add(names.ShortID(row.ContainerID), row.Qualified(), row.Network, row.IfName, strings.Join(addresses, ","), string(row.Backend), summary, row.State)
+		t.add(names.ShortID(row.ContainerID), row.Qualified(), row.Network, row.IfName, strings.Join(addresses, ","), row.egress(), string(row.Backend), summary, row.State)
 	}
 	return t.print(w)
 }

@@ -86,6 +86,11 @@ func validate(name string, stdin io.Reader) validation {
 }
 
 func (v *validation) take(loaded *conflist.Loaded, err error) {
+	if err == nil {
+		if flaws := loaded.Settings.Flaws(); len(flaws) > 0 {
+			err = flaws[0]
+		}
+	}
 	if err != nil {
 		if !errors.As(err, &v.Error) {
 			v.Error = &config.Error{Message: err.Error()}

@@ -7,10 +7,10 @@ import "fmt"
 func (s *Settings) Flaws() (flaws []*Error) {
 	for _, g := range s.Egress.Gateways {
 		for _, n := range g.Nodes {
-			if to, other, found := g.SharesTo(n); found && !g.Check.IsValid() {
+			if shared := g.Shared(n); len(shared) > 0 && !g.Check.IsValid() {
 				flaws = append(flaws, invalid(g.Origin,
-					fmt.Sprintf("the nodes %s and %s of the gateway %s both have the to %s, so the connections by the one that lacks it are lost", n.Address, other.Address, quote(g.Name), to),
-					fmt.Sprintf("for an address that moves between nodes use floating: %s, or where a cloud moves its route add a check", to)))
+					fmt.Sprintf("the node %s of the gateway %s shares the to %s with another, so the connections by one of them are lost", n.Address, quote(g.Name), shared[0]),
+					fmt.Sprintf("for an address that moves between nodes use floating: %s, or where a cloud moves its route add a check", shared[0])))
 				break
 			}
 		}

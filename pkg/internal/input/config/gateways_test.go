@@ -74,7 +74,7 @@ func TestOneToOnTwoNodesIsAFlawUnlessTheyHaveACheck(t *testing.T) {
 	const shared = "gateways: [{name: a, from: 10.1.0.0/16, nodes: [{address: 10.2.1.2, to: 192.0.2.1}, {address: 10.2.2.2, to: [192.0.2.1, 192.0.2.2]}]"
 	settings, err := loadFile(shared + "}]")
 	g.Expect(err).NotTo(HaveOccurred())
-	g.Expect(settings.Flaws()).To(ConsistOf(MatchError(MatchRegexp("10.2.1.2 and 10.2.2.2 .* floating: 192.0.2.1"))))
+	g.Expect(settings.Flaws()).To(ConsistOf(MatchError(MatchRegexp("10.2.1.2 .* shares the to 192.0.2.1 .* floating: 192.0.2.1"))))
 	settings, err = loadFile(shared + ", check: '198.51.100.7:443'}]")
 	g.Expect(err).NotTo(HaveOccurred())
 	g.Expect(settings.Flaws()).To(BeEmpty())

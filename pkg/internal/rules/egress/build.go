@@ -93,7 +93,7 @@ func (l builder) serve(g *Gateway, n Node, source Source) {
 		t.Node, t.Ports = n, source.ToPorts
 	}
 	t.Revisions = append(t.Revisions, source.Revision)
-	_, _, t.SharesTo = g.SharesTo(n)
+	t.Shared = g.Shared(n)
 	if g.Floats() {
 		t.Candidate, t.Elected = g.MemberAmong(l.host.Addresses()), g.Selector
 	}

@@ -95,13 +95,18 @@ func (l *Layout) GroupAt(slot Slot) Group {
 	return Group{}
 }
 
-// SharesTo reports whether another of the gateway's nodes has one of n's fixed addresses.
-func (g *Gateway) SharesTo(n Node) (shared netip.Addr, other Node, found bool) {
+// Shared lists those of n's fixed addresses that another of the gateway's nodes has too.
+func (g *Gateway) Shared(n Node) (shared []netip.Addr) {
+	others := map[netip.Addr]bool{}
 	for _, other := range g.Nodes {
-		i := slices.IndexFunc(n.To, func(to netip.Addr) bool { return slices.Contains(other.To, to) })
-		if i >= 0 && other.Address != n.Address {
-			return n.To[i], other, true
+		for _, to := range other.To {
+			others[to] = others[to] || other.Address != n.Address
 		}
 	}
-	return netip.Addr{}, Node{}, false
+	for _, to := range n.To {
+		if others[to] {
+			shared = append(shared, to)
+		}
+	}
+	return shared
 }

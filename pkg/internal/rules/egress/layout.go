@@ -87,8 +87,8 @@ type Tunnel struct {
 	// The rest is for a tunnel that this node serves.
 	From  []netip.Prefix `json:"from,omitempty"`
 	Check netip.AddrPort `json:"check,omitzero"`
-	// SharesTo is set if another node has the same fixed address, which a cloud moves.
-	SharesTo bool `json:"sharesTo,omitempty"`
+	// Shared holds the fixed addresses that another node has too, and which a cloud moves.
+	Shared []netip.Addr `json:"shared,omitempty"`
 	// Candidate is the address by which this node may hold the floating one, and Elected the gateway's Selector if it floats.
 	Candidate netip.Addr `json:"candidate,omitzero"`
 	Elected   string     `json:"elected,omitempty"`

@@ -56,6 +56,8 @@ func (r *pathRules) keepingPorts(t egress.Tunnel, f plan.Family) string {
 	return name
 }
 
+func poolOf(addr netip.Addr) policy.Pool { return policy.Pool{Addresses: []netip.Addr{addr}} }
+
 func fromPorts(ports policy.PortRange) nft.Exprs {
 	port := nft.Exprs{}.Payload(unix.NFT_PAYLOAD_TRANSPORT_HEADER, 0, 2, unix.NFT_REG_1)
 	if ports.First == ports.Last {

@@ -85,24 +85,31 @@ type exit struct {
 	ports  []policy.PortRange
 	// link is the second link by which they must leave, or zero.
 	link egress.Uplink
+	// tunnel is the one by which a sender's come, or zero.
+	tunnel egress.Tunnel
 }
 
 func (r *pathRules) exits() (all []exit) {
-	add := func(flows []nft.Exprs, f plan.Family, to policy.Pool, ports []policy.PortRange) {
+	add := func(flows []nft.Exprs, f plan.Family, to policy.Pool, ports []policy.PortRange, t egress.Tunnel) {
 		var link egress.Uplink
 		if len(to.Addresses) > 0 {
 			link, _ = r.goal.UplinkFor(to.Addresses[0])
 		}
-		all = append(all, exit{each(flows, ofFamily(f)), f, to, ports, link})
+		all = append(all, exit{each(flows, ofFamily(f)), f, to, ports, link, t})
 	}
 	for _, t := range r.goal.Served() {
 		for _, f := range r.carried(t) {
-			add(r.on(t.Slot), f, t.Node.Pool(f), t.Ports)
+			add(r.on(t.Slot), f, t.Node.Pool(f), t.Ports, t)
 		}
 	}
 	for _, g := range r.goal.Groups {
 		for _, f := range r.ownFamilies(g) {
-			add(append([]nft.Exprs{labelled(egress.Label{Path: g.Slot, Own: true})}, r.inherited(g.Slot)...), f, g.OwnPool(f), g.Ports)
+			add(append([]nft.Exprs{labelled(egress.Label{Path: g.Slot, Own: true})}, r.inherited(g.Slot)...), f, g.OwnPool(f), g.Ports, egress.Tunnel{})
+		}
+		for _, f := range r.goal.Families() {
+			if to, mayHold := g.FloatingSource(f); mayHold {
+				add([]nft.Exprs{labelled(egress.Label{Path: g.Slot, Own: true})}, f, poolOf(to), g.Ports, egress.Tunnel{})
+			}
 		}
 	}
 	return all

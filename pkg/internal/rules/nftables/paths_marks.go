@@ -88,7 +88,7 @@ func (r *pathRules) wayBack() {
 
 // route gives each packet of a chosen connection the mark that routes it.
 func (r *pathRules) route() {
-	var ownFlows []nft.Exprs
+	ownFlows := r.ownIfHeld()
 	for _, g := range r.goal.Groups {
 		for _, f := range r.ownFamilies(g) {
 			ownFlows = append(ownFlows, join(withStatus(ctStatusConfirmed, 0), labelled(egress.Label{Path: g.Slot}), ofFamily(f), label(egress.Label{Own: true})))

@@ -135,17 +135,27 @@ func (r *pathRules) within(loaded nft.Exprs, f plan.Family, ranges []netip.Prefi
 func (r *pathRules) source() {
 	var rules []nft.Exprs
 	for _, e := range r.exits() {
-		rules = append(rules, each(e.flows, jump(r.program(plan.GatewaySource(e.family, e.to, e.ports), r.programs)))...)
+		rules = append(rules, each(e.flows, jump(r.sourceChain(e)))...)
 	}
 	for _, t := range r.remotes() {
 		for _, f := range r.carried(t) {
 			translate := nft.Exprs{}.Address(t.InnerSource(f)).SNAT(headerOf(f).proto, nft.Translation{Random: true})
+			if len(t.Ports) > 0 {
+				translate = jump(r.program(plan.GatewaySource(f, poolOf(t.InnerSource(f)), t.Ports), r.programs))
+			}
 			rules = append(rules, each(r.chosen(), out(t.Device()), ofFamily(f), translate)...)
 		}
 	}
 	if len(rules) > 0 {
 		r.base("source", nft.Hook{Type: "nat", Number: unix.NF_INET_POST_ROUTING, Priority: srcnat - 30}, rules...)
 	}
+}
+
+func (r *pathRules) sourceChain(e exit) string {
+	if e.tunnel.Floats {
+		return r.keepingPorts(e.tunnel, e.family)
+	}
+	return r.program(plan.GatewaySource(e.family, e.to, e.ports), r.programs)
 }
 
 // remotes lists the tunnels that lead to other nodes.

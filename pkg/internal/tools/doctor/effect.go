@@ -2,12 +2,16 @@ package doctor
 
 import "fmt"
 
-// checkEffect warns, as validate does, of settings that can decide no connection.
+// checkEffect warns, as validate does, of settings that can decide no connection. It also finds those that validate refuses.
 func (e *exam) checkEffect() {
 	const check, most = "policy", 10
 	for _, n := range e.Networks {
 		if n.Fault != nil {
 			continue
+		}
+		flaws := n.Current.Settings.Flaws()
+		for _, flaw := range flaws[:min(len(flaws), most)] {
+			e.add(Fault, check, fmt.Sprintf("network %s: %v", n.Name, flaw), e.edit(n.Name, flaw.Origin))
 		}
 		warnings := n.Current.Settings.Ineffective(nil) // a range in this node's subnet may be meant for other nodes
 		for _, warning := range warnings[:min(len(warnings), most)] {

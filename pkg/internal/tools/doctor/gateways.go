@@ -14,6 +14,7 @@ import (
 	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/egress"
+	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/store/revisions"
 )
 
@@ -56,6 +57,7 @@ func (e *exam) checkGateways() {
 	case p.Due:
 		e.add(Warning, gatewaysCheck, "this node's part in its gateways is not what the policy and its addresses ask for", e.command("sync"))
 	}
+	e.checkHolders()
 	l := e.State.Paths
 	if len(l.Slots()) == 0 {
 		return
@@ -84,10 +86,8 @@ func (e *exam) checkGateways() {
 
 	var good []string
 	for _, t := range l.Tunnels {
-		if t.IsServed() {
-			good = append(good, fmt.Sprintf("it serves %s, if the network lets UDP port %d pass between %s and the senders", t.Gateway, l.Port, t.Local))
-		} else {
-			good = append(good, fmt.Sprintf("%s answers for %s", t.Node.Address, t.Gateway))
+		if role := roleIn(l, t); role != "" {
+			good = append(good, role)
 		}
 	}
 	e.otherwise(gatewaysCheck, strings.Join(append([]string{"the paths are in place"}, good...), "; "))
@@ -108,7 +108,7 @@ func (e *exam) prescribe(level Level, message, remedy string) {
 }
 
 func (e *exam) checkGroup(l *egress.Layout, g egress.Group) {
-	if len(g.Own)+len(g.Tunnels) == 0 {
+	if len(g.Own)+len(g.Tunnels) == 0 && !leavesFromHere(g, plan.IPv4) {
 		e.say(Fault, "no address of this node is in the from of the gateway "+g.Name+", so its connections are refused", "# add one there, then: "+e.command("sync"))
 	}
 	for _, f := range l.Families() {
@@ -121,17 +121,39 @@ func (e *exam) checkGroup(l *egress.Layout, g egress.Group) {
 			level, result = Fault, "no other does, so its connections are dropped"
 		}
 		for _, t := range silent {
+			if t.Floats {
+				e.saySilentHolder(l, t)
+				continue
+			}
+			// Of the nodes that share a to, only the one that has it now answers.
+			standsIn := func(other egress.Tunnel) bool {
+				return len(t.Node.To) > 0 && slices.Equal(other.Node.To, t.Node.To) && e.answersIn(other, f)
+			}
+			if slices.ContainsFunc(tunnels, standsIn) {
+				continue
+			}
 			e.say(level, fmt.Sprintf("%s does not answer for the gateway %s; %s. It may be down, lack this policy, fail its check or be unable to forward, or a firewall may be in the way", t.Node.Address, g.Name, result),
 				fmt.Sprintf("# on %s: ip-masq doctor\n# in the network between: allow UDP port %d from %s to %[1]s, and back", t.Node.Address, l.Port, t.Local))
 		}
 	}
 }
 
+func (e *exam) answersIn(t egress.Tunnel, f plan.Family) bool {
+	return slices.ContainsFunc(e.Paths.Exits, func(x inventory.Exit) bool { return x.VNI == t.VNI && x.Family == f && x.State == inventory.Up })
+}
+
 func (e *exam) checkServed(exit inventory.Exit) {
+	if lacksShared(exit.Tunnel) {
+		return
+	}
 	if exit.State == inventory.Withheld && exit.Check.IsValid() && !e.isBlocked[exit.VNI] {
 		e.say(Warning, fmt.Sprintf("this node cannot reach %s, the check of the gateway %s, so senders avoid it", exit.Check, exit.Gateway), "ip route get "+exit.Check.Addr().String())
 	}
-	e.checkExitSources(exit)
+	if exit.Floats {
+		e.checkCandidate(exit.Tunnel)
+	} else {
+		e.checkExitSources(exit)
+	}
 }
 
 func (e *exam) checkExitSources(exit inventory.Exit) {

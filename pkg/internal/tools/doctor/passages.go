@@ -76,8 +76,7 @@ func (e *exam) chosenPassages(l *egress.Layout) (passages []passage) {
 // hasExit is false where the policy itself refuses a family.
 func hasExit(l *egress.Layout, gateway string, f plan.Family) bool {
 	return slices.ContainsFunc(l.Groups, func(g egress.Group) bool {
-		_, own := g.OwnSource(f)
-		return g.Name == gateway && (own || len(l.Exits(g, f)) > 0)
+		return g.Name == gateway && (leavesFromHere(g, f) || len(l.Exits(g, f)) > 0)
 	})
 }
 
@@ -116,8 +115,8 @@ func leadsTo(l *egress.Layout, sample trace.Sample, link string) bool {
 	}
 	return slices.ContainsFunc(l.Groups, func(g egress.Group) bool {
 		family := plan.FamilyOf(sample.Source)
-		_, own := g.OwnSource(family)
-		return g.Name == sample.Gateway && (own || slices.ContainsFunc(l.Exits(g, family), func(t egress.Tunnel) bool { return t.Device() == link }))
+		isTunnel := slices.ContainsFunc(l.Exits(g, family), func(t egress.Tunnel) bool { return t.Device() == link })
+		return g.Name == sample.Gateway && (leavesFromHere(g, family) || isTunnel)
 	})
 }
 
@@ -151,6 +150,9 @@ func (e *exam) judgeServed(exit inventory.Exit, flow policy.Flow, loss *trace.Lo
 
 // outerPassages are a tunnel's own packets, each way. They are untracked, so a rule for new or known connections does not admit them.
 func (e *exam) outerPassages(l *egress.Layout, t egress.Tunnel) (passages []passage) {
+	if t.Floats && t.IsServed() != links.IsLocal(t.Node.Address) {
+		return nil // no packet takes it until the address moves
+	}
 	peers := []trace.Sender{{Addr: t.Node.Address, From: netip.PrefixFrom(t.Node.Address, 32)}}
 	if t.IsServed() {
 		peers = trace.Senders(l, t)

@@ -43,14 +43,14 @@ func (a *Answer) addGateway(s *egress.Settings, n *inventory.Snapshot) {
 			a.note("the gateways' state could not be read: %v", err)
 		}
 	}
-	for _, node := range g.Nodes {
+	for _, node := range g.Exits() {
 		to, served := node.Source(family)
 		found := GatewayNode{Address: node.Address, To: to, State: NotAsked}
-		i := slices.IndexFunc(exits, func(e inventory.Exit) bool { return e.VNI == g.VNI(node) && e.Family == family })
+		i := slices.IndexFunc(exits, func(e inventory.Exit) bool { return e.VNI == g.VNI(node) && e.Family == family && !e.IsServed() })
 		switch {
 		case !served:
 			continue
-		case n != nil && links.IsLocal(node.Address):
+		case n != nil && links.IsLocal(node.Address) && slices.ContainsFunc(g.Members(), links.IsLocal):
 			found.State = ThisNode
 			found.choose(node.Pool(family), a.Source, a.Destination)
 			a.Nodes, a.SeenAs, a.Pool = []GatewayNode{found}, found.To, found.Pool

@@ -4,6 +4,7 @@ package health
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net"
 	"net/netip"
@@ -135,8 +136,14 @@ func (s *served) close() {
 // connect uses the fixed address if the node holds it, since the far end may allow only that.
 func connect(ctx context.Context, t egress.Tunnel) error {
 	dialer := net.Dialer{Timeout: patience}
-	if to, _ := t.Node.Source(plan.FamilyOf(t.Check.Addr())); to.IsValid() && links.IsLocal(to) {
+	switch to, _ := t.Node.Source(plan.FamilyOf(t.Check.Addr())); {
+	case to.IsValid() && links.IsLocal(to):
 		dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(to, 0))
+	case t.Floats && !links.IsLocal(t.Local):
+		return nil // a standby cannot tell, and must stay fit to take over
+	}
+	if i := slices.IndexFunc(t.Shared, func(to netip.Addr) bool { return !links.IsLocal(to) }); i >= 0 {
+		return fmt.Errorf("this node lacks %s, which another of the gateway's nodes may have", t.Shared[i])
 	}
 	conn, err := dialer.DialContext(ctx, "tcp", t.Check.String())
 	if err != nil {

@@ -1,6 +1,7 @@
 package metrics
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -8,6 +9,8 @@ import (
 	"ip-masq/pkg/internal/base/buildinfo"
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/linux/links"
+	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/tools/doctor"
 	"ip-masq/pkg/internal/tools/flows"
 	"ip-masq/pkg/policy"
@@ -48,6 +51,7 @@ func Collect(dataDir string, findings []doctor.Finding) (string, error) {
 		portsUsed(use),
 		portsHeld(shortages),
 		gatewayStates(exits),
+		floatingHolders(n.State.Paths),
 		countFindings(findings),
 		policyRevisions(networks),
 		policyFaults(networks),
@@ -100,7 +104,22 @@ func countFlows(n *inventory.Snapshot) (*family, *flows.PortUse, error) {
 func gatewayStates(exits []inventory.Exit) *family {
 	f := newFamily("ip_masq_gateway_up", gauge, "1 while a gateway's node answers this one's probes, or if it is this one, while its check passes.")
 	for _, e := range exits {
-		f.add(oneIf(e.State == inventory.Up || e.State == inventory.Serving), "family", fmt.Sprint("ipv", e.Family), "gateway", e.Gateway, "gateway_node", e.Node.Address.String())
+		if e.Candidate == e.Node.Address && !links.IsLocal(e.Candidate) {
+			continue // a former holder is known by no address of its own
+		}
+		isUp := e.State != inventory.Silent && e.State != inventory.Withheld
+		f.add(oneIf(isUp), "family", fmt.Sprint("ipv", e.Family), "gateway", e.Gateway, "gateway_node", cmp.Or(e.Candidate, e.Node.Address).String())
+	}
+	return f
+}
+
+// floatingHolders is empty for a nil layout.
+func floatingHolders(l *egress.Layout) *family {
+	f := newFamily("ip_masq_gateway_holder", gauge, "1 while this node holds a gateway's floating address, and 0 while it stands by.")
+	for _, t := range cmp.Or(l, &egress.Layout{}).Served() {
+		if t.Floats {
+			f.add(oneIf(links.IsLocal(t.Local)), "address", t.Local.String(), "gateway", t.Gateway)
+		}
 	}
 	return f
 }
