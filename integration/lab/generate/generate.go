@@ -65,7 +65,9 @@ type Case struct {
 	// IPsec is set by the caller if the node has run IPsecCommands.
 	IPsec bool
 
-	clusterRoute, diverts bool
+	clusterRoute, diverts, onIPTables bool
+	// entries holds each snat entry as it is written.
+	entries []lab.Config
 	// edges are the addresses on both sides of each end of each range.
 	edges []netip.Addr
 }
@@ -114,6 +116,7 @@ func (c *Case) Run(node *lab.Node, backend lab.Backend, id string) (*lab.Contain
 	if c.clusterRoute {
 		ipam["routes"] = []lab.Config{{"dst": clusterRange}, {"dst": "0.0.0.0/0"}, {"dst": "::/0"}}
 	}
+	c.onIPTables = backend.Name != lab.Nftables.Name
 	bridge := lab.Bridge("cni0")
 	bridge["ipam"] = ipam
 	network := lab.NewNetwork("pods", bridge, backend.Plugin(c.Settings.JSON()))
@@ -153,6 +156,7 @@ func (c *Case) DrawTrip(t *rapid.T, from *lab.Container) Trip {
 		flow.OutInterface, node = lab.SecondUplink, second
 	}
 	container := policy.Container{Addresses: []netip.Prefix{netip.MustParsePrefix(from.V4() + "/24"), netip.MustParsePrefix(from.V6() + "/64")}}
+	container.OneOfPool = c.onIPTables
 	if c.clusterRoute {
 		container.Routes = []netip.Prefix{netip.MustParsePrefix(clusterRange)}
 	}
@@ -245,6 +249,8 @@ func (c *Case) drawSNAT(t *rapid.T, settings lab.Config, layer policy.Layer) []p
 				entry, text = policy.SNAT{Gateway: way, Layer: layer}, lab.Config{"gateway": way}
 			}
 		}
+		drawPool(t, &entry, text)
+		c.entries = append(c.entries, text)
 		for range rapid.IntRange(0, 3).Draw(t, "destinations") {
 			if prefix := c.drawPrefix(t); entry.Gateway != "" || prefix.Addr().Is4() == entry.To.Is4() {
 				entry.Destinations = append(entry.Destinations, prefix)

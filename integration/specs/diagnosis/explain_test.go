@@ -12,6 +12,7 @@ import (
 	. "ip-masq/integration/fixture"
 	"ip-masq/integration/lab"
 	"ip-masq/integration/lab/generate"
+	"ip-masq/pkg/policy"
 )
 
 // explanation holds the fields of explain --json that scripts may rely on.
@@ -20,6 +21,7 @@ type explanation struct {
 	Line                                                              int
 	Late                                                              bool
 	SourcePorts                                                       []struct{ First, Last uint16 }
+	Pool                                                              policy.Pool
 	Drift, Notes                                                      []string
 }
 
@@ -67,6 +69,8 @@ var _ = OnEachBackend("explain", func(backend lab.Backend) {
 					want = rival
 				} else if said.Verdict == "yield" {
 					want = own
+				} else if said.Pool.Rotates && said.Pool.Has(seen.Source.Addr()) {
+					want = seen.Source.Addr().String()
 				}
 				g.Expect(seen.Source.Addr().String()).To(Equal(want), "%+v: %+v with %s", flow, said, c)
 				holdsPort := func(r struct{ First, Last uint16 }) bool {

@@ -3,6 +3,7 @@ package diagnosis_test
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
@@ -67,9 +68,10 @@ var _ = Describe("trace, among random policies and rivals in every kind of table
 
 			// The rivals' refusals must all reach the container.
 			script := []string{generate.MarkScript(), "echo 0 >/proc/sys/net/ipv4/icmp_ratelimit; echo 0 >/proc/sys/net/ipv6/icmp/ratelimit"}
-			flows := make([]lab.Flow, 4)
+			flows, alike := make([]lab.Flow, 4), make([][]string, 4)
 			for i := range flows {
-				flows[i] = c.DrawTrip(t, web).Flow
+				trip := c.DrawTrip(t, web)
+				flows[i], alike[i] = trip.Flow, trip.Sources()
 				if i > 0 {
 					script = append(script, drawRival(t, flows[i]))
 				}
@@ -85,7 +87,11 @@ var _ = Describe("trace, among random policies and rivals in every kind of table
 				flows[i].Timeout = 5 * time.Second
 				seen, err := web.SeenAs(flows[i])
 				about := fmt.Sprintf("%+v: %+v (%v) with %s and %q", flows[i], s, err, c, script)
-				g.Expect(s.SeenAs).To(Equal(seen), about)
+				if rotates := len(alike[i]) > 1; rotates && slices.Contains(alike[i], seen) {
+					g.Expect(s.SeenAs).To(BeElementOf(alike[i]), about)
+				} else {
+					g.Expect(s.SeenAs).To(Equal(seen), about)
+				}
 				g.Expect(s.Outcome).To(Equal(map[bool]string{true: "left", false: "dropped"}[err == nil]), about)
 				met[fmt.Sprint(s.Outcome, " ", s.Agrees)]++
 			}

@@ -358,7 +358,7 @@ var _ = It("Random policies with gateways and interfaces: packets agree with pol
 				verdicts["interface"]++
 				before = bySecond()
 			}
-			g.Expect(web.SeenAs(trip.Flow)).To(Equal(trip.Source), "%+v with %s", trip, c)
+			g.Expect(web.SeenAs(trip.Flow)).To(BeElementOf(trip.Sources()), "%+v with %s", trip, c)
 			if trip.Decision.Interface != "" {
 				g.Expect(bySecond()).To(BeNumerically(">", before), "%+v with %s", trip, c)
 			}

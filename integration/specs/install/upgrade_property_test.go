@@ -75,7 +75,8 @@ var _ = OnEachBackend("An upgrade with a random policy", func(backend lab.Backen
 			upgrade := UseReleased(node)
 			g.Expect(node.Sh("rm -rf " + lab.DataDir)).To(Succeed())
 			c, table := generate.Draw(t), rapid.SampledFrom(otherNATTables).Draw(t, "the masquerader's table")
-			// The earlier release has no auto.
+			// The earlier release has no pools, and no auto.
+			c.WithoutPools()
 			if c.Policy.Auto {
 				c.Settings["masquerade"], c.Policy.Auto, c.Policy.Masquerade = true, false, true
 			}

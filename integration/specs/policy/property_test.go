@@ -51,7 +51,7 @@ var _ = OnEachBackend("Random policies", func(backend lab.Backend) {
 					trip.Source = map[bool]string{true: rivalV4, false: rivalV6}[source.Is4()]
 					trip.Alone = policy.Decision{}
 				}
-				g.Expect(source.String()).To(Equal(trip.Source), "%+v with %s", trip, c)
+				g.Expect(source.String()).To(BeElementOf(trip.Sources()), "%+v with %s", trip, c)
 				if ports := trip.Alone.Ports; ports != nil {
 					holdsPort := func(r policy.PortRange) bool { return r.First <= port && port <= r.Last }
 					g.Expect(slices.ContainsFunc(ports, holdsPort)).To(BeTrue(), "port %d of %+v with %s", port, trip, c)

@@ -83,6 +83,8 @@ var _ = OnBackends([]lab.Backend{lab.Nftables, lab.NFT}, "A rule set that nft sa
 		Entry("with the defaults", `{}`),
 		Entry("with every kind of rule", `{"toPorts": "2000-2999,5000-7999,9000", "masqueradeInterfaces": ["eth*"], "masqueradeCIDRs": ["10.240.9.0/24"],
 			"snat": [{"to": "192.0.2.9", "protocol": "tcp", "ports": [22, "8000-8100"], "destinations": ["10.240.7.0/24"]}, {"to": "2001:db8:1::9", "protocol": "sctp", "ports": [9]}]}`),
+		Entry("with pools", `{"toPorts": "2000-2999,9000", "snat": [{"to": ["192.0.2.8/30", "2001:db8:1::8/126"], "protocol": "tcp", "ports": [22]},
+			{"to": ["192.0.2.8/30", "2001:db8:1::8/126"], "sticky": false, "protocol": "udp"}]}`),
 	)
 
 	It("loads while containers run, and after the next ADD they have their sources", NeedsRealIptables, func() {
