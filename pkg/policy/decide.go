@@ -47,6 +47,8 @@ type Decision struct {
 	To netip.Addr
 	// Pool is set if the entry has several addresses.
 	Pool Pool
+	// Host is the name by which an snat entry has the destination.
+	Host string
 	// Gateway names the group of nodes, for Gateway.
 	Gateway string
 	// Interface is set if an snat entry chooses the uplink.
@@ -80,10 +82,10 @@ func (p *Policy) decideByDestination(c Container, f Flow) Decision {
 	if !listed {
 		d, listed = p.decideBuiltIn(c, f)
 	}
-	first := slices.IndexFunc(p.SNAT, func(entry SNAT) bool { return f.matches(entry) && !p.spares(entry, c, f) })
+	first := slices.IndexFunc(p.SNAT, func(entry SNAT) bool { return p.matches(entry, f) && !p.spares(entry, c, f) })
 	switch {
 	case listed && d.Verdict != Masquerade:
-		if i := slices.IndexFunc(p.SNAT, func(entry SNAT) bool { return f.overrules(entry, d) }); i >= 0 {
+		if i := slices.IndexFunc(p.SNAT, func(entry SNAT) bool { return p.overrules(entry, f, d) }); i >= 0 {
 			return p.translate(p.SNAT[i], c, f)
 		}
 		return d
@@ -99,7 +101,7 @@ func (p *Policy) decideByDestination(c Container, f Flow) Decision {
 
 // spares reports whether an entry that would divert all destinations leaves this one alone.
 func (p *Policy) spares(entry SNAT, c Container, f Flow) bool {
-	if !entry.Diverts() || len(entry.Destinations) > 0 {
+	if !entry.Diverts() || !entry.Everywhere() {
 		return false
 	}
 	holds := func(ranges []Range) bool { return longestMatch(ranges, f.Destination).Prefix.IsValid() }
@@ -221,7 +223,7 @@ func (p *Policy) MasqueradesOn(name string) bool {
 
 // translate gives a flow to an snat entry.
 func (p *Policy) translate(entry SNAT, c Container, f Flow) Decision {
-	d := Decision{Verdict: FixedSource, Setting: "snat", Layer: entry.Layer, Origin: entry.Origin, To: entry.To}
+	d := Decision{Verdict: FixedSource, Setting: "snat", Layer: entry.Layer, Origin: entry.Origin, To: entry.To, Host: p.hostFor(entry, f)}
 	if entry.Gateway != "" {
 		d.Verdict, d.Gateway, d.Ports = Gateway, entry.Gateway, p.portsFor(f)
 		return d
@@ -257,21 +259,22 @@ func (p *Policy) portsFor(f Flow) []PortRange {
 	return nil
 }
 
-func (f Flow) matches(s SNAT) bool {
+func (p *Policy) matches(s SNAT, f Flow) bool {
 	holdsPort := func(r PortRange) bool { return r.First <= f.Port && f.Port <= r.Last }
 	// What is link-local means something else on another node.
 	concerned := s.Concerns(f.Source) && (s.Gateway == "" || !f.Destination.IsLinkLocalUnicast())
 	return concerned &&
-		(len(s.Destinations) == 0 || anyContains(s.Destinations, f.Destination)) &&
 		(s.Protocol == 0 || s.Protocol == f.Protocol) &&
-		(len(s.Ports) == 0 || slices.ContainsFunc(s.Ports, holdsPort))
+		(len(s.Ports) == 0 || slices.ContainsFunc(s.Ports, holdsPort)) &&
+		(s.Everywhere() || anyContains(s.Destinations, f.Destination) || p.hostFor(s, f) != "")
 }
 
 // overrules reports whether an entry takes the flow from an exemption: by a
 // destination strictly inside it, in the entry's own layer or a lower one.
-func (f Flow) overrules(entry SNAT, exemption Decision) bool {
+func (p *Policy) overrules(entry SNAT, f Flow, exemption Decision) bool {
 	inside := func(p netip.Prefix) bool { return p.Bits() > exemption.Range.Bits() && p.Contains(f.Destination) }
-	return !f.IPsec && entry.Layer.Covers(exemption.Layer) && f.matches(entry) && slices.ContainsFunc(entry.Destinations, inside)
+	return !f.IPsec && entry.Layer.Covers(exemption.Layer) && p.matches(entry, f) &&
+		(slices.ContainsFunc(entry.Destinations, inside) || !exemption.Range.IsSingleIP() && p.hostFor(entry, f) != "")
 }
 
 func anyContains(prefixes []netip.Prefix, addr netip.Addr) bool {

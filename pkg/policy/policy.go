@@ -29,6 +29,8 @@ type Policy struct {
 	ToPorts           []PortRange
 	// SNAT is searched in order: the request's, the workload's, the network's.
 	SNAT []SNAT
+	// NamesOf, unless nil, returns the host names by which the container knows an address.
+	NamesOf func(netip.Addr) []string `json:"-"`
 	// Fleet holds the gateways' addresses, and the cluster's nodes' where those are known.
 	// Only an entry that names them among its destinations sends them by a gateway or an uplink.
 	Fleet []Range
@@ -125,6 +127,8 @@ type SNAT struct {
 	// Interface names the uplink by which the flows leave. Without To they
 	// take its current address, in both families.
 	Interface string `json:"interface,omitempty"`
+	// Hosts adds to Destinations each address that the container has learnt for one of them.
+	Hosts Hosts `json:"hosts,omitempty"`
 	// Pool is set if the flows share several addresses. To is then the first of them.
 	Pool Pool `json:"pool,omitzero"`
 }

@@ -10,6 +10,7 @@ import (
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/internal/store/learnt"
 	"ip-masq/pkg/internal/store/records"
 )
 
@@ -21,6 +22,8 @@ type State struct {
 	Paths *egress.Layout
 	// Sets spares building a long list of ranges again for each container.
 	Sets *plan.Sets
+	// Learnt, which may be nil, has the addresses of hosts.
+	Learnt *learnt.Reader
 }
 
 // Calls returns those of the wrapper's stored calls whose rules should be there.

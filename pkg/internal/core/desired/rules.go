@@ -67,7 +67,7 @@ func (s State) Entry(m inventory.Member, set backend.RuleSet) *backend.Entry {
 	if len(families) == 0 {
 		return nil
 	}
-	e := &backend.Entry{Names: r.Attachment, Key: r.Key()}
+	e := &backend.Entry{Names: r.Attachment, Key: r.Key(), Learnt: s.learntBy(m)}
 	for _, f := range families {
 		e.Missing = missing(&m, f)
 		target := set.Target(f, e.Missing)

@@ -172,6 +172,7 @@ func (a *addition) run(h *hold) (err error) {
 		err = h.spareFlows(r.Addrs())
 	} else {
 		h.State.ForgetOlderFlows(r.Addrs())
+		err = a.forgetLearnt(h)
 	}
 	if err != nil {
 		return err

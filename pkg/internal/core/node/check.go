@@ -83,7 +83,16 @@ func (n *Node) Status(network string, entry []byte, wrapped bool) error {
 	if err := writable(n.host.Records.Dir); err != nil {
 		return err
 	}
-	return n.Peek(func(v *View) error { return v.Rules.CanAdd(rev.Settings) })
+	return n.Peek(func(v *View) error {
+		if err := v.Rules.CanAdd(rev.Settings); err != nil || !rev.Settings.Base.HasHosts() {
+			return err
+		}
+		name, _, err := v.Rules.Choose(rev.Settings)
+		if err != nil {
+			return err
+		}
+		return v.Hosts.Check(name, &rev.Settings.Base)
+	})
 }
 
 func writable(dir string) error {

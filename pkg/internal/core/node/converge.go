@@ -141,19 +141,21 @@ func (h *hold) converge(s scope) result {
 	c := &convergence{hold: h, scope: s}
 	c.vacate()
 	c.compare()
-	for _, step := range []func() error{c.guardOne, c.openPaths, c.changeRules, c.settleRecords} {
+	for _, step := range []func() error{c.guardOne, c.holdReplies, c.openPaths, c.changeRules, c.settleRecords} {
 		c.err = step()
 		if c.err != nil {
 			return c.result
 		}
 	}
 	c.checkOtherRuleSets()
+	c.resumeLearning()
 	suspects := c.lookForSuspects()
 	c.sweep(suspects)
 	c.replay(suspects)
 	c.closePaths()
 	c.untagged = c.tagVeths()
 	c.guardAll()
+	c.releaseReplies()
 	c.askAfterRepair()
 	c.dropQueuedPackets()
 	c.endUntranslatedFlows()

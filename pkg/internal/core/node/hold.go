@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"ip-masq/pkg/internal/core/guard"
+	"ip-masq/pkg/internal/core/hosts"
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/core/paths"
 	"ip-masq/pkg/internal/core/ruleset"
@@ -23,6 +24,7 @@ type View struct {
 	Rules  *ruleset.Rules
 	Paths  *paths.Keeper
 	Guard  guard.Keeper
+	Hosts  hosts.Keeper
 }
 
 // Faults names each way in which the kernel differs from what a live record needs.
@@ -32,7 +34,8 @@ func (v *View) Faults(r *records.Record) ([]string, error) {
 	}
 	var all []string
 	guardFaults := func(r *records.Record) ([]string, error) { return v.Guard.Faults(r) }
-	for _, compare := range []func(*records.Record) ([]string, error){v.Paths.FaultsOf, v.Rules.Faults, guardFaults} {
+	hostsFaults := func(r *records.Record) ([]string, error) { return v.Hosts.Faults(r) }
+	for _, compare := range []func(*records.Record) ([]string, error){v.Paths.FaultsOf, v.Rules.Faults, guardFaults, hostsFaults} {
 		faults, err := compare(r)
 		all = append(all, faults...)
 		if err != nil {
@@ -49,6 +52,8 @@ type hold struct {
 	readOnly bool
 	// reviewed is set once every live container's rules follow its record.
 	reviewed bool
+	// resume, unless nil, lets the watcher learn again. It may not while a record has a newer policy than its rules.
+	resume func()
 }
 
 // Read waits for changes to end, and itself changes nothing.
@@ -110,7 +115,9 @@ func (n *Node) holding(lock *nodelock.Lock, readOnly bool, work func(*hold) erro
 		Rules: &ruleset.Rules{Kernel: kernel, Node: inv},
 		Paths: &paths.Keeper{Kernel: kernel, Node: inv},
 		Guard: guard.Keeper{Kernel: kernel.Guard(inv.Records.Dir), Node: inv},
+		Hosts: hosts.Keeper{Kernel: kernel, Node: inv},
 	}}
+	defer h.resumeLearning()
 	wasUnfinished := inv.State.Unfinished
 	err = work(h)
 	inv.State.Unfinished = wasUnfinished && !h.reviewed
@@ -134,6 +141,9 @@ func (h *hold) checkFeatures(r *records.Record, rev *revisions.Revision, p *poli
 	if err := h.Rules.CheckFeatures(r, rev.Settings, p); err != nil {
 		return err
 	}
+	if err := h.Hosts.Check(r.Backend, p); err != nil {
+		return err
+	}
 	return h.Paths.Check(r.Network, &rev.Settings.Egress, p)
 }
 
@@ -142,6 +152,9 @@ func (h *hold) checkFeatures(r *records.Record, rev *revisions.Revision, p *poli
 func (h *hold) spareFlows(addrs []netip.Addr) error {
 	if len(addrs) == 0 {
 		return nil
+	}
+	if h.resume == nil {
+		h.resume = h.PauseLearning()
 	}
 	h.State.NoteOlderFlows(addrs)
 	h.State.Unfinished = true

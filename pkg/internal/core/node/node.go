@@ -52,7 +52,7 @@ func (n *Node) Drift(r *records.Record) (faults []string, err error) {
 // rules. It takes no lock, so during a change it may raise a false alarm.
 func (n *Node) LooksFlushed() (flushed bool) {
 	_ = n.Peek(func(v *View) error { // the next sync tells of an error
-		flushed = v.Paths.LookLost() || v.Rules.LookFlushed(n.sightings) || v.Guard.LooksFlushed()
+		flushed = v.Paths.LookLost() || v.Rules.LookFlushed(n.sightings) || v.Guard.LooksFlushed() || v.Hosts.LooksFlushed()
 		return nil
 	})
 	return flushed

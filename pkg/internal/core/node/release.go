@@ -95,5 +95,9 @@ func (h *hold) release(network string, wrapped bool) error {
 	if !slices.ContainsFunc(all, func(r *records.Record) bool { return r.Network == network && spared[r.Key()] }) {
 		err = errors.Join(h.Revisions.Forget(network), h.forgetFacts())
 	}
-	return errors.Join(err, h.converge(s).allErrors(), h.Records.Tidy())
+	err = errors.Join(err, h.converge(s).allErrors(), h.Records.Tidy())
+	if !h.Hosts.InUse() {
+		err = errors.Join(err, h.Revisions.Learnt.Clear())
+	}
+	return err
 }

@@ -29,6 +29,7 @@ func (d Drift) All() []string {
 
 // Drift compares a rule set with live records, and changes nothing.
 func (rs *Rules) Drift(set backend.RuleSet, live []*records.Record) (Drift, error) {
+	defer rs.Node.PauseLearning()()
 	view, err := rs.Kernel.Table(set).Read()
 	if err != nil {
 		return Drift{}, err

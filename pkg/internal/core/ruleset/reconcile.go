@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/core/desired"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/internal/store/records"
@@ -43,6 +44,7 @@ type Outcome struct {
 // Reconcile brings a rule set to the goal, in one transaction. If its rules were
 // flushed, restored or pushed out of place, that also puts back every live container's.
 func (rs *Rules) Reconcile(set backend.RuleSet, goal Goal) (outcome Outcome, err error) {
+	defer rs.Node.PauseLearning()()
 	// Other programs may change or flush rules between our reading and writing.
 	const attempts = 3
 	for range attempts {
@@ -123,11 +125,19 @@ func (rs *Rules) QuickAdd(set backend.RuleSet, r *records.Record) (backend.Stamp
 	if e == nil {
 		return stamp, want.Members[0].Lost
 	}
+	defer rs.Node.PauseLearning()()
 	return rs.Kernel.Table(set).Add(e, stamp)
 }
 
 // QuickRemove takes a record's rules away.
 func (rs *Rules) QuickRemove(set backend.RuleSet, r *records.Record) (backend.Stamp, error) {
+	if rs.Node.State.DNS.Content != "" {
+		// Only a listing finds all that the container has learnt, which its address's next owner must not get.
+		if m := rs.Node.Members(r)[0]; m.Lost != nil || desired.Asks(m) {
+			return backend.Stamp{}, backend.ErrReadFirst
+		}
+	}
+	defer rs.Node.PauseLearning()()
 	addrs := slices.DeleteFunc(r.Owned(), func(addr netip.Addr) bool { return !r.Uses(set, plan.FamilyOf(addr)) })
 	next, err := rs.Kernel.Table(set).Remove(r.Key(), addrs, rs.Node.State.Stamp(set))
 	if err != nil {

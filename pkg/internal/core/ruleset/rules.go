@@ -22,7 +22,7 @@ type Rules struct {
 
 // Desired returns what some records need, with the paths that the node has now.
 func (rs *Rules) Desired(some ...*records.Record) desired.State {
-	return desired.State{Members: rs.Node.Members(some...), Paths: rs.Node.State.Paths, Sets: &rs.sets}
+	return desired.State{Members: rs.Node.Members(some...), Paths: rs.Node.State.Paths, Sets: &rs.sets, Learnt: rs.Node.Revisions.Learnt}
 }
 
 // InUse lists the rule sets that live records need, or that hold something by their stamp.

@@ -84,11 +84,21 @@ func policyOfUnknown(s *config.Settings, mayDropReplies bool) *hold.Policy {
 	}
 	p.Network.SNAT = nil
 	for _, entry := range network.SNAT {
-		if entry.Gateway != "" || entry.Interface != "" {
+		if entry.Diverts() || len(entry.Hosts) > 0 {
 			p.Held = append(p.Held, entry)
 		} else {
 			p.Network.SNAT = append(p.Network.SNAT, entry)
 		}
+	}
+	for i, entry := range p.Held {
+		if len(entry.Hosts) > 0 {
+			p.Held[i].Destinations = nil // any may be a host's
+		}
+	}
+	if len(s.Hosts()) > 0 {
+		// Nothing is learnt from an unknown sender's lookups.
+		dns := []policy.PortRange{{First: 53, Last: 53}}
+		p.Held = append(p.Held, policy.SNAT{Protocol: policy.UDP, Ports: dns}, policy.SNAT{Protocol: policy.TCP, Ports: dns})
 	}
 	if mayDropReplies {
 		holdLists(network.Network.Keep)

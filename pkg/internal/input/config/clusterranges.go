@@ -249,7 +249,7 @@ func (c *ClusterRanges) inSNAT(entries []policy.SNAT) (expanded []policy.SNAT) {
 			entry.Destinations = slices.DeleteFunc(c.Expand(entry.Destinations), func(p netip.Prefix) bool {
 				return entry.To.IsValid() && p.Addr().Is4() != entry.To.Is4()
 			})
-			if len(entry.Destinations) == 0 {
+			if entry.Everywhere() {
 				continue
 			}
 		}

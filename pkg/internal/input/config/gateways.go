@@ -291,7 +291,7 @@ func (s *Settings) Senders(gateway string) []policy.Policy {
 		}
 		p.Request = Request{Masquerade: allowed.Masquerade}.lists()
 		if len(p.SNAT) > 0 {
-			senders = append(senders, p)
+			senders = append(senders, withEveryHost(p))
 		}
 	}
 	add(s.Base, s.AllowRequests)

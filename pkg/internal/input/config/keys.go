@@ -14,7 +14,7 @@ import (
 
 // ParserRevision is part of each stored revision's name. Raise it whenever the
 // same input comes to be read differently, so that stored results are not reused.
-const ParserRevision = 7
+const ParserRevision = 8
 
 const (
 	keyKeep        = "nonMasqueradeCIDRs"
@@ -32,11 +32,11 @@ const (
 var (
 	topKeys = []string{
 		keyKeep, keyMasquerade, "masquerade", "masqLinkLocal", "masqLinkLocalIPv6", "enableIPv6",
-		"randomFully", "toPorts", "snat", "masqueradeInterfaces", "dropInvalid", "guardAddresses", "workloads",
+		"randomFully", "toPorts", "snat", keyResolvers, "masqueradeInterfaces", "dropInvalid", "guardAddresses", "workloads",
 		"allowRequests", keyGateways, "gatewayPort", "gatewayMark", keyConfigPaths, "backend", "comments", "yieldMark", "sweep",
 		"resyncInterval", "cidrLimit", "dataDir", "logFile", "logLevel", "flowLog", "flowLogMiB",
 	}
-	snatKeys      = []string{"to", keySticky, keyGateway, keyInterface, "destinations", "protocol", "ports"}
+	snatKeys      = []string{"to", keySticky, keyGateway, keyInterface, "destinations", keyHosts, "protocol", "ports"}
 	allowanceKeys = []string{keyKeep, keyMasquerade, keySNATTo, keyGateways, keyInterfaces}
 	workloadKeys  = []string{"match", Pod.Key(), Namespace.Key(), Node.Key(), keyKeep, keyMasquerade, "snat", "randomFully", "allowRequests"}
 )
@@ -79,6 +79,8 @@ func (r *reader) readSetting(name string, f field) error {
 		return r.readToPorts(f)
 	case "snat":
 		return r.readSNAT(f, policy.NetworkLayer, &s.SNAT)
+	case keyResolvers:
+		return r.readResolvers(f)
 	case "masqueradeInterfaces":
 		return r.eachWord(f, func(item field, word string) error {
 			name, err := parseInterface(word)
@@ -270,6 +272,8 @@ func (r *reader) readSNATEntry(item field, to *sources) (policy.SNAT, error) {
 		entry           policy.SNAT
 		protocol        Option[policy.Protocol]
 		gateway, uplink Option[string]
+		hasHosts        bool
+		empty           []field
 	)
 	err := r.eachKey(item, snatKeys, func(name string, f field) (err error) {
 		count := r.source.Ranges
@@ -284,16 +288,25 @@ func (r *reader) readSNATEntry(item field, to *sources) (policy.SNAT, error) {
 			return readValue(r, f, &uplink, parseUplink)
 		case "protocol":
 			return readValue(r, f, &protocol, ParseProtocol)
+		case keyHosts:
+			hasHosts = true
+			entry.Hosts, err = r.readHosts(f)
+			return err
 		case "destinations":
 			err = r.readPrefixes(f, &entry.Destinations)
 		case "ports":
 			entry.Ports, err = r.readPorts(f)
 		}
 		if r.source.Ranges == count {
-			r.warn(r.At(f.keyNode), f.key+" is empty, so the entry matches all "+name)
+			empty = append(empty, f)
 		}
 		return err
 	})
+	for _, f := range empty {
+		if name := f.key[len(item.key)+1:]; name == "ports" || len(entry.Hosts) == 0 {
+			r.warn(r.At(f.keyNode), f.key+" is empty, so the entry matches all "+name)
+		}
+	}
 	entry.Protocol, entry.Gateway, entry.Interface = protocol.Value, gateway.Value, uplink.Value
 	switch at, hasTo := r.At(item.node), len(to.addresses) > 0; {
 	case err != nil:
@@ -304,6 +317,8 @@ func (r *reader) readSNATEntry(item field, to *sources) (policy.SNAT, error) {
 		return entry, invalid(at, item.key+` has no "to"`, "give the source address, as in to: 192.0.2.9, or name a gateway or an interface")
 	case len(entry.Ports) > 0 && !protocol.Set:
 		return entry, invalid(at, item.key+" has ports but no protocol", "add protocol: tcp, udp or sctp")
+	case hasHosts:
+		return entry, checkHosts(at, item.key, entry)
 	}
 	return entry, nil
 }

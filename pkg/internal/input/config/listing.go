@@ -50,6 +50,7 @@ func Values(entry, files *Source, wrapped bool) []Value {
 	l.single("randomFully", showRandom(p.RandomFully), entry.RandomFully.Set, files.RandomFully.Set)
 	l.single("toPorts", showPorts(p.ToPorts), entry.ToPorts.Set, files.ToPorts.Set)
 	l.snat("", p.SNAT)
+	l.joined(keyResolvers, showAddresses(entry.Resolvers), showAddresses(files.Resolvers))
 	l.joined("masqueradeInterfaces", entry.Interfaces, files.Interfaces)
 	l.single("dropInvalid", show(p.DropInvalid), entry.DropInvalid.Set, files.DropInvalid.Set)
 	l.single("guardAddresses", string(s.Guard), entry.Guard.Set, files.Guard.Set)
@@ -148,6 +149,9 @@ func (l *valueList) snat(parent string, entries []policy.SNAT) {
 		}
 		if len(e.Destinations) > 0 {
 			text += ", destinations: " + showList(showPrefixes(e.Destinations))
+		}
+		if len(e.Hosts) > 0 {
+			text += ", hosts: " + showHosts(e.Hosts)
 		}
 		if e.Protocol != 0 {
 			text += ", protocol: " + protocols[e.Protocol]

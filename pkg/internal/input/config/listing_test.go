@@ -31,6 +31,7 @@ func TestEveryKeyIsListedWithItsLine(t *testing.T) {
 		"enableIPv6: false", "randomFully: false", "toPorts: [9, 20-30]", "snat: {to: 192.0.2.9, destinations: [10.1.0.0/16], protocol: udp, ports: [53]}",
 		"masqueradeInterfaces: eth*", "dropInvalid: true", "guardAddresses: true", "backend: nftables", "comments: off", "yieldMark: 0x10", "sweep: false",
 		"resyncInterval: 5s", "logFile: /l", "logLevel: warn", "flowLog: /f", "flowLogMiB: 3", "gatewayPort: 9", "gatewayMark: 0xf00",
+		"resolvers: 10.50.0.53",
 		"gateways: {name: g, from: [10.1.0.0/16], nodes: [{address: 10.2.1.2, to: [192.0.2.1, fd00::1]}], check: 192.0.2.7:443}",
 	}
 	want := []string{"configPaths [/p] (conflist)", "dataDir /d (conflist)"}

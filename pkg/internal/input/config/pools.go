@@ -164,10 +164,10 @@ func (r *reader) addEntry(entries *[]policy.SNAT, item field, entry policy.SNAT,
 		own.Destinations = slices.DeleteFunc(slices.Clone(entry.Destinations), isForeign)
 		switch at := r.At(item.node); {
 		case len(own.Destinations) == len(entry.Destinations):
-		case len(own.Destinations) == 0 && !hasBoth:
+		case own.Everywhere() && !hasBoth:
 			return invalid(at, fmt.Sprintf("%s has no destination in the address family of %s", item.key, own.To),
 				"write one entry for each family: IPv4 is never translated to IPv6, nor the reverse")
-		case len(own.Destinations) == 0:
+		case own.Everywhere():
 			r.warn(at, fmt.Sprintf("%s has no destination in the address family of %s, so that is not used", item.key, own.To))
 			continue
 		case !hasBoth:
@@ -205,10 +205,7 @@ func countPools(snat []policy.SNAT, known [][]netip.Addr) ([][]netip.Addr, error
 
 // showSources gives the value of a to, and a sticky that is not the default.
 func showSources(addrs []netip.Addr, rotates bool) string {
-	words := make([]string, len(addrs))
-	for i, addr := range addrs {
-		words[i] = addr.String()
-	}
+	words := showAddresses(addrs)
 	if rotates {
 		return showList(words) + ", sticky: false"
 	}

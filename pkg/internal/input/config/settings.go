@@ -5,6 +5,7 @@ package config
 import (
 	"iter"
 	"log/slog"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -43,6 +44,8 @@ type Settings struct {
 	Workloads     []Workload
 	AllowRequests Allowance
 	Egress        egress.Settings
+	// Resolvers are trusted to teach the addresses of hosts, beside the node's own.
+	Resolvers []netip.Addr
 
 	// AlwaysServed is set on an engine's network under masquerade: auto.
 	AlwaysServed bool
@@ -77,6 +80,7 @@ func Merge(entry, files *Source, wrapped bool) (*Settings, []Warning) {
 		Workloads:        join(entry.Workloads, files.Workloads),
 		AllowRequests:    entry.AllowRequests.joined(files.AllowRequests),
 		NamesCluster:     entry.NamesCluster || files.NamesCluster,
+		Resolvers:        join(entry.Resolvers, files.Resolvers),
 		Egress:           mergeEgress(entry, files),
 	}
 	s.AlwaysServed = entry.Engine && s.Base.Auto

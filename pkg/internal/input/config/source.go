@@ -20,6 +20,7 @@ type Source struct {
 
 	Lists         policy.Lists
 	SNAT          []policy.SNAT
+	Resolvers     []netip.Addr
 	Interfaces    []string
 	Workloads     []Workload
 	AllowRequests Allowance
@@ -60,8 +61,8 @@ type Source struct {
 	Engine bool
 	// AgentFile is the first file with a key that ip-masq-agent has too.
 	AgentFile string
-	// Bytes and Ranges count toward the limits.
-	Bytes, Ranges int
+	// Bytes, Ranges and Hosts count toward the limits.
+	Bytes, Ranges, Hosts int
 }
 
 // FileSummary names a policy file and says what it held.
@@ -138,6 +139,8 @@ func CheckTogether(entry, files *Source) error {
 		return tooLarge(at)
 	case entry.Ranges+files.Ranges > maxRanges:
 		return tooManyRanges(at)
+	case entry.Hosts+files.Hosts > maxHosts:
+		return tooManyHosts(at)
 	}
 	if err := checkSize(entry, files); err != nil {
 		return err

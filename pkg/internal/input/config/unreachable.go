@@ -56,6 +56,12 @@ func (e *entrySearch) reaches(p policy.Policy, index int) bool {
 	marker := policy.Origin{Line: -1}
 	p.SNAT = slices.Clone(p.SNAT[:index+1])
 	p.SNAT[index].Origin = marker
+	if len(entry.Hosts) > 0 {
+		// Any address may be learnt, and for a name that no earlier entry lists.
+		names := policy.Hosts{"?"}
+		p.SNAT[index].Hosts = names
+		p.NamesOf = func(netip.Addr) []string { return names }
+	}
 	for flow := range edgeFlows(p.SNAT, lists) {
 		own := netip.MustParsePrefix("192.0.0.8/32") // RFC 7600's dummy address
 		if flow.Destination.Is6() {

@@ -30,6 +30,8 @@ func parseRange(text string) (prefixes []netip.Prefix, hadHostBits bool, err err
 		switch {
 		case strings.Contains(text, "${") || strings.Contains(text, "{{"):
 			return nil, false, errors.New("nothing is expanded here: fill in the template, with a range such as 10.0.0.0/8")
+		case addrErr != nil && isHostName(text):
+			return nil, false, errors.New("use a range such as 10.0.0.0/8; a host name goes in an snat entry's hosts")
 		case addrErr != nil:
 			return nil, false, errors.New("use a range such as 10.0.0.0/8, an address, rfc1918, reserved, " + podsName + " or " + nodesName)
 		case addr.Zone() != "":

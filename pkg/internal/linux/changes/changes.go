@@ -15,6 +15,8 @@ import (
 	"github.com/fsnotify/fsnotify"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"ip-masq/pkg/internal/linux/nfnetlink"
 )
 
 // Kinds is a set of kinds of change.
@@ -79,6 +81,10 @@ func (l *Listener) subscribe(ctx context.Context, kind Kinds, protocol int, grou
 	socket, err := nl.Subscribe(protocol, groups...)
 	if err != nil {
 		return fmt.Errorf("listening to netlink: %w", err)
+	}
+	if kind == NFTables {
+		// Each address that is learnt for a host would wake the listener. If this fails, that is all.
+		_ = nfnetlink.SkipQuiet(socket.GetFd())
 	}
 	context.AfterFunc(ctx, socket.Close)
 	go func() {

@@ -14,14 +14,20 @@ func (l Link) Renamed() Link {
 }
 
 // IsBridgePort reports whether the link's frames go to a bridge.
-func (l Link) IsBridgePort() bool {
+func (l Link) IsBridgePort() bool { return l.Bridge() != "" }
+
+// Bridge names the bridge that the link is a port of, or gives "".
+func (l Link) Bridge() string {
 	if l == (Link{}) {
-		return false
+		return ""
 	}
 	link, err := netlink.LinkByIndex(int(l.Index))
 	if err != nil || link.Attrs().MasterIndex == 0 {
-		return false
+		return ""
 	}
 	master, err := netlink.LinkByIndex(link.Attrs().MasterIndex)
-	return err == nil && master.Type() == "bridge"
+	if err != nil || master.Type() != "bridge" {
+		return ""
+	}
+	return master.Attrs().Name
 }

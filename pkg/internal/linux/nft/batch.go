@@ -87,6 +87,10 @@ func (b *Batch) AddSet(s Set) {
 	if s.Timeout != 0 {
 		set = set.Put(unix.NFTA_SET_TIMEOUT, binary.BigEndian.AppendUint64(nil, uint64(s.Timeout.Milliseconds())))
 	}
+	if s.Counts {
+		const eachElement = 17 // NFTA_SET_EXPR
+		set = set.Nest(eachElement, attrs{}.PutText(unix.NFTA_EXPR_NAME, "counter").Nest(unix.NFTA_EXPR_DATA, nil))
+	}
 	set = set.Put(unix.NFTA_SET_USERDATA, s.userdata())
 	b.add(unix.NFT_MSG_NEWSET, unix.NLM_F_CREATE, set)
 }

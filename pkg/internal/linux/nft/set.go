@@ -21,6 +21,8 @@ type Set struct {
 	AddressLen uint32
 	// Timeout goes with NFT_SET_TIMEOUT, and is not read back.
 	Timeout time.Duration
+	// Counts gives each element a counter, from Linux 5.7 on. It is not read back.
+	Counts bool
 }
 
 // Sets lists the table's sets and maps. It leaves out anonymous ones, which come
@@ -56,6 +58,15 @@ func (t TableID) Element(conn *nfnetlink.Conn, set, key string) (e Element, err 
 		e = decodeElement(m.Attrs.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).Get(unix.NFTA_LIST_ELEM))
 	})
 	return e, err
+}
+
+// Packets returns how often an element of a set that Counts has matched. It is 0 if that cannot be read.
+func (t TableID) Packets(conn *nfnetlink.Conn, set, key string) (packets uint64) {
+	_, _ = t.get(conn, unix.NFT_MSG_GETSETELEM, elementList(set, []Element{{Key: key}}), func(m nfnetlink.Message) {
+		element := m.Attrs.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).Get(unix.NFTA_LIST_ELEM)
+		packets = element.Get(unix.NFTA_SET_ELEM_EXPR).Get(unix.NFTA_EXPR_DATA).Get(unix.NFTA_COUNTER_PACKETS).Uint()
+	})
+	return packets
 }
 
 // HasElement reports whether the set has the key.

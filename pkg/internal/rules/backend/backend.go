@@ -89,6 +89,8 @@ type Entry struct {
 	Key       names.Key
 	Missing   Missing
 	Addresses []Address
+	// Learnt, unless nil, reads what belongs in a learnt set of its programs.
+	Learnt func(*plan.Set) []Learnt
 }
 
 // Address is a container address and the program that decides its flows.

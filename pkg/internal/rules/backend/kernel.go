@@ -22,6 +22,7 @@ type Kernel interface {
 	Others() Others
 	Paths() Paths
 	Guard(dataDir string) guard.Kernel
+	DNS(dataDir string) DNS
 	// Survey is for doctor, and changes nothing.
 	Survey() (Survey, error)
 	// ForgetFlows deletes conntrack entries in the background, since walking the
@@ -115,6 +116,8 @@ type Probes struct {
 	// Steering and Tunnels are set once the kernel was found to have what Paths needs.
 	Steering bool `json:"steering,omitempty"`
 	Tunnels  bool `json:"tunnels,omitempty"`
+	// Queueing is set once the kernel was found to have a way.
+	Queueing Queueing `json:"queueing,omitempty"`
 	// FlowFilters is nil until proven.
 	FlowFilters *conntrack.Filters `json:"flowFilters,omitempty"`
 }

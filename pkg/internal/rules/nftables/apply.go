@@ -56,6 +56,9 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 		}
 	}
 	t.replaceMembers(want)
+	if err := t.replaceLearnt(c, want); err != nil {
+		return s, err
+	}
 	t.used[epochPrefix+s.Epoch] = true
 	if t.Empty() && len(t.unused()) == 0 && v.Intact(s) {
 		return s, nil
@@ -169,6 +172,10 @@ func (t *transaction) ensureRanges(s *plan.Set) error {
 	name := setName(s)
 	t.used[name] = true
 	switch {
+	case s.IsLearnt():
+		if !t.sets[name] {
+			addLearntSet(&t.Batch, s)
+		}
 	case !t.sets[name]:
 		t.AddSet(rangeSet(name, s.Family))
 		t.AddElements(name, intervalElements(s))

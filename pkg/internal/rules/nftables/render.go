@@ -44,7 +44,12 @@ func chainName(c *plan.Chain) string { return c.Role + suffix(c.Family) + "_" + 
 
 func rangesPrefix(f plan.Family) string { return "cidrs" + suffix(f) + "_" }
 
-func setName(s *plan.Set) string { return rangesPrefix(s.Family) + s.Hash }
+func setName(s *plan.Set) string {
+	if s.IsLearnt() {
+		return learntPrefix(s.Family) + s.Hash
+	}
+	return rangesPrefix(s.Family) + s.Hash
+}
 
 // mapName names the map from container address to its program at a hook.
 func mapName(h plan.Hook, f plan.Family) string { return h.String() + suffix(f) }
@@ -79,7 +84,9 @@ func renderMatches(r plan.Rule, h header) nft.Exprs {
 	if r.To.Bits() > 0 {
 		e = renderPrefix(h.match(e), r.To, h)
 	}
-	if r.ToSet != nil {
+	if r.ToSet != nil && r.ToSet.IsLearnt() {
+		e = matchLearnt(h.match(e), r.ToSet, h)
+	} else if r.ToSet != nil {
 		e = h.loadDestination(h.match(e), h.length, unix.NFT_REG_1).InSet(setName(r.ToSet))
 	}
 	if r.DNATed {

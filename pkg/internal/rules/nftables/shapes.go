@@ -40,6 +40,9 @@ func setShapeFault(got nft.Set) string {
 		if strings.HasPrefix(got.Name, rangesPrefix(f)) {
 			ours = append(ours, rangeSet(got.Name, f))
 		}
+		if strings.HasPrefix(got.Name, learntPrefix(f)) {
+			ours = append(ours, learntSet(got.Name, f))
+		}
 		if strings.HasPrefix(got.Name, poolPrefix(f)) {
 			ours = append(ours, poolMap(got.Name, f))
 		}

@@ -42,6 +42,9 @@ func (t Table) Add(e *backend.Entry, s backend.Stamp) (backend.Stamp, error) {
 			}
 		}
 	}
+	if len(b.newLearnt) > 0 {
+		b.fillNewSets(e)
+	}
 	for _, p := range elementsOf(e) {
 		b.AddElements(p.set, []nft.Element{p.Element})
 	}
@@ -58,6 +61,8 @@ type addition struct {
 	nft.Batch
 	conn *nfnetlink.Conn
 	met  map[string]bool
+	// newLearnt names the learnt sets that the batch makes.
+	newLearnt []string
 }
 
 // addProgram takes a chain that is there to have all that it leads to, since
@@ -88,7 +93,12 @@ func (b *addition) addRanges(s *plan.Set) bool {
 	name := setName(s)
 	b.met[name] = true
 	has, err := Ours().HasSet(b.conn, name)
-	if !has {
+	switch {
+	case has:
+	case s.IsLearnt():
+		addLearntSet(&b.Batch, s)
+		b.newLearnt = append(b.newLearnt, name)
+	default:
 		b.AddSet(rangeSet(name, s.Family))
 		b.AddElements(name, intervalElements(s))
 	}

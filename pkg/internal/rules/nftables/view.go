@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/linux/nfnetlink"
@@ -26,6 +27,9 @@ type view struct {
 	members map[string]map[string]nft.Element
 	// faults remembers what was wrong with each chain and set that was compared.
 	faults map[string][]string
+	// learnt holds the elements of each learnt set that was compared, as they were after readAt.
+	learnt map[string]map[nft.Element]bool
+	readAt time.Time
 }
 
 // perAddressSets lists the sets that hold one element for each container address.
@@ -42,6 +46,7 @@ func (t Table) Read() (backend.View, error) {
 	v := &view{
 		table: Ours(), conn: t.Conn, chains: map[string][]nft.Exprs{}, sets: map[string]bool{},
 		members: map[string]map[string]nft.Element{}, faults: map[string][]string{},
+		learnt: map[string]map[nft.Element]bool{}, readAt: time.Now(),
 		misshapenChains: map[string]string{}, misshapenSets: map[string]string{},
 	}
 	state, err := Ours().State(t.Conn)
@@ -158,7 +163,11 @@ func (v *view) Diff(e backend.Entry) ([]string, error) {
 	if !v.exists {
 		return []string{"table inet " + Ours().Name + " is missing"}, nil
 	}
-	faults := v.tableFaults(e.Hooks())
+	faults, err := v.learntFaults(&e)
+	if err != nil {
+		return nil, err
+	}
+	faults = append(faults, v.tableFaults(e.Hooks())...)
 	for _, want := range elementsOf(&e) {
 		addr, _ := netip.AddrFromSlice([]byte(want.Key))
 		if want.Chain == "" {
@@ -260,7 +269,7 @@ func (v *view) rangeElements(set string) ([]nft.Element, error) {
 }
 
 func (v *view) setFaults(s *plan.Set) ([]string, error) {
-	if s == nil {
+	if s == nil || s.IsLearnt() {
 		return nil, nil
 	}
 	name := setName(s)

@@ -107,7 +107,9 @@ func (s *Sets) namedInside(in scope, lists policy.Lists, destinations []netip.Pr
 }
 
 // ChangingSets lists those that a program leads to, in a fixed order.
-func (p Program) ChangingSets() (sets []*Set) {
+func (p Program) ChangingSets() []*Set { return p.sets(func(s *Set) bool { return s.Changing }) }
+
+func (p Program) sets(isWanted func(*Set) bool) (sets []*Set) {
 	seen := map[*Chain]bool{nil: true}
 	var visit func(*Chain)
 	visit = func(c *Chain) {
@@ -116,7 +118,7 @@ func (p Program) ChangingSets() (sets []*Set) {
 		}
 		seen[c] = true
 		for _, r := range c.Rules {
-			if r.ToSet != nil && r.ToSet.Changing {
+			if r.ToSet != nil && isWanted(r.ToSet) {
 				sets = append(sets, r.ToSet)
 			}
 			visit(r.Chain)

@@ -35,6 +35,8 @@ type compiler struct {
 	container policy.Container
 	sets      *Sets
 	subnets   []netip.Prefix
+	// isForNobody is set if there is no container, and so nothing that it has learnt.
+	isForNobody bool
 	// layers holds the request's, the workload's and the network's lists, and pods the cluster's ranges.
 	layers []layer
 	pods   layer
@@ -75,6 +77,7 @@ func Compile(p *policy.Policy, container policy.Container, target Target, sets *
 
 func newCompiler(p *policy.Policy, container policy.Container, target Target, sets *Sets) *compiler {
 	c := &compiler{Target: target, policy: p, container: container, sets: sets, shapes: map[bool]*Chain{}, snatChains: map[netip.Addr]*Chain{}}
+	c.isForNobody = len(container.Addresses) == 0
 	c.Random = target.Random && (p.RandomFully == policy.RandomIfSupported || p.RandomFully == policy.RandomOn)
 	for _, own := range container.Addresses {
 		if !own.IsSingleIP() {

@@ -24,9 +24,12 @@ func (c *compiler) snatRules(action entryAction) []Rule {
 		rule, acts := action(entry)
 		switch {
 		case !acts:
-		case len(entry.Destinations) == 0:
+		case entry.Everywhere():
 			rules = append(rules, c.toEverywhere(entry, byPorts(entry, rule))...)
+		case len(entry.Destinations) == 0:
+			rules = append(rules, c.toHosts(entry, byPorts(entry, rule))...)
 		default:
+			rules = append(rules, c.toHosts(entry, byPorts(entry, rule))...)
 			rules = append(rules, c.toSet(c.sets.ofDestinations(c.scope(), entry.Destinations), byPorts(entry, rule))...)
 		}
 	}
@@ -38,12 +41,19 @@ func (c *compiler) snatRules(action entryAction) []Rule {
 func (c *compiler) overruleRules(l layer, action entryAction) []Rule {
 	var rules []Rule
 	for _, entry := range c.policy.SNAT {
-		if len(entry.Destinations) == 0 || len(l.lists.Keep) == 0 || !c.concerns(entry) || !entry.Layer.Covers(l.name) {
+		if entry.Everywhere() || len(l.lists.Keep) == 0 || !c.concerns(entry) || !entry.Layer.Covers(l.name) {
 			continue
 		}
-		if rule, acts := action(entry); acts {
-			inside := c.sets.inside(c.scope(), l.lists, entry.Destinations)
-			rules = append(rules, c.toSet(inside, append(c.ipsecRules(Rule{Action: Return}), byPorts(entry, rule)...))...)
+		rule, acts := action(entry)
+		if !acts {
+			continue
+		}
+		take := append(c.ipsecRules(Rule{Action: Return}), byPorts(entry, rule)...)
+		if len(entry.Destinations) > 0 {
+			rules = append(rules, c.toSet(c.sets.inside(c.scope(), l.lists, entry.Destinations), take)...)
+		}
+		if len(entry.Hosts) > 0 {
+			rules = append(rules, c.toSet(c.sets.wideExemptions(c.scope(), l.lists), c.toHosts(entry, take))...)
 		}
 	}
 	return rules

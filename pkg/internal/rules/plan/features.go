@@ -34,7 +34,7 @@ func (f Feature) Setting() string {
 
 // translates reports whether a policy may give any flow another source.
 func translates(p *policy.Policy) bool {
-	applies := func(entry policy.SNAT) bool { return p.Served || len(entry.Destinations) > 0 }
+	applies := func(entry policy.SNAT) bool { return p.Served || !entry.Everywhere() }
 	return p.Masquerade || len(p.Request.Masquerade)+len(p.Workload.Masquerade)+len(p.Network.Masquerade) > 0 || slices.ContainsFunc(p.SNAT, applies)
 }
 

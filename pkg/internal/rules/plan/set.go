@@ -16,6 +16,9 @@ type Set struct {
 	Hash     string
 	Family   Family
 	Changing bool
+	// Hosts is set for a learnt set, which has no spans. It is Shared if it counts for every container.
+	Hosts  policy.Hosts
+	Shared bool
 
 	spans func() []netipx.IPRange
 	// version is worked out when it is first asked for.

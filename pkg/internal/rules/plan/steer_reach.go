@@ -29,11 +29,19 @@ type Reached struct {
 type Steering struct {
 	services []Service
 	chains   []*Chain
+	// closed holds those services whose every destination counts.
+	closed []Service
 }
 
 // NewSteering compiles it. The target's Family and PathOf do not count.
 func NewSteering(p *policy.Policy, container policy.Container, families []Family, target Target, sets *Sets) *Steering {
 	s := &Steering{services: divertedServices(p)}
+	if slices.ContainsFunc(p.SNAT, func(entry policy.SNAT) bool { return entry.Diverts() && len(entry.Hosts) > 0 }) {
+		// Nothing is learnt from a lookup that is made without our rules, so its connections would later leave directly.
+		dns := policy.PortRange{First: 53, Last: 53}
+		s.closed = []Service{{policy.UDP, dns}, {policy.TCP, dns}}
+		s.services = append(slices.DeleteFunc(s.services, func(other Service) bool { return slices.Contains(s.closed, other) }), s.closed...)
+	}
 	target.PathOf = func(policy.SNAT) Path { return Path{} }
 	for _, target.Family = range families {
 		s.chains = append(s.chains, newCompiler(p, container, target, sets).steerChain(nil))
@@ -53,12 +61,13 @@ func (s *Steering) ID() string {
 // Reach says it in the terms of a routing rule. Where those fall short it says too much, and never too little.
 func (s *Steering) Reach() (all []Reached) {
 	for _, c := range s.chains {
-		all = append(all, reach(c, s.services)...)
+		all = append(all, s.reach(c)...)
 	}
 	return all
 }
 
-func reach(steer *Chain, services []Service) (all []Reached) {
+func (s *Steering) reach(steer *Chain) (all []Reached) {
+	services := s.services
 	everywhere := netip.PrefixFrom(netip.IPv4Unspecified(), 0)
 	if steer.Family == IPv6 {
 		everywhere = netip.PrefixFrom(netip.IPv6Unspecified(), 0)
@@ -70,6 +79,9 @@ func reach(steer *Chain, services []Service) (all []Reached) {
 	for _, service := range services {
 		w := reaching{service: service, merged: merged}
 		w.through(steer, ipSet(func(b *netipx.IPSetBuilder) { b.AddPrefix(everywhere) }))
+		if slices.Contains(s.closed, service) || merged && s.closed != nil {
+			w.diverted.AddPrefix(everywhere)
+		}
 		to := ipSet(func(b *netipx.IPSetBuilder) { *b = w.diverted })
 		if len(to.Ranges()) > 0 {
 			all = append(all, Reached{service, to})
@@ -142,8 +154,8 @@ func (w *reaching) match(r Rule, in *netipx.IPSet) (matched *netipx.IPSet, isSur
 	switch {
 	case r.Diverted, !w.isWithin(r) && !w.merged:
 		return &netipx.IPSet{}, false
-	case r.ToSet != nil && r.ToSet.Changing:
-		// The routes would have to follow the cluster.
+	case r.ToSet != nil && (r.ToSet.Changing || r.ToSet.IsLearnt()):
+		// The routes would have to follow the cluster, or each lookup.
 		return in, false
 	}
 	return ipSet(func(b *netipx.IPSetBuilder) {

@@ -44,6 +44,8 @@ type State struct {
 	Paths *egress.Layout `json:"paths,omitempty"`
 	// Guard is zero while guardAddresses has nothing to guard.
 	Guard guard.Stamp `json:"guard,omitzero"`
+	// DNS is zero while no container's policy has hosts.
+	DNS backend.DNSStamp `json:"dns,omitzero"`
 
 	SweepRemovals uint64    `json:"sweepRemovals,omitempty"`
 	DriftRepairs  uint64    `json:"driftRepairs,omitempty"`

@@ -3,6 +3,7 @@ package revisions
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/rules/plan"
@@ -54,7 +55,12 @@ func (s *Store) Of(record *records.Record) (*Revision, error) {
 
 // PolicyOf returns the policy that a record's rules follow, to decide flows by.
 func (s *Store) PolicyOf(record *records.Record) (policy.Policy, error) {
-	return s.policyOf(record, (*config.Settings).Policy)
+	p, err := s.policyOf(record, (*config.Settings).Policy)
+	if p.HasHosts() {
+		key := record.Key()
+		p.NamesOf = func(addr netip.Addr) []string { return s.Learnt.NamesOf(key, addr) }
+	}
+	return p, err
 }
 
 // NamedPolicyOf is PolicyOf for making the rules, and leaves the names of the cluster's ranges in place.

@@ -14,6 +14,7 @@ import (
 
 	"ip-masq/pkg/internal/base/atomicfile"
 	"ip-masq/pkg/internal/store/facts"
+	"ip-masq/pkg/internal/store/learnt"
 	"ip-masq/pkg/internal/store/records"
 )
 
@@ -35,11 +36,16 @@ type Store struct {
 	loaded map[string]*Revision
 	// RangeStore has what the names in a policy stand for.
 	*facts.RangeStore
+	// Learnt has the addresses that its hosts stand for.
+	Learnt *learnt.Reader
 }
 
 // Open returns the store in a dataDir. It touches nothing.
 func Open(dataDir string) *Store {
-	return &Store{Dir: filepath.Join(dataDir, "policies"), loaded: map[string]*Revision{}, RangeStore: facts.Store{Dir: dataDir}.Ranges()}
+	return &Store{
+		Dir: filepath.Join(dataDir, "policies"), loaded: map[string]*Revision{}, RangeStore: facts.Store{Dir: dataDir}.Ranges(),
+		Learnt: &learnt.Reader{Store: learnt.Store{Dir: dataDir}},
+	}
 }
 
 func (s *Store) revisionPath(id string) string { return filepath.Join(s.Dir, id+revisionSuffix) }

@@ -1,5 +1,5 @@
 // Package daemon is what runs for long on a node: a loop that syncs whenever the kernel
-// tells of a reason to, and beside it the flow log, the gateways' checks and the periodic doctor.
+// tells of a reason to, and beside it the learning of hosts, the flow log, the gateways' checks and the periodic doctor.
 package daemon
 
 import (
@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"net/netip"
 	"runtime/debug"
 	"slices"
 	"sync"
@@ -18,6 +19,7 @@ import (
 	"ip-masq/pkg/internal/core/served"
 	flowtool "ip-masq/pkg/internal/tools/flows"
 	"ip-masq/pkg/internal/tools/health"
+	"ip-masq/pkg/internal/tools/learner"
 )
 
 const (
@@ -42,8 +44,11 @@ type Daemon struct {
 	// Synced, unless nil, is called after each sync. A change to one of Files starts one.
 	Synced func()
 	Files  []string
+	// PodResolvers holds those of the DaemonSet's pod, which are trusted as the node's are.
+	PodResolvers []netip.Addr
 
 	recorder flowtool.Recorder
+	learner  *learner.Learner
 	jobs     sync.WaitGroup
 	// busySince is nil between rounds.
 	busySince atomic.Pointer[time.Time]
@@ -65,6 +70,8 @@ func (d *Daemon) Health() error {
 // is safe at any instant.
 func (d *Daemon) Run(ctx context.Context) {
 	const grace = 2 * time.Second
+	d.learner = learner.New(d.DataDir, d.PodResolvers, d.Log)
+	d.jobs.Go(func() { d.learner.Run(ctx) })
 	d.jobs.Go(func() { d.loop(ctx) })
 	d.jobs.Go(func() { d.recorder.Run(ctx, d.DataDir, d.Log) })
 	d.jobs.Go(func() { health.Run(ctx, d.DataDir, d.Log) })
@@ -105,6 +112,7 @@ func (d *Daemon) sync() (node.SyncReport, error) {
 	n.Doubts = d.doubts
 	report, err := n.Sync(d.FlushFlows)
 	d.recorder.Reconfigure()
+	d.learner.Reconfigure()
 	d.tell(report, err)
 	if d.Synced != nil {
 		d.Synced()
