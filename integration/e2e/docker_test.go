@@ -147,7 +147,7 @@ LABEL ip-masq.snat-to=192.0.2.22 com.docker.compose.project=shop com.docker.comp
 		call := []string{"localhost/greedy", "sh", "-c", `cat /seen; nc -w 60 ` + harness.Internet + ` ` + harness.SourcePort}
 		Expect(h.Run(append([]string{"docker", "run", "--rm"}, call...)...)).To(Equal("192.0.2.20\n" + h.Addr))
 		Expect(h.Run(append([]string{"docker", "run", "--rm", "--label=ip-masq.snat-to=192.0.2.23"}, call...)...)).To(HaveSuffix("192.0.2.23"))
-		Expect(h.watcher.Log()).To(ContainSubstring("from its image, which does not count"))
+		Expect(h.watcher.Log()).To(ContainSubstring("from its image, which is ignored"))
 		h.awaitRecords(2)
 	})
 

@@ -215,7 +215,7 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 			"iptables -t mangle -A PREROUTING -p udp -j MARK --or-mark 0x40", nativeNAT(50, "meta mark 0x40 oifname eth0 snat to 192.0.2.77"))
 		c.expectContent()
 		Expect(c.web.SeenAs(lab.Flow{Protocol: lab.UDP, To: to})).To(Equal("192.0.2.77"))
-		found := c.find("fault", "flows", "is seen as 192.0.2.77, "+words+", and so would a new one be, by snat in table ip theirs")
+		found := c.find("fault", "flows", "is seen as 192.0.2.77, "+words+", and a new one would be wrong too, because of snat in table ip theirs")
 		Expect(c.try(found, "").Stdout).To(ContainSubstring("Seen as:  192.0.2.77"))
 	}, Entry("an exemption", ExemptV4, "not "+PodV4), Entry("an snat entry", "198.18.0.9", "not "+lab.SpareV4))
 

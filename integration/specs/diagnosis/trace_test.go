@@ -202,7 +202,7 @@ Explain:  agrees: keep, as nonMasqueradeCIDRs has 10.240.0.0/16 (network layer, 
 		}
 		heard := tap(node.Outside)
 		Expect(node.Sh(`nsenter --net=` + web.NetNS + ` sh -ec 'ip link add side type bridge; ip link set side up; ip route add 198.18.0.0/24 dev side'`)).To(Succeed())
-		Expect(node.Tool("trace", "web", "198.18.0.1")).To(refusal(1, "no veth to this node"))
+		Expect(node.Tool("trace", "web", "198.18.0.1")).To(refusal(1, "not a veth to this node"))
 		Expect(node.Tool("trace", "web", PodV4)).To(refusal(1, "the container itself"))
 		Expect(node.Tool("trace", "web", "224.0.0.9")).To(refusal(2, "one other host"))
 		Expect(node.Tool("trace", "nobody", ExemptV4)).To(refusal(1, "no running container"))

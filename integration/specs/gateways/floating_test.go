@@ -204,7 +204,7 @@ snat: [{gateway: partner, protocol: tcp, ports: [22]}]`, check, floatingV4)
 		t.start(policy(""))
 		refused := t.sender.Tool("validate", lab.PolicyDir)
 		Expect([]any{refused.Code, refused.Stdout}).To(HaveExactElements(1, ContainSubstring("use floating: "+floatingV4)))
-		ExpectComplaint(t.sender, "fault", "policy", "shares the to "+floatingV4)
+		ExpectComplaint(t.sender, "fault", "policy", `shares its "to" address `+floatingV4)
 
 		for _, n := range t.nodes {
 			WritePolicy(n, policy("check: '"+ServerV4+":9000', "))

@@ -93,7 +93,7 @@ var _ = Describe("A gateway's health:", OnGateways, func() {
 	It("doctor can send each of its packets on each node", func() {
 		// One trace's end must not take the table of another that is starting.
 		for _, n := range slices.Repeat(f.All, 3) {
-			Expect(Diagnose(n)).To(ContainElement(BeFinding("ok", "gateways", "the paths are in place")), n.Name)
+			Expect(Diagnose(n)).To(ContainElement(BeFinding("ok", "gateways", "the routes and rules are in place")), n.Name)
 		}
 	})
 

@@ -92,7 +92,7 @@ workloads: [{match: {K8S_POD_NAME: api-0}, nonMasqueradeCIDRs: [kubernetes-pods]
 allowRequests: {nonMasqueradeCIDRs: [kubernetes-nodes]}`)).To(Succeed())
 		c := payPod.Start(node, network)
 		ExpectSources(c, map[string]string{farNodeV4: lab.NodeV4, farPodV4: lab.NodeV4, ElsewhereV4: lab.NodeV4})
-		Expect(node.Tool("doctor").Stdout).To(ContainSubstring("for 1 pod, kubernetes-pods and kubernetes-nodes stand for nothing"))
+		Expect(node.Tool("doctor").Stdout).To(ContainSubstring("for 1 pod, kubernetes-pods and kubernetes-nodes are empty"))
 
 		view.SetRanges(podRanges, nodeRanges)
 		Expect(node.Tool("sync").Err()).To(Succeed())

@@ -19,7 +19,7 @@ var _ = Describe("policy", Label(lab.Nftables.Name), func() {
 			MatchRegexp(`\nnonMasqueradeCIDRs +10.240.0.0/16 +%s:4\n`, PolicyFile), MatchRegexp(`\ndropInvalid +true +%s:2\n`, PolicyFile),
 			MatchRegexp(`\nmasqueradeCIDRs +10.240.1.0/24 +conflist\n`), MatchRegexp(`\nsweep +true +default\n`))
 		before := RulesAndRecords(node)
-		Expect(node.Tool("policy", "pods").Stdout).To(And(showsTheEdit, ContainSubstring("until ip-masq sync: 1 attachment")))
+		Expect(node.Tool("policy", "pods").Stdout).To(And(showsTheEdit, ContainSubstring("1 attachment follows earlier policy files until you run ip-masq sync")))
 		Expect(node.Tool("policy", "other").Err()).To(MatchError(ContainSubstring("those that have: pods")))
 		Expect(RulesAndRecords(node)).To(Equal(before))
 

@@ -175,7 +175,7 @@ var _ = OnEachBackend("Beside another masquerader", func(backend lab.Backend) {
 		It("with no answer ever the network is masqueraded, and doctor says so", func() {
 			Expect(node.Sh("nft 'table inet wall { chain c { type filter hook forward priority 0; tcp dport 443 drop; }; }'")).To(Succeed())
 			Expect(Must(node.RunContainer("web", Pods(backend, Auto))).SeenBy(OtherPodV4)).To(Equal(lab.NodeV4))
-			ExpectComplaint(node, "warning", "served", "no test packet has had an answer")
+			ExpectComplaint(node, "warning", "served", "the test for another masquerader gave no result")
 		})
 
 		It("an IPv6-only network is asked over IPv6", func() {
@@ -214,7 +214,7 @@ var _ = OnEachBackend("Beside another masquerader", func(backend lab.Backend) {
 		Expect(node.WriteFile("/etc/cni/net.d/10-pods.conflist", lab.NewNetwork("pods", lab.Config{"type": "calico"}, network.Plugins[1]).JSON())).To(Succeed())
 		web := Must(node.RunContainer("web", network))
 		ExpectUntranslated(web)
-		Expect(node.Tool("policy").Stdout).To(ContainSubstring("its main plugin, calico, may be routed on purpose"))
+		Expect(node.Tool("policy").Stdout).To(ContainSubstring("its main plugin, calico, may be meant to keep the containers' addresses"))
 
 		Expect(node.WriteFile(lab.PolicyDir+"/site.json", Exempting)).To(Succeed())
 		Expect(node.Tool("sync").Err()).To(Succeed())

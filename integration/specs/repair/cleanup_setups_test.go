@@ -70,7 +70,7 @@ func on(text string, body func(*site), setupsAndDecorators ...any) {
 			labels = append(labels, NeedsRealIptables...)
 		}
 		if s.noCensus {
-			words = append(words, "no census")
+			words = append(words, "cannot be seen from here")
 		}
 		It(text+" ("+strings.Join(words, ", ")+")", Offset(1), labels, decorators, func() { body(newSite(s)) })
 	}

@@ -138,7 +138,7 @@ var _ = OnEachBackend("Between two steps", func(backend lab.Backend) {
 		Expect(node.Sh("mv " + note + " /run/note")).To(Succeed())
 		Expect(node.Tool("install", "--bin-dir", "/run/bin").Err()).To(Succeed())
 		Expect(web.SeenBy(ElsewhereV4)).To(Equal(lab.NodeV4))
-		tellsOfLease := ContainElement(And(HaveField("Level", "fault"), HaveField("Message", ContainSubstring("known only by a lease: web"))))
+		tellsOfLease := ContainElement(And(HaveField("Level", "fault"), HaveField("Message", ContainSubstring("known only by a lease from host-local: web"))))
 		Expect(Diagnose(node)).To(tellsOfLease)
 
 		Expect(node.Sh("mv /run/note " + note)).To(Succeed())

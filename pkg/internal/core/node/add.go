@@ -135,7 +135,7 @@ func (a *addition) run(h *hold) (err error) {
 	}
 	a.isNew = a.old == nil && err == nil
 	if first := h.FirstName(r); first != nil {
-		a.log.Info("the interface keeps the policy that it has under another network's name", "first", first.Network)
+		a.log.Info("this interface was already added under another network's name, and keeps that network's policy", "first", first.Network)
 		return h.addAlias(first, r)
 	}
 	reason := "the container's record names it"

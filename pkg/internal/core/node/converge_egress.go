@@ -53,7 +53,7 @@ func (c *convergence) settlePaths() error {
 	c.repairs = append(c.repairs, Repair{paths.Place, drift})
 	if !c.readOnly {
 		c.noteRepair()
-		c.Logs.Own.Warn("the "+paths.Place+" had been changed, and were put back", "drift", drift)
+		c.Logs.Own.Warn("the devices, routes or rules for gateways and interfaces had been changed, and were put back", "drift", drift)
 	}
 	return nil
 }

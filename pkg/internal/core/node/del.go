@@ -55,7 +55,7 @@ func (d *deletion) load(host inventory.Host) bool {
 	d.record, d.damaged = r, err != nil
 	d.log = host.Logs.About(d.Attachment, host.Revisions.LogOf(d.Network, r))
 	if errors.Is(err, records.ErrNewer) {
-		d.log.Warn("not deleted", "error", err)
+		d.log.Warn("DEL leaves the container's rules in place", "error", err)
 		return false
 	}
 	return true
@@ -63,7 +63,7 @@ func (d *deletion) load(host inventory.Host) bool {
 
 func (d *deletion) giveUp(host inventory.Host, cause error) {
 	if d.record == nil {
-		d.log.Warn("DEL could not finish, and leaves the rest to the sweep", "error", cause)
+		d.log.Warn("DEL could not finish; a later call or ip-masq gc removes what is left", "error", cause)
 		return
 	}
 	markDead(host, d.record, cause)
@@ -71,7 +71,7 @@ func (d *deletion) giveUp(host inventory.Host, cause error) {
 
 func markDead(host inventory.Host, r *records.Record, cause error) {
 	r.Dead = true
-	host.Logs.About(r.Attachment, r.Log()).Warn("could not finish, and leaves the rest to the sweep", "error", errors.Join(cause, host.Records.Update(r)))
+	host.Logs.About(r.Attachment, r.Log()).Warn("could not finish removing the container; a later call or ip-masq gc removes what is left", "error", errors.Join(cause, host.Records.Update(r)))
 }
 
 func (d *deletion) run(h *hold) error {

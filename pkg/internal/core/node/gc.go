@@ -16,7 +16,7 @@ func (n *Node) GC(request sweep.Request, entry []byte, isWrapped bool) error {
 		} else {
 			// With settings that cannot be read, only our own rules are sure to be wanted gone.
 			request.OnlyOurs = true
-			h.Logs.Own.Warn("leaving other plugins' rules alone", "error", err)
+			h.Logs.Own.Warn("cannot read the settings, so GC is leaving other plugins' rules alone", "error", err)
 		}
 		done := h.converge(scope{sweep: &request})
 		done.logTroubles(h.Logs.Own)

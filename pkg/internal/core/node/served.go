@@ -119,7 +119,7 @@ func (a *addition) askIfFirst(h *hold) {
 	sender := served.Sender{Record: r, Path: a.request.Interface.Sandbox, New: !a.request.Adopt}
 	known, err := h.askAndFollow(served.Question{Network: r.Network, Senders: []served.Sender{sender}})
 	if err != nil {
-		a.log.Warn("cannot pass on whether the network is served", "error", err)
+		a.log.Warn("cannot apply the result of masquerade: auto to the network's containers; run ip-masq sync", "error", err)
 	}
 	a.log.Info(served.Judge(known, a.revision.Settings).Describe(r.Network))
 }

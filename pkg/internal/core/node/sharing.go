@@ -49,7 +49,7 @@ func (h *hold) reinstate(live []*records.Record) (heirs []*records.Record, err e
 			h.Stack.ForgetNeighbour(addr)
 		}
 		heirs = append(heirs, &heir)
-		h.Logs.About(r.Attachment, r.Log()).Info("has its addresses back", "addresses", free)
+		h.Logs.About(r.Attachment, r.Log()).Info("the container has its addresses back: the other one that claimed them is gone", "addresses", free)
 	}
 	return heirs, nil
 }

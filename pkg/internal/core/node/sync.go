@@ -301,7 +301,7 @@ func (y *syncing) move(h *hold, r *records.Record) (*records.Record, error) {
 	}
 	told := *pods.Named(r)
 	if told.Unnamed != nil && rev.Settings.GoesByNames() {
-		y.report.warn(fmt.Sprintf("%s is known only by its lease, so no workload or request applies to it", r.Attachment))
+		y.report.warn(fmt.Sprintf("%s is known only by its lease from host-local, so no workload or request applies to it; restart it", r.Attachment))
 	}
 	told.Container.Served, told.Relay = y.ask(h, r.Network, rev.Settings).Served, h.State.Relay
 	moved, err := pods.Moved(h.Revisions, &told, rev)

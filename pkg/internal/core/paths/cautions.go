@@ -20,7 +20,7 @@ func (k *Keeper) Cautions() (all []Caution, err error) {
 	}
 	for _, away := range l.Away {
 		all = append(all, Caution{
-			fmt.Sprintf("this node lacks %s, and keeps its part in the gateways until a sync after %s", away.Address, away.Until.Format(time.RFC3339)),
+			fmt.Sprintf("this node has lost the address %s, which its gateway tunnels use; the first sync after %s removes them", away.Address, away.Until.Format(time.RFC3339)),
 			"# bring the address back, or wait and run ip-masq sync",
 		})
 	}
@@ -30,15 +30,15 @@ func (k *Keeper) Cautions() (all []Caution, err error) {
 	}
 	if len(placement.Crowding) > 0 {
 		all = append(all, Caution{
-			fmt.Sprintf("no priorities are free for our routing rules ahead of %s; a chosen connection that such a rule takes is dropped", words.Summary(placement.Crowding)),
+			fmt.Sprintf("no priorities are free for ip-masq's routing rules ahead of %s; a connection meant for a gateway or an interface is dropped if such a rule takes it", words.Summary(placement.Crowding)),
 			"# give that rule a priority at least 5 above the one before it, then run ip-masq sync",
 		})
 	}
 	untagged, err := k.untagged()
 	if len(untagged) > 0 {
 		all = append(all, Caution{
-			fmt.Sprintf("there is no kill switch for %s, so after a flush of netfilter's rules chosen connections can leave directly", words.Summary(untagged)),
-			"# run ip-masq sync, which says why; it takes a veth, and the modules sch_ingress with cls_bpf, or with cls_u32 and act_skbedit",
+			fmt.Sprintf("there is no kill switch for %s, so if the firewall's rules are flushed, connections meant for a gateway or an interface can leave directly", words.Summary(untagged)),
+			"# run ip-masq sync, which adds it or says why it cannot; it needs a veth, and the modules sch_ingress with cls_bpf, or with cls_u32 and act_skbedit",
 		})
 	}
 	return all, err

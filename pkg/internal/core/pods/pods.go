@@ -18,7 +18,7 @@ import (
 )
 
 // NoRanges is what to tell of a container that does without the cluster's ranges.
-const NoRanges = "kubernetes-pods and kubernetes-nodes stand for nothing, until ip-masq-kube has listed the cluster's Nodes"
+const NoRanges = "kubernetes-pods and kubernetes-nodes are empty until ip-masq-kube has listed the cluster's Nodes"
 
 // ErrUnknown is wrapped, beside refusal.NotYet, by each error that time may mend.
 var ErrUnknown = errors.New("not known on this node yet")

@@ -116,8 +116,8 @@ func (rs *Rules) missing(set backend.RuleSet, settings *config.Settings, p *poli
 		return backend.Missing{}, err
 	}
 	if set.Backend != backend.NFTables && len(desired.Diverting(p)) > 0 {
-		return backend.Missing{}, cannot("snat's gateway or interface", fmt.Errorf("it needs the nftables back end, not %s", set.Backend),
-			`set "backend": "nftables" on Linux 5.16 or later, and restart running containers; or keep the entry from this node`)
+		return backend.Missing{}, cannot("an snat entry with a gateway or an interface", fmt.Errorf("it needs the nftables back end, not %s", set.Backend),
+			`set "backend": "nftables" on Linux 5.16 or later, and restart running containers; or take the entry out of this node's policy`)
 	}
 	missing, err := rs.Kernel.Table(set).Probe()
 	switch {

@@ -19,17 +19,17 @@ type Status struct {
 func Judge(known facts.Network, settings *config.Settings) Status {
 	switch {
 	case settings.AlwaysServed:
-		return Status{true, "its engine decides whether to masquerade it"}
+		return Status{true, "podman or Docker decides whether to masquerade it"}
 	case !settings.Auto():
 		return Status{}
 	case known.Answer == facts.Masqueraded:
 		return Status{true, "another program masqueraded a test packet"}
 	case !slices.Contains([]string{"", "bridge", "ptp", "flannel"}, known.Main) && !settings.NamesExemptions:
-		return Status{true, "its main plugin, " + known.Main + ", may be routed on purpose, and the policy has no nonMasqueradeCIDRs"}
+		return Status{true, "its main plugin, " + known.Main + ", may be meant to keep the containers' addresses, and the policy has no nonMasqueradeCIDRs"}
 	case known.Answer == facts.Untouched:
 		return Status{false, "no other program masqueraded a test packet"}
 	case known.Trouble != "":
-		return Status{false, "no test packet has had an answer: " + known.Trouble}
+		return Status{false, "the test for another masquerader gave no result: " + known.Trouble}
 	}
 	return Status{false, "there has been no container to send a test packet from"}
 }

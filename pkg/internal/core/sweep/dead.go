@@ -71,7 +71,7 @@ func (s *Sweep) Returned() (returned []backend.Claim) {
 		_, wasSilent := before.Answers[c.Addr]
 		hasReturned := slices.ContainsFunc(after.holders[c.Addr], isNew) || wasSilent && c.Holders == 0 && after.Answers[c.Addr]
 		if hasReturned && !after.leasedToAnother(c.Claim) {
-			c.Verdict = kept("%s, but it is held again, so the rules were put back", c.Reason)
+			c.Verdict = kept("%s, but the address is in use again, so the rules were put back", c.Reason)
 			returned = append(returned, c.Claim)
 		}
 	}

@@ -48,7 +48,7 @@ func (f facts) judge(c backend.Claim) Verdict {
 	case c.Plugin == backend.HostLocal:
 		return f.judgeLease(c)
 	case f.HasValid && c.Owner.Network == f.Network && !c.IDIsCut && !f.isListed(c):
-		return ordered("it is not among GC's valid attachments")
+		return ordered("the runtime's GC call does not list it as in use")
 	case c.Plugin == backend.Ours && own.Deleted:
 		return ordered(own.Death)
 	case !c.Addr.IsValid():
@@ -62,7 +62,7 @@ func (f facts) judge(c backend.Claim) Verdict {
 	case f.censusSpeaks(c):
 		return f.byCensus(c, own)
 	}
-	return f.withoutCensus(c, own, "no census can tell whether "+c.Addr.String()+" is held")
+	return f.withoutCensus(c, own, "it cannot be seen from here whether a namespace holds "+c.Addr.String())
 }
 
 // isDroppedPort reports a port that this ADD's ID and address had before, and
@@ -91,7 +91,7 @@ func (f facts) byCensus(c backend.Claim, own Container) Verdict {
 	case len(holders) > 0:
 		return f.judgeHeld(c, own)
 	case blank != "":
-		return f.withoutCensus(c, own, fmt.Sprintf("%s could be hidden behind %s", c.Addr, blank))
+		return f.withoutCensus(c, own, fmt.Sprintf("%s may be in use behind %s, whose other end shows no address", c.Addr, blank))
 	}
 	return f.unlessAnswering(c, 1, "no namespace holds "+c.Addr.String())
 }
@@ -148,7 +148,7 @@ func (f facts) unlessAnswering(c backend.Claim, probes int, proof string) Verdic
 	answers, asked := f.Answers[c.Addr]
 	switch {
 	case f.HasValid && f.isListed(c):
-		return kept("%s, but it is among GC's valid attachments", proof)
+		return kept("%s, but the runtime's GC call lists it as in use", proof)
 	case !asked:
 		return Verdict{Reason: proof + ", but it has not been probed", Probes: probes}
 	case answers:
@@ -163,7 +163,7 @@ func (f facts) judgeLease(c backend.Claim) Verdict {
 		return Verdict{}
 	}
 	if blank := f.blankVethFor(c); blank != "" {
-		return kept("%s could be hidden behind %s", c.Addr, blank)
+		return kept("%s may be in use behind %s, whose other end shows no address", c.Addr, blank)
 	}
 	return f.unlessAnswering(c, 1, "no namespace holds "+c.Addr.String())
 }

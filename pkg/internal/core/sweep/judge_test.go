@@ -128,7 +128,7 @@ func (m *model) count(met map[string]int, c Judged, hasBlank bool) {
 	note("a blank veth", hasBlank)
 	note("a recorded container that hides its address", isLive && owner.hides && c.Plugin == backend.Ours)
 	note("several interfaces", owner != nil && len(owner.interfaces) > 1)
-	note("no census", m.stack.NoCensus)
+	note("cannot be seen from here", m.stack.NoCensus)
 	note("a removal", c.Dead)
 	note("a doubt", !c.Dead && c.Reason != "")
 }

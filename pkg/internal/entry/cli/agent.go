@@ -37,8 +37,9 @@ func newAgentCommand() *cobra.Command {
 		Use:   "agent",
 		Short: "Keep a Kubernetes node installed and in sync (what the DaemonSet runs)",
 		Long: `Copies the policy files of mounted ConfigMaps to the node's /etc/cni/ip-masq.d,
-installs the plugin, and runs "sync --watch". It keeps a copy of the conflist ahead
-of the original, which its owner may write again. When it stops, everything stays in place.
+installs the plugin, and runs "sync --watch". It adds its entry to a copy of the
+conflist that sorts before the original, since another program may rewrite that.
+When it stops, everything stays in place.
 
 Only --policy-from and --status-dir are paths in the pod. All others are the node's.`,
 		Example: `  ip-masq agent --host-root /host --policy-from /policy/ip-masq`,
@@ -48,14 +49,14 @@ Only --policy-from and --status-dir are paths in the pod. All others are the nod
 	addPlaceFlags(cmd)
 	flags := cmd.Flags()
 	flags.StringVar(&a.HostRoot, hostRootFlag, "/", "`folder` at which the node's / is mounted")
-	flags.StringArrayVar(&a.PolicyDirs, "policy-from", nil, "`folder` of policy files; if repeated, all count, and the last has the last word")
+	flags.StringArrayVar(&a.PolicyDirs, "policy-from", nil, "`folder` of policy files; may be repeated, and later ones override earlier ones")
 	flags.StringVar(&a.DefaultPolicy, "default-policy", "", "the policy, as `text`, of a node that has never had one from --policy-from")
 	flags.StringVar(&a.FlowLog, "flow-log", "", "the flowLog `file`, unless the policy names one; /dev/stdout is the pod's log")
 	flags.StringVar(&a.metricsAddr, "metrics-addr", "", "`address` for /metrics, and for /healthz, which fails until the node is installed")
 	flags.DurationVar(&a.checkInterval, "check-interval", daemon.CheckupInterval, "`time` between runs of doctor, for metrics and Events")
-	flags.StringVar(&a.StatusDir, "status-dir", "", "`folder` in which to tell ip-masq-kube how the node stands")
-	flags.BoolVar(&a.Uninstall, "uninstall", false, "put the node back as it was instead; /healthz fails until that is done")
-	flags.BoolVar(&a.force, "force", false, "with --uninstall, go on although running containers would lose their way out")
+	flags.StringVar(&a.StatusDir, "status-dir", "", "`folder` in which to write the node's status for ip-masq-kube")
+	flags.BoolVar(&a.Uninstall, "uninstall", false, "remove ip-masq from the node instead; /healthz fails until that is done")
+	flags.BoolVar(&a.force, "force", false, "with --uninstall, go on although running containers would no longer be masqueraded")
 	cobra.CheckErr(cmd.MarkFlagRequired("policy-from"))
 	return cmd
 }

@@ -22,9 +22,9 @@ type doctorReport struct {
 func newDoctorCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor",
-		Short: "Look for what is wrong on this node, and say how to mend it",
-		Long: `Compare the running containers with the records, and their connections with the
-policy. Then check the installation, forwarding, conntrack, the policy files,
+		Short: "Look for what is wrong on this node, and say how to fix it",
+		Long: `Check that running containers have their rules, and that their connections follow
+the policy. Then check the installation, forwarding, conntrack, the policy files,
 dead containers' rules and other programs' rules. It changes nothing.
 The exit status is 1 if there is a fault; warnings leave it 0.`,
 		Example: `  ip-masq doctor

@@ -138,7 +138,7 @@ func printSenders(w io.Writer, found []flows.Found, since time.Time) {
 		fmt.Fprintf(w, "The node %s sent %s; to name the container, run there: %s\n", f.Sender, showEndpoint(f.TranslatedSource), safe(ask))
 	}
 	if len(sent) > few {
-		fmt.Fprintln(w, "Give one of the SEEN-AS addresses with its port for the command of another, or use --json.")
+		fmt.Fprintln(w, "To get that command for another connection, give its SEEN-AS address and port as the argument, or use --json.")
 	}
 }
 

@@ -56,7 +56,7 @@ that is kept with the reason. ip-masq need not be in any conflist.`,
 			cmd.PrintErrln(colorsFor(cmd.ErrOrStderr()).yellow("warning:"), safe(warning.Error()))
 		}
 		if withLeases && swept.NoCensus != nil {
-			err = errors.Join(err, fmt.Errorf("no lease was judged: %w", swept.NoCensus))
+			err = errors.Join(err, fmt.Errorf("the leases were not checked: %w", swept.NoCensus))
 		}
 		switch {
 		case len(findings) == 0 && err != nil:

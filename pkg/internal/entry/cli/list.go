@@ -49,13 +49,13 @@ func newListCommand() *cobra.Command {
 		Use:     "list [CONTAINER]",
 		Aliases: []string{"ls"},
 		Short:   "List the containers' interfaces that ip-masq looks after",
-		Long: `List each container interface that has a record, oldest first. CONTAINER is an ID
+		Long: `List each container interface that ip-masq knows, oldest first. CONTAINER is an ID
 or the start of one, a name or an address; all that it fits are listed.
 
 POLICY starts with the version of the network's configuration that the rules
 follow. After an edit, containers differ in it until "ip-masq sync". It adds
 +workload if an entry of workloads matches, and +request if the container has
-asked for something. A dead container stays listed until it is swept.
+asked for something. A dead container stays listed until its rules are removed.
 
 EGRESS has the fixed addresses and the gateways of the container's snat entries.
 "ip-masq explain" says which connections take them.`,
@@ -101,7 +101,7 @@ func listAttachments(node *inventory.Snapshot, chosen []*records.Record, log *sl
 		row.State, row.Reason = node.Status(r)
 		row.Policy.Revision, row.Policy.Request, row.Policy.Labels = r.Revision, r.Container.Request, r.Container.Labels
 		if rev, err := node.RevisionOf(r); err != nil {
-			log.Warn("not showing a workload", "error", err)
+			log.Warn("cannot tell which workload a container matches", "error", err)
 		} else if w := rev.Settings.Workload(r.Container); w != nil {
 			row.Policy.Workload = w.Origin
 		}

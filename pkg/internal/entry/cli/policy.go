@@ -120,10 +120,10 @@ func policyOf(node *inventory.Snapshot, n inventory.Network) networkPolicy {
 		}
 	}
 	if olderFiles > 0 {
-		p.Notes = append(p.Notes, "on earlier policy files until ip-masq sync: "+counted(olderFiles, "attachment", "attachments"))
+		p.Notes = append(p.Notes, counted(olderFiles, "attachment follows", "attachments follow")+" earlier policy files until you run ip-masq sync")
 	}
 	if olderEntry > 0 {
-		p.Notes = append(p.Notes, "on another conflist entry until restarted: "+counted(olderEntry, "attachment", "attachments"))
+		p.Notes = append(p.Notes, counted(olderEntry, "attachment follows", "attachments follow")+" another conflist entry until restarted")
 	}
 	return p
 }

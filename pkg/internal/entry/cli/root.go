@@ -63,7 +63,7 @@ Exit status: 0 fine (warnings too), 1 a fault found or a failure, 2 wrong usage.
 			return cmd.Help()
 		},
 	}
-	root.PersistentFlags().String(dataDirFlag, config.DefaultDataDir, "`folder` of the records: the conflist's dataDir")
+	root.PersistentFlags().String(dataDirFlag, config.DefaultDataDir, "`folder` in which ip-masq keeps its state: the conflist's dataDir")
 	cobra.CheckErr(root.MarkPersistentFlagDirname(dataDirFlag))
 	for _, constructor := range constructors {
 		root.AddCommand(constructor())

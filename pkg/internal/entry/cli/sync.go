@@ -34,9 +34,9 @@ func newSyncCommand() *cobra.Command {
 		Use:   "sync",
 		Short: "Apply the current policy files to running containers, and repair drift",
 		Long: `Move running containers to the current policy files, put back rules that are
-missing or changed, and sweep. Each rule set changes atomically, and open
-connections keep the source that they have. They are listed if new ones would
-have another; --flush-conntrack restarts exactly those.`,
+missing or changed, and remove those of dead containers. Each rule set changes
+atomically, and open connections keep the source that they have. They are listed
+if new ones would have another. --flush-conntrack ends exactly those.`,
 		Example: `  ip-masq sync --dry-run
   ip-masq sync
   ip-masq sync --flush-conntrack
@@ -44,8 +44,8 @@ have another; --flush-conntrack restarts exactly those.`,
 		Args: cobra.NoArgs,
 	}
 	asJSON := addJSONFlag(cmd)
-	cmd.Flags().BoolVar(&keepWatching, "watch", false, "keep running; sync on an edit, on a flush, and every resyncInterval")
-	cmd.Flags().BoolVar(&flushFlows, "flush-conntrack", false, "make flows whose verdict changed start afresh")
+	cmd.Flags().BoolVar(&keepWatching, "watch", false, "keep running; sync when a file is edited, when rules are flushed, and every resyncInterval")
+	cmd.Flags().BoolVar(&flushFlows, "flush-conntrack", false, "delete the conntrack entries of connections that would now get another source")
 	cmd.Flags().StringVar(&metricsAddr, "metrics-addr", "", "with --watch, serve /metrics and /healthz on this `host:port`")
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "only say what would change, and which open connections that concerns")
 	cmd.MarkFlagsMutuallyExclusive("dry-run", "watch")
@@ -125,7 +125,7 @@ func (report syncReport) print(stdout, stderr io.Writer) {
 		fmt.Fprintf(stdout, "%s: %s.\n", serves, strings.Join(report.Serves, ", "))
 	}
 	if len(report.Ending) > 0 {
-		fmt.Fprintf(stdout, "Would end %s, whose gateway or uplink goes:\n", counted(len(report.Ending), "open connection", "open connections"))
+		fmt.Fprintf(stdout, "Would end %s, whose gateway node or interface is being removed:\n", counted(len(report.Ending), "open connection", "open connections"))
 	}
 	for _, connection := range report.Ending {
 		fmt.Fprintln(stdout, " ", connection)

@@ -31,7 +31,7 @@ containers go back to the engine's own masquerade.`,
 		Args: cobra.NoArgs,
 	}
 	flags := addInstallFlags(cmd)
-	cmd.Flags().BoolVar(&flags.force, "force", false, "go on although running containers would lose their way out")
+	cmd.Flags().BoolVar(&flags.force, "force", false, "go on although running containers would no longer be masqueraded")
 	addEngineFlags(cmd, "all", "conflist", "nomad", "bin-dir")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		e, err := chosenEngine(cmd)

@@ -37,7 +37,7 @@ func newValidateCommand() *cobra.Command {
 
 Each argument is checked by itself. A conflist is checked together with the
 policy files in its configPaths, and a folder as one set of policy files.
-"-" is standard input. Warnings leave the exit status at 0, unless it is strict.
+"-" is standard input. Warnings leave the exit status at 0, unless you give --strict.
 
 With no argument it checks this node's conflists that have ip-masq, and
 /etc/cni/ip-masq.d. As root it also finds edits that the plugin has refused.`,

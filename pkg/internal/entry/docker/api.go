@@ -47,7 +47,7 @@ func chosenSocket() (string, error) {
 	host := os.Getenv("DOCKER_HOST")
 	path, isLocal := strings.CutPrefix(host, "unix://")
 	if host != "" && (!isLocal || !filepath.IsAbs(path)) {
-		return "", fmt.Errorf("DOCKER_HOST is %q, which is no socket on this node; unset it, or use unix:///PATH", host)
+		return "", fmt.Errorf("DOCKER_HOST is %q, which is not a socket on this node; unset it, or use unix:///PATH", host)
 	}
 	return cmp.Or(path, defaultSocket), nil
 }

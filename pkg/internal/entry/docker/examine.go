@@ -45,18 +45,18 @@ func (e *Engine) Examine(node *inventory.Snapshot) (findings []doctor.Finding) {
 		switch {
 		case known[veth.Name] != nil:
 		case isHeld:
-			add(doctor.Fault, reason, "# mend that, or the container's labels; then\nip-masq sync")
+			add(doctor.Fault, reason, "# fix that, or the container's labels; then\nip-masq sync")
 		case s.isEarlier(veth.Name):
-			add(doctor.Warning, fmt.Sprintf("the sender behind %s, on a bridge of Docker's, has no policy", veth.Name), "ip-masq install --docker")
+			add(doctor.Warning, fmt.Sprintf("the container behind %s, on one of Docker's bridges, has no policy", veth.Name), "ip-masq install --docker")
 		default:
-			add(doctor.Fault, fmt.Sprintf("the sender behind %s, on a bridge of Docker's, is held: Docker has not said who it is", veth.Name), "ip-masq sync")
+			add(doctor.Fault, fmt.Sprintf("the container behind %s, on one of Docker's bridges, is held: Docker has not said which one it is", veth.Name), "ip-masq sync")
 		}
 	}
 	for _, fault := range lostExemptions(node) {
 		add(doctor.Fault, fault, "# choose one of those and restart Docker, or take the ranges out of the policy for this network")
 	}
 	if len(findings) == 0 {
-		add(doctor.OK, "the watcher follows Docker at "+words.Quote(socket)+", and new containers are held until it knows them", "")
+		add(doctor.OK, "ip-masq sync --watch follows Docker at "+words.Quote(socket)+", and new containers are held until it knows them", "")
 	}
 	return findings
 }

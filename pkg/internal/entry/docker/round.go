@@ -175,7 +175,7 @@ func (r *round) attach(s sender, old *records.Record) error {
 		err = engines.Add(r.node, s.Attachment)
 	}
 	if len(s.ignored) > 0 && old == nil {
-		r.log.Warn(fmt.Sprintf("%s has %q from its image, which does not count", s.title(), strings.Join(s.ignored, ", ")))
+		r.log.Warn(fmt.Sprintf("%s has %q from its image, which is ignored: only a container's own labels count", s.title(), strings.Join(s.ignored, ", ")))
 	}
 	switch {
 	case err == nil:

@@ -153,5 +153,5 @@ func ignoredRequest(a engines.Attachment) error {
 	if req, err := a.Request(); err == nil && req.Container.Request.IsZero() {
 		return nil
 	}
-	return fmt.Errorf("the request of %q has no effect on the network %q, which is internal, no bridge, or without a subnet", a.Name, a.Network)
+	return fmt.Errorf("the request of %q has no effect on the network %q, which is internal, is not a bridge, or has no subnet", a.Name, a.Network)
 }

@@ -23,7 +23,7 @@ func (Engine) Examine(node *inventory.Snapshot) []doctor.Finding {
 		message := "podman does not use ip-masq, so its new containers get no policy: " + err.Error()
 		return append(findings, doctor.Finding{Level: doctor.Fault, Check: check, Message: message, Remedy: "ip-masq install --podman"})
 	}
-	const message = "podman's settings lead to the wrapper. Rootless containers, and networks that are internal or no bridge, go to netavark unchanged"
+	const message = "podman is set to call ip-masq in place of netavark. Rootless containers, and networks that are internal or not bridges, go to netavark unchanged"
 	return append(findings, doctor.Finding{Level: doctor.OK, Check: check, Message: message})
 }
 

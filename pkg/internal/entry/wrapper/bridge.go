@@ -127,7 +127,7 @@ func (b bridge) add() error {
 func (b bridge) del() error {
 	a := b.Attachment()
 	if r := b.Node.Del(a, os.Getenv("CNI_NETNS")); r == nil || r.Adopted {
-		warn("cannot remove the rules of bridge's ipMasq; the sweep will", b.Node.DelBridgeRules(a))
+		warn("cannot remove the rules of bridge's ipMasq; a later call or ip-masq gc will", b.Node.DelBridgeRules(a))
 	}
 	return b.inner.pass(b.stdin)
 }

@@ -73,7 +73,7 @@ func (f follower) add() error {
 		}
 	}
 	call, makesRules := f.describe()
-	warn("cannot clear away what the container's ID had before", f.call.Node.PrepareCall(call))
+	warn("cannot remove the rules that an earlier container with this ID has left", f.call.Node.PrepareCall(call))
 	result, err := f.inner.run(f.stdin)
 	if err != nil {
 		return err
@@ -89,7 +89,7 @@ func (f follower) add() error {
 // del forgets first, so that nothing brings back what the plugin is removing.
 func (f follower) del() error {
 	a := f.call.Attachment()
-	warn("cannot forget the container's call", f.call.Node.ForgetCall(a, f.inner.name))
+	warn("cannot delete the copy of the container's ADD that is kept for repairs", f.call.Node.ForgetCall(a, f.inner.name))
 	if err := f.inner.pass(f.stdin); err != nil {
 		return err
 	}
@@ -111,7 +111,7 @@ func (f follower) repair() {
 	}
 }
 
-const reloadWarning = "a firewall reload will cost the container its rules"
+const reloadWarning = "this plugin's rules for the container cannot be put back after a firewall reload"
 
 // describe returns the call as it would be made again.
 func (f follower) describe() (call records.Call, makesRules bool) {

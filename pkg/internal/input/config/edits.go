@@ -88,6 +88,6 @@ func checkSpelling(before, now FileSummary) error {
 	}
 	unknown := now.Keys[gained]
 	return invalid(policy.Origin{File: now.Name, Line: unknown.Line},
-		fmt.Sprintf("the unknown key %s has come, and %s has gone", quote(unknown.Key), before.Keys[lost].Key),
+		fmt.Sprintf("the unknown key %s was added and %s was removed, which looks like a typing mistake", quote(unknown.Key), before.Keys[lost].Key),
 		"correct the key; to drop the setting, remove the unknown key too")
 }

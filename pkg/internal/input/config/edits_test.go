@@ -16,9 +16,9 @@ workloads:
 `
 	edit := func(pairs ...string) string { return strings.NewReplacer(pairs...).Replace(good) }
 	for text, want := range map[string]string{
-		edit("nonMasqueradeCIDRs", "nonMasqCIDRs"):   `a:2: the unknown key "nonMasqCIDRs" has come, and nonMasqueradeCIDRs has gone`,
-		edit("b}, masqueradeCIDRs", "b}, masqCIDRs"): `a:5: the unknown key "workloads.masqCIDRs" has come, and workloads.masqueradeCIDRs has gone`,
-		edit("workloads", "tenants"):                 `"tenants" has come, and workloads has gone`,
+		edit("nonMasqueradeCIDRs", "nonMasqCIDRs"):   `a:2: the unknown key "nonMasqCIDRs" was added and nonMasqueradeCIDRs was removed`,
+		edit("b}, masqueradeCIDRs", "b}, masqCIDRs"): `a:5: the unknown key "workloads.masqCIDRs" was added and workloads.masqueradeCIDRs was removed`,
+		edit("workloads", "tenants"):                 `"tenants" was added and workloads was removed`,
 		"":                                           "suddenly empty",
 
 		good:                                 "",

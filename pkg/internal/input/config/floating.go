@@ -36,8 +36,8 @@ func checkFloating(gateways []egress.Gateway) error {
 	for _, g := range gateways {
 		for _, n := range g.Nodes {
 			if g.Floats() && len(n.To) > 0 {
-				return invalid(g.Origin, fmt.Sprintf("the node %s of the gateway %s has a to beside floating", n.Address, quote(g.Name)),
-					"leave the to out: the far end sees the floating address")
+				return invalid(g.Origin, fmt.Sprintf("the node %s of the gateway %s has a \"to\", but the gateway has a floating address", n.Address, quote(g.Name)),
+					"leave \"to\" out: the far end sees the floating address")
 			}
 			for _, addr := range append([]netip.Addr{n.Address}, n.To...) {
 				uses[addr] = fmt.Sprintf("an address of the node %s of the gateway %s", n.Address, quote(g.Name))

@@ -54,7 +54,7 @@ func TestBadGatewaysAreRefused(t *testing.T) {
 		fixedGateway + "gatewayMark: 0x403f":                                       "shares bits with yieldMark 0x6000",
 		"gatewayMark: 0x1000":                                                      "two bits or more",
 		floating("10.2.1.2", "nodes: [{address: 10.2.1.2}]"):                       "floating 10.2.1.2 of the gateway \"a\" is also an address of the node 10.2.1.2",
-		floating("10.2.1.9", "nodes: [{address: 10.2.1.2, to: 192.0.2.1}]"):        "has a to beside floating",
+		floating("10.2.1.9", "nodes: [{address: 10.2.1.2, to: 192.0.2.1}]"):        `has a "to", but the gateway has a floating address`,
 		floating("10.2.1.9", "nodes: []"):                                          "gateways[0].nodes is empty",
 		floating("10.2.1.9", "}, {name: b, from: 10.1.0.0/16, floating: 10.2.1.9"): `is also that of the gateway "a"`,
 		floating("[10.2.1.9, 10.2.1.10]", ""):                                      "at most one IPv6 address",
@@ -74,7 +74,7 @@ func TestOneToOnTwoNodesIsAFlawUnlessTheyHaveACheck(t *testing.T) {
 	const shared = "gateways: [{name: a, from: 10.1.0.0/16, nodes: [{address: 10.2.1.2, to: 192.0.2.1}, {address: 10.2.2.2, to: [192.0.2.1, 192.0.2.2]}]"
 	settings, err := loadFile(shared + "}]")
 	g.Expect(err).NotTo(HaveOccurred())
-	g.Expect(settings.Flaws()).To(ConsistOf(MatchError(MatchRegexp("10.2.1.2 .* shares the to 192.0.2.1 .* floating: 192.0.2.1"))))
+	g.Expect(settings.Flaws()).To(ConsistOf(MatchError(MatchRegexp(`10.2.1.2 .* shares its "to" address 192.0.2.1 .* floating: 192.0.2.1`))))
 	settings, err = loadFile(shared + ", check: '198.51.100.7:443'}]")
 	g.Expect(err).NotTo(HaveOccurred())
 	g.Expect(settings.Flaws()).To(BeEmpty())

@@ -98,7 +98,7 @@ func (s Store) Lock() (unlock func(), err error) {
 	for unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
 		if time.Now().After(deadline) {
 			unlock()
-			return nil, fmt.Errorf("%s stayed locked for %s; the next sweep will try again", file.Name(), wait)
+			return nil, fmt.Errorf("%s stayed locked for %s; try again later", file.Name(), wait)
 		}
 		time.Sleep(pause)
 	}

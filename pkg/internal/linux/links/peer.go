@@ -26,7 +26,7 @@ func PeerOf(namespacePath, ifName string) (Link, error) {
 	}
 	peer := Link{Index: uint32(far.Attrs().ParentIndex)}.Renamed()
 	if far.Type() != "veth" || peer.Name == "" {
-		return Link{}, fmt.Errorf("%q in %s is no veth to this node", ifName, namespacePath)
+		return Link{}, fmt.Errorf("%q in %s is not a veth to this node", ifName, namespacePath)
 	}
 	return peer, nil
 }

@@ -98,7 +98,7 @@ func (p *pass) strayDevices() error {
 	for _, l := range all {
 		wanted := slices.ContainsFunc(p.goal.Devices, func(d Device) bool { return d.is(l) })
 		if isOurs(l, p.goal.DevicePrefixes) && !wanted {
-			p.mend("device "+l.Attrs().Name+" is not one that is wanted", func() error { return netlink.LinkDel(l) })
+			p.mend("device "+l.Attrs().Name+" is left over", func() error { return netlink.LinkDel(l) })
 		}
 	}
 	return err

@@ -94,7 +94,7 @@ func (o *Origin) findLink(census links.Census, far links.Namespace, from, to net
 	o.Link = link.Attrs().Index
 	nodeEnd, err := netlink.LinkByIndex(link.Attrs().ParentIndex)
 	if err != nil || link.Type() != "veth" || nodeEnd.Attrs().ParentIndex != o.Link || census.Veths[nodeEnd.Attrs().Index].Far != far {
-		return fmt.Errorf("the container reaches %s by %s, which is no veth to this node; nothing was sent", to, link.Attrs().Name)
+		return fmt.Errorf("the container reaches %s by %s, which is not a veth to this node; nothing was sent", to, link.Attrs().Name)
 	}
 	o.Home = nodeEnd.Attrs().Index
 	return o.findBridge(nodeEnd, from)
@@ -106,7 +106,7 @@ func linkToward(from, to netip.Addr) (netlink.Link, error) {
 		return nil, fmt.Errorf("the container has no route to %s: %w", to, err)
 	}
 	if routes[0].Type != unix.RTN_UNICAST {
-		return nil, fmt.Errorf("%s is the container itself or a group; give another host's address", to)
+		return nil, fmt.Errorf("%s is the container itself or a multicast address; give another host's address", to)
 	}
 	return netlink.LinkByIndex(routes[0].LinkIndex)
 }

@@ -162,7 +162,7 @@ func (p packet) withIPHeader() []byte {
 	return append(header, data...)
 }
 
-var errKeptBack = errors.New("the sender's own rules or routes keep the packet back")
+var errKeptBack = errors.New("the sender's own rules or routes stop the packet")
 
 // send must run in the sender's namespace.
 func (p packet) send() error {

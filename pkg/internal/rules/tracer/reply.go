@@ -76,9 +76,9 @@ func RoundTrip(from Origin, flow policy.Flow, patience time.Duration) (t Trip, e
 	seen.Source = t.First.Source.Addr()
 	switch ipsec := links.ReadIPsec(); {
 	case flow.Protocol != policy.TCP && flow.Protocol != policy.UDP:
-		t.Unfollowed = errors.New("that takes TCP or UDP")
+		t.Unfollowed = errors.New("only a TCP or UDP reply can be traced")
 	case noTracking != nil:
-		t.Unfollowed = errors.New("that takes the module nft_ct, and conntrack marks")
+		t.Unfollowed = errors.New("tracing a reply needs the module nft_ct, and conntrack marks")
 	case t.First.byInput:
 		t.Unfollowed = errors.New("IPVS has the connection")
 	case ipsec.Covers(flow) || ipsec.Covers(seen):

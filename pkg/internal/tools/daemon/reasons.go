@@ -53,7 +53,7 @@ func newReasons(ctx context.Context, dataDir string, log *slog.Logger) *reasons 
 func (r *reasons) pollAfter(err error) {
 	if err != nil && !r.deaf {
 		r.deaf = true
-		r.log.Warn("polling for changes", "error", err)
+		r.log.Warn("cannot watch for changes, so polling for changes instead", "error", err)
 	}
 }
 

@@ -25,7 +25,7 @@ func (e *exam) checkNames() {
 		}
 	}
 	if len(unnamed) > 0 {
-		finding.Message = "no workload or request applies to " + count(len(unnamed), "container") + " known only by a lease: " + words.Summary(unnamed)
+		finding.Message = "no workload or request applies to " + count(len(unnamed), "container") + " known only by a lease from host-local: " + words.Summary(unnamed)
 		e.findings = append(e.findings, finding)
 	}
 }

@@ -31,7 +31,7 @@ func (e *exam) checkCoverage() {
 	for _, network := range slices.Sorted(maps.Keys(bare)) {
 		e.reportBare(network, bare[network])
 	}
-	e.otherwise(coverageCheck, "every container behind a veth of our networks has rules")
+	e.otherwise(coverageCheck, "ip-masq knows every container that has a veth on its networks")
 }
 
 // served returns the addresses that have a live record, or rules without one.
@@ -112,7 +112,7 @@ func (e *exam) reportBare(network string, addrs []netip.Addr) {
 	engine, _ := names.SplitNetwork(network)
 	switch {
 	case engine != "":
-		e.add(Fault, coverageCheck, subject+": that started without ip-masq, or its record is gone", "ip-masq install --"+string(engine))
+		e.add(Fault, coverageCheck, subject+": the container started without ip-masq, or its record is gone", "ip-masq install --"+string(engine))
 	case e.wrapperDir() != "" && (bridgeMode || wrapped):
 		e.add(Fault, coverageCheck, subject+": Nomad does not use the wrapper. "+e.cniPathAdvice(), e.restartNomad())
 	case wrapped:
@@ -120,7 +120,7 @@ func (e *exam) reportBare(network string, addrs []netip.Addr) {
 	case found && bridgeMode:
 		e.add(Warning, coverageCheck, subject+`: jobs with mode = "bridge" read no conflist, and only the wrapper reaches them`, e.command("install --nomad"))
 	case found:
-		e.add(Fault, coverageCheck, subject+": the conflist lacked our entry when that started, or its record is gone", e.command("install --conflist "+words.Quote(list.Path)))
+		e.add(Fault, coverageCheck, subject+": the conflist had no ip-masq entry when the container started, or its record is gone", e.command("install --conflist "+words.Quote(list.Path)))
 	default:
 		e.add(Fault, coverageCheck, subject+", whose conflist is in none of the usual folders; name it, or restart those containers", "# "+e.command("install --conflist FILE"))
 	}
@@ -142,6 +142,6 @@ func (e *exam) checkAddressless() {
 		if veth, found := e.Census.Veths[int(r.HostLink.Index)]; found && !veth.Empty {
 			level, message = Fault, message+", although the container has one"
 		}
-		e.add(level, coverageCheck, message+". Give that plugin an ipam", e.editConflistOf(r.Network))
+		e.add(level, coverageCheck, message+`. Give that plugin an "ipam" section`, e.editConflistOf(r.Network))
 	}
 }

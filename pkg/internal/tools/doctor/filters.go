@@ -85,7 +85,7 @@ func (e *exam) checkFilters() {
 			e.addToLike(o.loss.String(), filterCheck, message+acceptAdvice, admit(o.loss, o.allowances()...))
 		}
 	}
-	e.conclude(filterCheck, "no rule drops a trace to the world at large", func(o outing) error { return o.err })
+	e.conclude(filterCheck, "no rule drops a trace to an outside address", func(o outing) error { return o.err })
 }
 
 func (m member) allowances() []allowance {
@@ -126,7 +126,7 @@ func (e *exam) conclude(check, message string, unjudged func(outing) error) {
 	all := slices.Concat(e.outings...)
 	switch {
 	case len(all) == 0:
-		message = "not checked: no container has a direct way out"
+		message = "not checked: no container has a direct route to outside addresses"
 	case !slices.ContainsFunc(all, func(o outing) bool { return unjudged(o) == nil }):
 		message = "not checked: " + unjudged(all[0]).Error()
 	}

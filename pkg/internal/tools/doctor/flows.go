@@ -46,7 +46,7 @@ func (e *exam) checkFlows() {
 		case story.Outcome == trace.Dropped || story.HasDueSource:
 			older = append(older, c.String())
 		case story.Rule != nil:
-			e.add(Fault, flowsCheck, fmt.Sprintf("%s, and so would a new one be, by %s", c, story.Rule), e.traceOf(c.Flow))
+			e.add(Fault, flowsCheck, fmt.Sprintf("%s, and a new one would be wrong too, because of %s", c, story.Rule), e.traceOf(c.Flow))
 		default:
 			e.add(Fault, flowsCheck, c.String()+", and a new one would be wrong too", e.traceOf(c.Flow))
 		}
@@ -66,7 +66,7 @@ func (c contradiction) isLike(other contradiction) bool {
 
 func (c contradiction) String() string {
 	if !c.due.IsValid() {
-		return fmt.Sprintf("a connection from %s to %s takes no gateway", c.Source, c.Destination)
+		return fmt.Sprintf("a connection from %s to %s does not use the gateway that the policy gives it", c.Source, c.Destination)
 	}
 	return fmt.Sprintf("a connection from %s to %s is seen as %s, not %s", c.Source, c.Destination, c.seen, c.due)
 }

@@ -53,9 +53,9 @@ func (e *exam) checkGateways() {
 	case p.Trouble != nil:
 		e.add(Fault, gatewaysCheck, p.Trouble.Error(), "# correct that, then: "+e.command("sync"))
 	case len(p.Faults) > 0:
-		e.add(Fault, gatewaysCheck, "the "+paths.Place+" differ from the policy: "+words.Summary(p.Faults), e.command("sync"))
+		e.add(Fault, gatewaysCheck, "the devices, routes or rules for gateways and interfaces differ from the policy: "+words.Summary(p.Faults), e.command("sync"))
 	case p.Due:
-		e.add(Warning, gatewaysCheck, "this node's part in its gateways is not what the policy and its addresses ask for", e.command("sync"))
+		e.add(Warning, gatewaysCheck, "the policy or this node's addresses have changed, and its gateway set-up does not follow them yet", e.command("sync"))
 	}
 	e.checkHolders()
 	l := e.State.Paths
@@ -67,7 +67,7 @@ func (e *exam) checkGateways() {
 	}
 	for _, u := range l.Uplinks {
 		if links.Find(u.Interface) == (links.Link{}) {
-			e.say(Warning, "there is no link "+u.Interface+", so snat's connections by it are refused", "# bring it up, or correct the name")
+			e.say(Warning, "there is no link "+u.Interface+", so the connections that snat sends by it are refused", "# bring it up, or correct the name")
 		}
 	}
 	for _, caution := range e.Paths.Cautions {
@@ -90,7 +90,7 @@ func (e *exam) checkGateways() {
 			good = append(good, role)
 		}
 	}
-	e.otherwise(gatewaysCheck, strings.Join(append([]string{"the paths are in place"}, good...), "; "))
+	e.otherwise(gatewaysCheck, strings.Join(append([]string{"the routes and rules are in place"}, good...), "; "))
 }
 
 // say adds a finding that several exits may give rise to.
@@ -109,7 +109,7 @@ func (e *exam) prescribe(level Level, message, remedy string) {
 
 func (e *exam) checkGroup(l *egress.Layout, g egress.Group) {
 	if len(g.Own)+len(g.Tunnels) == 0 && !leavesFromHere(g, plan.IPv4) {
-		e.say(Fault, "no address of this node is in the from of the gateway "+g.Name+", so its connections are refused", "# add one there, then: "+e.command("sync"))
+		e.say(Fault, `no address of this node is in the "from" of the gateway `+g.Name+", so its connections are refused", "# add one there, then: "+e.command("sync"))
 	}
 	for _, f := range l.Families() {
 		tunnels := l.Exits(g, f)
@@ -147,7 +147,7 @@ func (e *exam) checkServed(exit inventory.Exit) {
 		return
 	}
 	if exit.State == inventory.Withheld && exit.Check.IsValid() && !e.isBlocked[exit.VNI] {
-		e.say(Warning, fmt.Sprintf("this node cannot reach %s, the check of the gateway %s, so senders avoid it", exit.Check, exit.Gateway), "ip route get "+exit.Check.Addr().String())
+		e.say(Warning, fmt.Sprintf("this node cannot reach %s, the check address of the gateway %s, so senders avoid it", exit.Check, exit.Gateway), "ip route get "+exit.Check.Addr().String())
 	}
 	if exit.Floats {
 		e.checkCandidate(exit.Tunnel)

@@ -39,7 +39,7 @@ func (e *exam) checkGuard() {
 	case g.Unguarded > 0 && g.Lack != "":
 		e.add(Warning, check, exposed+": the kernel lacks "+g.Lack+`. Install that, or set "guardAddresses": false`, e.command("sync"))
 	case g.Unguarded > 0:
-		e.add(Warning, check, exposed+"; a sync turns it on for what an earlier release started", e.command("sync"))
+		e.add(Warning, check, exposed+"; a sync turns it on for the containers that an earlier release started", e.command("sync"))
 	case g.IsOn:
 		e.otherwise(check, "guardAddresses is on, and the kernel agrees with the records")
 	}

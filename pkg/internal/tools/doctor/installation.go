@@ -137,7 +137,7 @@ func (e *exam) checkCopies() {
 		}
 	}
 	if others != nil {
-		e.add(Warning, installCheck, "the runtime calls another version or build than this one: "+words.Summary(others)+". If this is the one to keep", "ip-masq install --upgrade")
+		e.add(Warning, installCheck, "the runtime calls another version or build than this one: "+words.Summary(others)+". To replace it with this one, run", "ip-masq install --upgrade")
 	}
 }
 
@@ -174,6 +174,6 @@ func (e *exam) checkNetavark() {
 	meantForPodman := slices.ContainsFunc(e.Conflists, func(c ConflistSurvey) bool { return c.HasEntry && strings.Contains(c.Name+c.Bridge, "podman") })
 	isWrapped := e.network(names.Podman.DefaultNetwork()) != nil
 	if e.Netavark && !isWrapped && (len(e.Live) == 0 || meantForPodman || len(e.findOn("podman")) > 0) {
-		e.add(Warning, installCheck, conflist.NetavarkNote+". podman 4 has to go back to CNI; for podman 5", "ip-masq install --podman")
+		e.add(Warning, installCheck, conflist.NetavarkNote+`. For podman 4, set network_backend = "cni"; for podman 5, run`, "ip-masq install --podman")
 	}
 }

@@ -142,7 +142,7 @@ func (e *exam) judgeServed(exit inventory.Exit, flow policy.Flow, loss *trace.Lo
 	}
 	message := fmt.Sprintf("this node cannot forward for the gateway %s%s: %s %s", exit.Gateway, result, trace.Describe(flow), loss.OfConnection())
 	if loss.Cause == trace.NoRoute && !loss.OfReply && len(exit.Node.To) == 0 {
-		e.say(level, message, "# add a route, or give the node a to of the other family alone")
+		e.say(level, message, `# add a route, or give this gateway node a "to" address in the other family only`)
 		return
 	}
 	e.prescribe(level, message, e.remedyFor(loss, netip.Prefix{}, "", allowance{in: anyTunnel}, allowance{out: anyTunnel, replies: true}))
@@ -164,7 +164,7 @@ func (e *exam) outerPassages(l *egress.Layout, t egress.Tunnel) (passages []pass
 			continue
 		}
 		add := func(origin tracer.Origin, from, to netip.Addr, a allowance) {
-			subject := fmt.Sprintf("the tunnel of the gateway %s is closed: UDP from %s to %s", t.Gateway, from, netip.AddrPortFrom(to, l.Port))
+			subject := fmt.Sprintf("the tunnel of the gateway %s is blocked: UDP from %s to %s", t.Gateway, from, netip.AddrPortFrom(to, l.Port))
 			passages = append(passages, passage{
 				send: func() traced {
 					return oneWay(tracer.SendOuter(origin, from, netip.AddrPortFrom(to, l.Port), t.VNI, trace.Brief))

@@ -33,7 +33,7 @@ func (e *exam) checkSourcePorts() {
 		if others := all - len(worst); others > 0 && i == len(worst)-1 {
 			message += fmt.Sprintf(". Ports are short in %s too", count(others, "other case"))
 		}
-		e.add(Warning, portsCheck, message, "# reuse connections, widen toPorts, or give to more addresses, with sticky: false if one client needs them\n"+
+		e.add(Warning, portsCheck, message, "# reuse connections, widen toPorts, or put more addresses in \"to\", with sticky: false if one client needs them\n"+
 			e.command("flows "+words.Quote(s.Source.String())))
 	}
 	e.otherwise(portsCheck, fmt.Sprintf("no source address has used more than %d%% of its ports toward one server", percentAbove(use.Highest)))

@@ -101,9 +101,9 @@ func (e *exam) adviceOn(base backend.BaseChain, s stake, culprit hit) (advice, r
 	case needed || author == dockerName:
 		return ". Other connections rely on it, so make it spare the exempt ranges", e.traceTo(s.addr, s.to)
 	case author == bridgeName && s.record.Wrapped:
-		return ". It is of allocations that are older than the wrapper; replace them, or remove it", remove
+		return ". It belongs to allocations that are older than the wrapper; replace them, or remove it", remove
 	case author == bridgeName:
-		return `. Set "ipMasq": false for new containers, and for the running ones`, remove
+		return `. Set "ipMasq": false for new containers; for the running ones, run`, remove
 	case author == agentName:
 		return ". Delete its DaemonSet, and then", remove
 	case author == flannelName:

@@ -19,7 +19,7 @@ func (e *exam) checkAuto() {
 		status := served.Judge(known, n.Current.Settings)
 		if known.Trouble != "" && !status.Served {
 			e.add(Warning, check, status.Describe(n.Name)+". If another program does masquerade it, set masquerade to false; if none does, to true",
-				e.command("sync")+" # asks again")
+				e.command("sync")+" # tests again")
 		} else {
 			e.add(OK, check, status.Describe(n.Name), "")
 		}

@@ -96,7 +96,7 @@ func troubleWith(entry policy.SNAT, m member, holders []netlink.Link) string {
 	}
 	for _, to := range samples {
 		if out := cmp.Or(entry.Interface, explain.OutInterface(m.addr, to)); out != "" && !slices.Contains(names, out) {
-			return fmt.Sprintf("which is on %s, but its connections to %s leave by %s; to alone does not choose the route. Give the entry \"interface\": \"%[1]s\", or name an address of %[3]s", names[0], to, out)
+			return fmt.Sprintf("which is on %s, but its connections to %s leave by %s; \"to\" alone does not choose the route. Give the entry \"interface\": \"%[1]s\", or name an address of %[3]s", names[0], to, out)
 		}
 	}
 	return ""

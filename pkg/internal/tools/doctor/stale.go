@@ -26,13 +26,13 @@ func (e *exam) checkStale() {
 		}
 	}
 	if dead > 0 {
-		e.add(Warning, staleCheck, "dead containers have left "+count(dead, "chain")+" or records; gc --dry-run lists them", e.command("gc"))
+		e.add(Warning, staleCheck, "dead containers have left rules or records behind ("+count(dead, "item")+"); gc --dry-run lists them", e.command("gc"))
 	}
 	for _, warning := range e.Sweep.Warnings {
 		e.add(Warning, staleCheck, warning.Error(), e.command("gc --dry-run"))
 	}
 	if len(doubts) > 0 {
-		e.add(OK, staleCheck, count(len(doubts), "suspect")+" kept for want of proof: "+words.Summary(doubts), "")
+		e.add(OK, staleCheck, count(len(doubts), "possible leftover")+" kept, since nothing proves that the container is dead: "+words.Summary(doubts), "")
 	}
 	if e.Unread == nil {
 		e.otherwise(staleCheck, "no rules of dead containers")
@@ -124,6 +124,6 @@ func (e *exam) checkLeases() {
 	case young > 0:
 		e.add(OK, check, message+"; after ten minutes, gc --leases can release such a lease", "")
 	default:
-		e.add(OK, check, "none is known to have leaked", "")
+		e.add(OK, check, "no lease of host-local's is known to have leaked", "")
 	}
 }

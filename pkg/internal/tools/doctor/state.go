@@ -41,7 +41,7 @@ func (e *exam) checkDrift() {
 	}
 	for _, u := range e.Unreadable {
 		if errors.Is(u.Err, records.ErrCorrupt) {
-			e.add(Warning, check, fmt.Sprintf("%v; the container keeps its rules, but sync cannot reach it until it restarts", u.Err),
+			e.add(Warning, check, fmt.Sprintf("%v; the container keeps its rules, but sync cannot update them until it restarts", u.Err),
 				"rm "+words.Quote(e.Store().Path(u.Key)))
 		} else {
 			e.add(OK, check, "not checked: "+u.Err.Error(), "")

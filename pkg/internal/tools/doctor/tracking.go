@@ -26,7 +26,7 @@ func (e *exam) checkTracking() {
 		e.addToLike("NOTRACK", check, fmt.Sprintf("a NOTRACK rule keeps packets of %s out of conntrack, so NAT fails for them; turn that off in the program that made the rule, and then",
 			outings[i].addr), strings.Join(remedy, "\n"))
 	}
-	e.conclude(check, "no NOTRACK rule takes a trace to the world at large", func(o outing) error { return o.err })
+	e.conclude(check, "no NOTRACK rule takes a trace to an outside address", func(o outing) error { return o.err })
 }
 
 func (m member) needsTracking() bool {

@@ -158,7 +158,7 @@ func WhatIf(network *conflist.Loaded, known facts.Network, own netip.Prefix, c c
 		a.note("the conflist has no subnet that holds %s; write the address with its length, as in %[1]s/24", own.Addr())
 	}
 	if network.Unread != "" {
-		a.note("the cluster range, which is kept, is not known without %s; run this on a node", network.Unread)
+		a.note("the cluster range, which is exempt, is not known without %s; run this on a node", network.Unread)
 	}
 	for _, warning := range network.Warnings {
 		a.note("%s", warning)
@@ -173,7 +173,7 @@ func (a *Answer) addStatus(status served.Status, isServed bool) {
 	case status.Served == isServed:
 		a.note("%s", status.Describe(a.Network))
 	default:
-		a.note("%s; this container follows with ip-masq sync", status.Describe(a.Network))
+		a.note("%s; ip-masq sync applies that to this container", status.Describe(a.Network))
 	}
 }
 

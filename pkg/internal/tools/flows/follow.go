@@ -103,7 +103,7 @@ func (f *follower) attribute(entry conntrack.Flow, visit func(Event)) {
 		visit(Event{Time: now.UTC(), Kind: KindFlow, Flow: flow})
 	} else if late && f.onlyTranslated && !f.toldLate.Equal(earliest) {
 		f.toldLate = earliest
-		visit(gapSince(earliest, "connections were read late, and some had no owner by then"))
+		visit(gapSince(earliest, "connections were read late, and some of their containers had gone by then"))
 	}
 }
 

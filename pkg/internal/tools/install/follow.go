@@ -21,7 +21,7 @@ func FollowOriginals(dataDir string, log *slog.Logger) {
 		return
 	}
 	if err := followNoted(dataDir, noted, log); err != nil {
-		log.Warn("the conflist's copy is left to the next call", "error", err)
+		log.Warn("cannot refresh the conflist's copy; the next call tries again", "error", err)
 	}
 }
 

@@ -59,7 +59,7 @@ func (in Installer) handOverAdded(file conflist.File) error {
 		return nil
 	}
 	if original.Lone {
-		in.Report.Warn(fmt.Sprintf("The entry %q goes with %s, since %s is no list; restart the program that added it.", added[0].Type(), file.Path, original.Path))
+		in.Report.Warn(fmt.Sprintf("The entry %q is removed with %s, since %s is not a list of plugins; restart the program that added it.", added[0].Type(), file.Path, original.Path))
 		return nil
 	}
 	edited, err := original.With(added...)

@@ -111,7 +111,7 @@ func (in Installer) reportNameless(addrs []netip.Addr) error {
 	for _, addr := range addrs {
 		shown = append(shown, addr.String())
 	}
-	err := fmt.Errorf("neither libcni's cache nor a lease names %s (%s), which only a restart can give the policy",
+	err := fmt.Errorf("neither libcni's cache nor a lease names %s (%s); restart each to give it the policy",
 		countContainers(len(addrs)), firstFew(shown))
 	if in.DryRun {
 		in.Report.Warn(err.Error())

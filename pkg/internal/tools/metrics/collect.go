@@ -63,7 +63,7 @@ func Collect(dataDir string, findings []doctor.Finding) (string, error) {
 }
 
 func countAttachments(n *inventory.Snapshot) *family {
-	f := newFamily("ip_masq_attachments", gauge, "Container interfaces that have a record.")
+	f := newFamily("ip_masq_attachments", gauge, "Container interfaces that ip-masq knows.")
 	for _, r := range n.Records {
 		state, _ := n.Status(r)
 		f.add(1, "backend", string(r.Backend), "network", r.Network, "state", state)
@@ -102,7 +102,7 @@ func countFlows(n *inventory.Snapshot) (*family, *flows.PortUse, error) {
 }
 
 func gatewayStates(exits []inventory.Exit) *family {
-	f := newFamily("ip_masq_gateway_up", gauge, "1 while a gateway's node answers this one's probes, or if it is this one, while its check passes.")
+	f := newFamily("ip_masq_gateway_up", gauge, "1 while that gateway node answers this node's probes. On the gateway node itself, 1 while its check passes.")
 	for _, e := range exits {
 		if e.Candidate == e.Node.Address && !links.IsLocal(e.Candidate) {
 			continue // a former holder is known by no address of its own
@@ -126,7 +126,7 @@ func floatingHolders(l *egress.Layout) *family {
 
 // countFindings gives zeros for each check that has run.
 func countFindings(findings []doctor.Finding) *family {
-	f := newFamily("ip_masq_findings", gauge, "What doctor and the agent last found.")
+	f := newFamily("ip_masq_findings", gauge, "Warnings and faults that doctor and the agent last found.")
 	for _, finding := range findings {
 		for _, level := range []doctor.Level{doctor.Warning, doctor.Fault} {
 			f.add(oneIf(finding.Level == level), "check", finding.Check, "level", string(level))
@@ -136,7 +136,7 @@ func countFindings(findings []doctor.Finding) *family {
 }
 
 func policyRevisions(networks []inventory.Network) *family {
-	f := newFamily("ip_masq_policy_info", gauge, "Always 1. The revision is the policy that a new container gets.")
+	f := newFamily("ip_masq_policy_info", gauge, "Always 1. The revision label is a digest of the policy that a new container gets.")
 	for _, network := range networks {
 		if network.Current != nil {
 			f.add(1, "network", network.Name, "revision", network.Current.ID)

@@ -17,7 +17,7 @@ func portsUsed(use *flows.PortUse) *family {
 }
 
 func portsHeld(shortages []flows.Shortage) *family {
-	f := newFamily("ip_masq_source_ports_held", gauge, "Where ports are running out, those of the containers or sending nodes that hold the most.")
+	f := newFamily("ip_masq_source_ports_held", gauge, "Source ports held by the containers or sending nodes that hold the most, where ports are running out.")
 	for _, s := range shortages {
 		for _, h := range s.Holders {
 			holder := cmp.Or(h.Name, names.ShortID(h.ContainerID))
