@@ -6,7 +6,7 @@ import (
 	"ip-masq/pkg/internal/core/pods"
 )
 
-const seeDaemonSet = "kubectl -n kube-system get pods -l app.kubernetes.io/name=ip-masq -o wide"
+const seeDaemonSet = "kubectl get pods --all-namespaces -l app.kubernetes.io/name=ip-masq -o wide"
 
 // checkNames is about containers that were adopted by their lease.
 func (e *exam) checkNames() {

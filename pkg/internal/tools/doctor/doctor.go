@@ -95,8 +95,11 @@ func (e *exam) add(level Level, check, message, remedy string) {
 	e.findings = append(e.findings, Finding{Level: level, Check: check, Message: message, Remedy: remedy})
 }
 
-// otherwise adds an OK finding if the check has none.
+// otherwise adds an OK finding if the check has none. It gives the good news only if the check could look.
 func (e *exam) otherwise(check, message string) {
+	if err := e.unchecked[check]; err != nil {
+		message = "not checked: " + err.Error()
+	}
 	if !e.hasSaid(check) {
 		e.add(OK, check, message, "")
 	}

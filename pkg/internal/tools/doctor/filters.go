@@ -72,20 +72,36 @@ func (e *exam) checkFilters() {
 		})
 		if len(dropped) == 0 {
 			e.checkUntraced(outings[0])
+			e.checkReversePath(outings[0])
 			continue
 		}
 		o := dropped[0]
-		message := fmt.Sprintf("a trace from %s to %s %s", o.addr, trace.Anywhere(o.addr), o.loss)
+		message := o.stopped().Error()
 		switch rule := o.loss.Rule(); {
 		case rule != nil && rule.Source.IsSingleIP():
 			e.add(Warning, filterCheck, message+", which may be meant", e.traceOf(o.flow))
-		case len(dropped) < len(outings):
+		case slices.ContainsFunc(outings, func(o outing) bool { return o.stopped() == nil }):
 			e.add(OK, filterCheck, message+"; other containers there get out", "")
 		default:
 			e.addToLike(o.loss.String(), filterCheck, message+acceptAdvice, admit(o.loss, o.allowances()...))
 		}
 	}
-	e.conclude(filterCheck, "no rule drops a trace to an outside address", func(o outing) error { return o.err })
+	e.conclude(filterCheck, "no rule drops a trace to an outside address", outing.stopped)
+}
+
+// stopped says why the trace was not seen to pass all the filters on its way out.
+func (o outing) stopped() error {
+	if o.loss != nil && !o.loss.OfReply {
+		return fmt.Errorf("a trace from %s to %s %s", o.addr, o.flow.Destination, o.loss)
+	}
+	return o.err
+}
+
+// checkReversePath is for a node that routes its containers' range elsewhere, as a VPN may.
+func (e *exam) checkReversePath(o outing) {
+	if o.loss != nil && !o.loss.OfReply && o.loss.Cause == trace.ReversePath {
+		e.addToLike(o.loss.String(), filterCheck, o.stopped().Error(), e.remedyFor(o.loss, o.subnet, o.loss.InLink))
+	}
 }
 
 func (m member) allowances() []allowance {

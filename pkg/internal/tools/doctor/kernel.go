@@ -15,23 +15,24 @@ import (
 	"ip-masq/pkg/internal/store/records"
 )
 
+const backendCheck = "backend"
+
 func (e *exam) checkBackends() {
-	const check = "backend"
 	if e.Kernel.NFTablesFault == "" {
-		e.add(OK, check, "nftables works", "")
+		e.otherwise(backendCheck, "nftables works")
 	} else {
-		e.add(OK, check, "nftables is not used: "+e.Kernel.NFTablesFault, "")
+		e.add(OK, backendCheck, "nftables is not used: "+e.Kernel.NFTablesFault, "")
 	}
 	for _, own := range e.Kernel.IPTables {
-		e.add(OK, check, fmt.Sprintf("%s is %s %s%s", own.Path, own.Backend, own.Version, describeLacks(own)), "")
+		e.add(OK, backendCheck, fmt.Sprintf("%s is %s %s%s", own.Path, own.Backend, own.Version, describeLacks(own)), "")
 	}
 	blind := func(r *records.Record) bool { return r.IPv4Missing.IPsec || r.IPv6Missing.IPsec }
 	if slices.ContainsFunc(e.Live, blind) && len(links.ReadIPsec()) > 0 {
-		e.add(Fault, check, "the node has IPsec policies, and without xt_policy our rules cannot tell what they cover, which then leaves unencrypted; "+
+		e.add(Fault, backendCheck, "the node has IPsec policies, and without xt_policy our rules cannot tell what they cover, which then leaves unencrypted; "+
 			"put those ranges in nonMasqueradeCIDRs, or load the module and restart the containers", "modprobe xt_policy")
 	}
 	if e.Kernel.NFTablesFault != "" && !slices.ContainsFunc(e.Kernel.IPTables, func(own backend.OwnIPTables) bool { return !own.NoNAT }) {
-		e.add(Fault, check, "neither nftables nor iptables can do NAT here; install iptables if it is missing, and load its modules",
+		e.add(Fault, backendCheck, "neither nftables nor iptables can do NAT here; install iptables if it is missing, and load its modules",
 			"modprobe -a iptable_nat xt_MASQUERADE xt_conntrack xt_mark")
 		return
 	}
@@ -43,7 +44,7 @@ func (e *exam) checkBackends() {
 		if network.AutoCures {
 			remedy = e.writePolicy(network.Name, backendFile, "{backend: auto, comments: auto}")
 		}
-		e.add(Fault, check, fmt.Sprintf("network %s cannot add containers: %v", network.Name, network.Unusable), remedy)
+		e.add(Fault, backendCheck, fmt.Sprintf("network %s cannot add containers: %v", network.Name, network.Unusable), remedy)
 	}
 }
 

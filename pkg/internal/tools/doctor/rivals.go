@@ -24,6 +24,9 @@ func (e *exam) checkRivals() {
 	if i := slices.IndexFunc(all, func(o outing) bool { return o.First.SNAT != nil && !o.First.SNAT.Ours }); i >= 0 {
 		e.add(OK, rivalsCheck, "another rule takes the connections that no setting names: "+all[i].First.SNAT.String(), "")
 	}
+	if len(e.members) == 0 {
+		e.otherwise(rivalsCheck, "not checked: there is no container to trace from")
+	}
 	e.otherwise(rivalsCheck, "no other rule comes before our exemptions")
 }
 

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"maps"
 	"net"
 	"net/netip"
@@ -23,10 +24,11 @@ type member struct {
 	policy *policy.Policy
 }
 
-// findMembers passes over a record whose policy is unreadable, which drift reports.
+// findMembers passes over a record whose policy is unreadable, and notes that its rules cannot be compared.
 func (e *exam) findMembers() (members []member) {
 	for _, r := range e.Live {
 		p, err := e.PolicyOf(r)
+		e.unchecked[driftCheck] = cmp.Or(e.unchecked[driftCheck], err)
 		for _, own := range r.Addresses {
 			if addr := own.Addr(); err == nil && !slices.Contains(r.Lost, addr) {
 				members = append(members, member{sender{addr: addr, in: links.Toward(addr), unmarked: p.YieldMark}, own.Masked(), r, &p})

@@ -11,7 +11,10 @@ import (
 	"ip-masq/pkg/internal/core/sweep"
 )
 
-const staleCheck = "stale"
+const (
+	staleCheck  = "stale"
+	leasesCheck = "leases"
+)
 
 func (e *exam) checkStale() {
 	e.checkPorts()
@@ -34,9 +37,7 @@ func (e *exam) checkStale() {
 	if len(doubts) > 0 {
 		e.add(OK, staleCheck, count(len(doubts), "possible leftover")+" kept, since nothing proves that the container is dead: "+words.Summary(doubts), "")
 	}
-	if e.Unread == nil {
-		e.otherwise(staleCheck, "no rules of dead containers")
-	}
+	e.otherwise(staleCheck, "no rules of dead containers")
 }
 
 func containerName(id string) string { return cmp.Or(id, "an unknown container") }
@@ -113,17 +114,16 @@ func (e *exam) checkTwins() {
 }
 
 func (e *exam) checkLeases() {
-	const check = "leases"
 	old, young := e.Leases.Old, e.Leases.Young
 	message := "host-local has " + count(old+young, "lease") + " of an address that no namespace holds"
 	switch {
 	case e.Sweep.NoCensus != nil:
-		e.add(OK, check, "not checked: "+e.Sweep.NoCensus.Error(), "")
+		e.add(OK, leasesCheck, "not checked: "+e.Sweep.NoCensus.Error(), "")
 	case old > 0:
-		e.add(Warning, check, message+"; a range that fills up stops containers from starting", e.command("gc --leases"))
+		e.add(Warning, leasesCheck, message+"; a range that fills up stops containers from starting", e.command("gc --leases"))
 	case young > 0:
-		e.add(OK, check, message+"; after ten minutes, gc --leases can release such a lease", "")
+		e.add(OK, leasesCheck, message+"; after ten minutes, gc --leases can release such a lease", "")
 	default:
-		e.add(OK, check, "no lease of host-local's is known to have leaked", "")
+		e.otherwise(leasesCheck, "no lease of host-local's is known to have leaked")
 	}
 }

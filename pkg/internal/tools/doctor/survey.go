@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"time"
@@ -35,6 +36,16 @@ type Survey struct {
 	Netavark  bool
 	// Unread says what of ours could not be looked at.
 	Unread error
+	// unchecked holds, by check, why it lacks what it judges by.
+	unchecked map[string]error
+}
+
+// note takes the result of reading what some checks judge by.
+func (survey *Survey) note(err error, checks ...string) {
+	survey.Unread = errors.Join(survey.Unread, err)
+	for _, check := range checks {
+		survey.unchecked[check] = cmp.Or(survey.unchecked[check], err)
+	}
 }
 
 // NetworkSurvey is a network's configuration, and what comes of it here.
@@ -72,21 +83,26 @@ func surveyOf(s *node.View) (*Survey, error) {
 	if err != nil {
 		return nil, err
 	}
-	survey := &Survey{Snapshot: snapshot, Taken: time.Now(), Drifts: map[backend.RuleSet][]string{}}
+	survey := &Survey{Snapshot: snapshot, Taken: time.Now(), Drifts: map[backend.RuleSet][]string{}, unchecked: map[string]error{}}
 	if err := s.Liveness.AtHome(survey.Records); err != nil {
 		return nil, err
 	}
-	var sweepErr, leasesErr, kernelErr error
-	survey.Sweep, sweepErr = s.DrySweep(sweep.Request{Everywhere: true})
-	survey.Leases, leasesErr = leases.Release(s.Inventory, survey.Sweep, true)
-	survey.Kernel, kernelErr = s.Kernel.Survey()
+	survey.Sweep, err = s.DrySweep(sweep.Request{Everywhere: true})
+	survey.note(err, staleCheck, leasesCheck)
+	survey.Leases, err = leases.Release(s.Inventory, survey.Sweep, true)
+	survey.note(err, leasesCheck)
+	survey.Kernel, err = s.Kernel.Survey()
+	survey.note(err, backendCheck, rivalsCheck)
 	survey.Census = s.Liveness.TakeCensus()
-	errs := []error{sweepErr, leasesErr, kernelErr, survey.addNetworks(s), survey.addPaths(s), survey.addGuard(s), survey.addInstallation()}
+	survey.note(survey.addNetworks(s), policyCheck)
+	survey.note(survey.addPaths(s), gatewaysCheck)
+	survey.note(survey.addGuard(s))
+	survey.note(survey.addInstallation(), installCheck)
 	for _, set := range s.Rules.InUse(survey.Live) {
 		drift, err := s.Rules.Drift(set, survey.Live)
-		survey.Drifts[set], errs = drift.All(), append(errs, err)
+		survey.Drifts[set] = drift.All()
+		survey.note(err, driftCheck)
 	}
-	survey.Unread = errors.Join(errs...)
 	return survey, nil
 }
 

@@ -26,6 +26,10 @@ func (e *exam) checkTracking() {
 		e.addToLike("NOTRACK", check, fmt.Sprintf("a NOTRACK rule keeps packets of %s out of conntrack, so NAT fails for them; turn that off in the program that made the rule, and then",
 			outings[i].addr), strings.Join(remedy, "\n"))
 	}
+	all := slices.Concat(e.outings...)
+	if i := slices.IndexFunc(all, func(o outing) bool { return len(o.untracked()) > 0 }); i >= 0 {
+		e.otherwise(check, fmt.Sprintf("a NOTRACK rule keeps packets of %s out of conntrack, but its policy translates none", all[i].addr))
+	}
 	e.conclude(check, "no NOTRACK rule takes a trace to an outside address", func(o outing) error { return o.err })
 }
 
