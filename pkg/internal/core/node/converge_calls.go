@@ -2,7 +2,6 @@ package node
 
 import (
 	"fmt"
-	"net/netip"
 	"slices"
 
 	"ip-masq/pkg/internal/core/desired"
@@ -47,8 +46,12 @@ func (c *convergence) lostCalls() ([]records.Call, error) {
 	if wasDue || !c.Kernel.Others().NotReloaded(earlier) && len(handles) > 0 {
 		c.Kernel.Refresh()
 	}
-	c.trouble(c.removeDroppedPorts(calls))
-	lost, err := wrapped.Lost(c.Kernel.Others(), calls, func(call records.Call) bool { return wasDue || call.Key() == c.scope.checked })
+	reading := wrapped.Read(c.Kernel.Others())
+	if stale, found := reading.Dropped(calls); found {
+		c.trouble(c.removeDroppedPorts(calls, stale))
+		reading = wrapped.Read(c.Kernel.Others())
+	}
+	lost, err := reading.Lost(calls, func(call records.Call) bool { return wasDue || call.Key() == c.scope.checked })
 	if err == nil && len(lost) == 0 {
 		c.State.RuleHandles = handles
 	}
@@ -56,28 +59,16 @@ func (c *convergence) lostCalls() ([]records.Call, error) {
 }
 
 // removeDroppedPorts is for restored rules, in which a running container's ID and address had other ports.
-func (c *convergence) removeDroppedPorts(calls []records.Call) error {
-	byAddress := map[netip.Addr][]records.Call{}
-	for _, call := range calls {
-		for _, addr := range call.Addresses {
-			byAddress[addr] = append(byAddress[addr], call)
-		}
-	}
-	isDropped := func(claim backend.Claim) bool {
-		return slices.ContainsFunc(byAddress[claim.Addr], func(call records.Call) bool { return wrapped.IsDropped(call, claim) })
-	}
-	traces, _ := c.Kernel.Others().Read() // wrapped.Lost tells of what cannot be read
-	i := slices.IndexFunc(traces.Claims, isDropped)
-	if i < 0 {
-		return nil
-	}
-	stale := traces.Claims[i]
+// It reports the one that was found first.
+func (c *convergence) removeDroppedPorts(calls []records.Call, stale backend.Claim) error {
 	c.repairs = append(c.repairs, Repair{string(backend.Portmap), fmt.Sprintf("port %d led to %s, which no longer publishes it", stale.Port.Port, stale.Addr)})
 	if c.readOnly {
 		return nil
 	}
 	defer c.Kernel.Refresh()
-	return c.removeClaims(isDropped)
+	return c.removeClaims(func(claim backend.Claim) bool {
+		return slices.ContainsFunc(calls, func(call records.Call) bool { return wrapped.IsDropped(call, claim) })
+	})
 }
 
 func (c *convergence) callAgain(lost []records.Call) (made []records.Call) {

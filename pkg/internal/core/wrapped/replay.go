@@ -17,23 +17,47 @@ import (
 	"ip-masq/pkg/internal/store/records"
 )
 
-// Lost returns the calls whose rules are gone. It looks for those of an Unseen call only if that is suspect.
-func Lost(others backend.Others, calls []records.Call, isSuspect func(records.Call) bool) (lost []records.Call, err error) {
+// Reading is the other plugins' rules at one moment.
+type Reading struct {
+	others backend.Others
+	claims map[netip.Addr][]backend.Claim
+	unread []error
+}
+
+// Read leaves it to Lost to tell of what cannot be read.
+func Read(others backend.Others) Reading {
 	traces, unread := others.Read()
-	claims := map[netip.Addr][]backend.Claim{}
+	r := Reading{others: others, claims: map[netip.Addr][]backend.Claim{}, unread: unread}
 	for _, c := range traces.Claims {
-		claims[c.Addr] = append(claims[c.Addr], c)
+		r.claims[c.Addr] = append(r.claims[c.Addr], c)
 	}
-	errs := unread
+	return r
+}
+
+// Dropped returns a claim that IsDropped for one of the calls, if there is any.
+func (r Reading) Dropped(calls []records.Call) (claim backend.Claim, found bool) {
+	for _, call := range calls {
+		for _, addr := range call.Addresses {
+			if i := slices.IndexFunc(r.claims[addr], func(c backend.Claim) bool { return IsDropped(call, c) }); i >= 0 {
+				return r.claims[addr][i], true
+			}
+		}
+	}
+	return backend.Claim{}, false
+}
+
+// Lost returns the calls whose rules are gone. It looks for those of an Unseen call only if that is suspect.
+func (r Reading) Lost(calls []records.Call, isSuspect func(records.Call) bool) (lost []records.Call, err error) {
+	errs := slices.Clone(r.unread)
 	for _, c := range calls {
 		gone := false
 		switch {
 		case c.Plugin == backend.Portmap:
 			// What cannot be read may be there, and on nftables would be made twice.
-			gone = len(unread) == 0 && !hasPorts(c, claims)
+			gone = len(r.unread) == 0 && !hasPorts(c, r.claims)
 		case !c.Unseen || isSuspect(c):
 			gone = slices.ContainsFunc(c.Addresses, func(addr netip.Addr) bool {
-				admitted, err := others.Admits(addr)
+				admitted, err := r.others.Admits(addr)
 				errs = append(errs, err)
 				return err == nil && !admitted
 			})
