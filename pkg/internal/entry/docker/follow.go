@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"ip-masq/pkg/internal/base/clock"
 	"ip-masq/pkg/internal/linux/changes"
 	"ip-masq/pkg/internal/rules/hold"
 )
@@ -151,7 +152,7 @@ func (f *Follower) stream(ctx context.Context, a *api) {
 	var leaving []string
 	var ended time.Time
 	var lastFault string
-	for ; ctx.Err() == nil; pause(ctx, retryAfter) {
+	for ; ctx.Err() == nil; clock.Sleep(ctx, retryAfter) {
 		pids := daemons()
 		isNew := func(pid string) bool { return !slices.Contains(leaving, pid) || time.Since(ended) > shutdownTime }
 		if !slices.ContainsFunc(pids, isNew) {
@@ -186,13 +187,6 @@ func depthAfter(event string) depth {
 		return networks
 	}
 	return newcomers
-}
-
-func pause(ctx context.Context, d time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
 }
 
 // announce lets install and doctor see that a watcher runs, until the file is closed.

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"ip-masq/pkg/internal/base/clock"
 	"ip-masq/pkg/internal/tools/doctor"
 )
 
@@ -63,10 +64,10 @@ func (c *Checkup) Soon() {
 
 // Run returns when ctx has ended.
 func (c *Checkup) Run(ctx context.Context) {
-	for sleep(ctx, settleAfter) {
+	for clock.Sleep(ctx, settleAfter) {
 		before := c.Findings()
 		findings := c.look(before)
-		if slices.ContainsFunc(findings, faultNotIn(before)) && sleep(ctx, min(confirmAfter, c.interval)) {
+		if slices.ContainsFunc(findings, faultNotIn(before)) && clock.Sleep(ctx, min(confirmAfter, c.interval)) {
 			unconfirmed := faultNotIn(slices.Concat(before, findings))
 			findings = c.look(before)
 			for i := slices.IndexFunc(findings, unconfirmed); i >= 0; i = slices.IndexFunc(findings, unconfirmed) {
@@ -106,13 +107,4 @@ func withCheckOf(other []doctor.Finding, check string, findings []doctor.Finding
 	return slices.Concat(
 		slices.DeleteFunc(slices.Clone(findings), func(f doctor.Finding) bool { return f.Check == check }),
 		slices.DeleteFunc(slices.Clone(other), func(f doctor.Finding) bool { return f.Check != check }))
-}
-
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
 }

@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"ip-masq/pkg/internal/base/clock"
 	"ip-masq/pkg/internal/core/flows"
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/served"
@@ -78,7 +79,7 @@ func (d *Daemon) Run(ctx context.Context) {
 	<-ctx.Done()
 	finished, finish := context.WithCancel(context.Background())
 	go func() { d.jobs.Wait(); finish() }()
-	sleep(finished, grace)
+	clock.Sleep(finished, grace)
 }
 
 func (d *Daemon) loop(ctx context.Context) {

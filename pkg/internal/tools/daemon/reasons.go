@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"ip-masq/pkg/internal/base/clock"
 	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/core/ruleset"
 	"ip-masq/pkg/internal/input/config"
@@ -71,7 +72,7 @@ func (r *reasons) await(ctx context.Context, due time.Time) {
 	case <-ctx.Done():
 	case <-time.After(wait):
 	case <-r.listener.Wake:
-		sleep(ctx, settle)
+		clock.Sleep(ctx, settle)
 	}
 }
 
