@@ -7,7 +7,6 @@ import (
 	"os"
 	"strings"
 
-	"github.com/containernetworking/cni/pkg/ns"
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 	types100 "github.com/containernetworking/cni/pkg/types/100"
@@ -28,9 +27,12 @@ import (
 
 // Main answers the runtime's call and returns the exit status.
 func Main() int {
-	if os.Getenv("CNI_COMMAND") == "DEL" {
-		// DEL never enters the container, so no netns may make skel fail it.
-		_ = os.Setenv("CNI_NETNS_OVERRIDE", "1")
+	// skel looks at the netns only after an ADD has been made, and would fail a DEL for it.
+	override := strings.ToUpper(os.Getenv("CNI_NETNS_OVERRIDE"))
+	_ = os.Setenv("CNI_NETNS_OVERRIDE", "1")
+	add := add
+	if override != "1" && override != "TRUE" {
+		add = addToContainer
 	}
 	verbs := skel.CNIFuncs{Add: verb(following(add)), Del: verb(following(del)), Check: verb(check), GC: verb(gc), Status: verb(status)}
 	failure := skel.PluginMainFuncsWithError(verbs, version.PluginSupports(config.CNIVersions()...), "")
@@ -118,16 +120,19 @@ func (i Invocation) Interface(data []byte) (cniresult.Interface, error) {
 	return cniresult.Read(&result, i.IfName)
 }
 
+func addToContainer(i Invocation) error {
+	given, _ := os.Stat(i.Netns)
+	own, _ := os.Stat("/proc/self/ns/net")
+	if os.SameFile(given, own) {
+		return types.NewError(types.ErrInvalidNetNS, fmt.Sprintf("CNI_NETNS %q is the node's own namespace", i.Netns), "pass the container's")
+	}
+	return add(i)
+}
+
 func add(i Invocation) error {
 	if i.PrevResult == nil {
 		return types.NewError(types.ErrInvalidNetworkConfig, "prevResult is missing",
 			`ip-masq is a chained plugin: list it in "plugins" after bridge, ptp or flannel`)
-	}
-	// skel looks for this only after the ADD has been made.
-	if override := strings.ToUpper(i.NetnsOverride); override != "1" && override != "TRUE" {
-		if own, _ := ns.CheckNetNS(i.Netns); own {
-			return types.NewError(types.ErrInvalidNetNS, fmt.Sprintf("CNI_NETNS %q is the node's own namespace", i.Netns), "pass the container's")
-		}
 	}
 	req, err := i.Request(i.PrevResult)
 	if err != nil {
