@@ -1,10 +1,9 @@
 package nft
 
 import (
-	"fmt"
+	"bytes"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -22,7 +21,9 @@ type expression struct {
 	target string
 }
 
-func (e Exprs) decode() (list []expression) {
+func (e Exprs) decode() []expression { return e.appendDecoded(nil) }
+
+func (e Exprs) appendDecoded(list []expression) []expression {
 	for _, item := range attrs(e).All() {
 		name, a := item.Get(unix.NFTA_EXPR_NAME).Text(), item.Get(unix.NFTA_EXPR_DATA)
 		if name != "range" || a.Get(unix.NFTA_RANGE_OP).Uint() != unix.NFT_RANGE_EQ {
@@ -86,13 +87,14 @@ func decodeExpression(name string, a attrs) expression {
 	return x
 }
 
-// Canonical is the same for a rule as we wrote it and as the kernel lists it.
-func (e Exprs) Canonical() string {
-	var text strings.Builder
-	for _, x := range e.decode() {
-		fmt.Fprintf(&text, ";%s %d %d %d %d %x %x %s", x.name, x.kind, x.offset, x.length, x.flags, x.value, x.mask, x.target)
-	}
-	return text.String()
+// Equal reports whether two rules mean the same, as one that we wrote and its listing by the kernel do.
+func (e Exprs) Equal(other Exprs) bool {
+	const usual = 16
+	var ours, theirs [usual]expression
+	return slices.EqualFunc(e.appendDecoded(ours[:0]), other.appendDecoded(theirs[:0]), func(a, b expression) bool {
+		return a.name == b.name && a.kind == b.kind && a.offset == b.offset && a.length == b.length && a.flags == b.flags &&
+			bytes.Equal(a.value, b.value) && bytes.Equal(a.mask, b.mask) && a.target == b.target
+	})
 }
 
 // Uses returns the chain and the set that the rule names, if any.

@@ -36,8 +36,11 @@ func FuzzDecode(f *testing.F) {
 
 		rule := decodeRule(b.Table, listed)
 		next, set := rule.Exprs.Uses()
-		if canonical := rule.Exprs.Canonical(); !strings.Contains(canonical, next) || !strings.Contains(canonical, set) {
-			t.Errorf("%q lacks %q or %q", canonical, next, set)
+		if !strings.Contains(string(listed), next) || !strings.Contains(string(listed), set) {
+			t.Errorf("%x lacks %q or %q", listed, next, set)
+		}
+		if !rule.Exprs.Equal(rule.Exprs) || rule.Exprs.Equal(append(Exprs{}.Verdict(Drop, ""), rule.Exprs...)) {
+			t.Errorf("%x is not told from a longer rule, or differs from itself", listed)
 		}
 		if !rule.Same(rule) || len(rule.Operands())*4 > len(listed) || !strings.Contains(string(listed), rule.Summary().Next) {
 			t.Errorf("%+v is not what %x holds", rule, listed)

@@ -51,7 +51,7 @@ func (w *Watcher) Beat() {
 		_ = unix.Sendto(w.beats, nil, 0, &unix.SockaddrInet4{Addr: heartbeat().Addr().As4(), Port: port})
 	}
 	// No packet of ours passes the bridge table.
-	if rules, _ := w.tables.bridge.Rules(w.tables.conn, "hold"); len(rules) == 1 && rules[0].Exprs.Canonical() == (nft.Exprs{}).Queue(w.tables.queue).Canonical() {
+	if rules, _ := w.tables.bridge.Rules(w.tables.conn, "hold"); len(rules) == 1 && rules[0].Exprs.Equal(nft.Exprs{}.Queue(w.tables.queue)) {
 		w.setAlive(w.tables.bridge, alive())
 	}
 }

@@ -65,13 +65,12 @@ func (t Tables) damage(table nft.TableID) (string, error) {
 	for _, rule := range rules {
 		heldRules[rule.Chain] = append(heldRules[rule.Chain], rule.Exprs)
 	}
-	sameRule := func(a, b nft.Exprs) bool { return a.Canonical() == b.Canonical() }
 	for _, c := range chains(table.Family) {
 		held, err := table.Chain(t.conn, c.name)
 		if err != nil {
 			return "", err
 		}
-		if held.Hook != c.hook || held.Drops || !slices.EqualFunc(heldRules[c.name], c.rules, sameRule) {
+		if held.Hook != c.hook || held.Drops || !slices.EqualFunc(heldRules[c.name], c.rules, nft.Exprs.Equal) {
 			return "has a changed chain " + c.name, nil
 		}
 		delete(heldRules, c.name)

@@ -220,7 +220,7 @@ func (v *view) chainFaults(name string, want []nft.Exprs) []string {
 		return []string{"chain " + name + " is missing"}
 	}
 	for i := range want {
-		if i >= len(got) || got[i].Canonical() != want[i].Canonical() {
+		if i >= len(got) || !got[i].Equal(want[i]) {
 			return []string{fmt.Sprintf("rule %d of chain %s is missing or changed", i+1, name)}
 		}
 	}
