@@ -2,6 +2,7 @@ package policy_test
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -127,6 +128,24 @@ var _ = OnEachBackend("A pool", func(backend lab.Backend) {
 		Expect(web.Del(network)).To(Succeed())
 		Expect(node.Leftovers()).To(BeEmpty())
 	})
+})
+
+var _ = It("The largest pool loads at the end of the longest way through iptables-nft's chains", Label(lab.NFT.Name), func() {
+	// A long list is a tree of chains, and nf_tables allows only 16 levels.
+	ranges := make([]string, 5000)
+	for i := range ranges {
+		ranges[i] = fmt.Sprintf("100.%d.%d.0/25", 64+i/256, i%256)
+	}
+	list := "[" + strings.Join(ranges, ", ") + "]"
+	node, network, web := poolNode(lab.NFT, "masqueradeCIDRs: "+list+"\ntoPorts: 2000-2999\nsnat: [{to: 192.0.2.64/26, sticky: false, destinations: "+list+"}]")
+	// With so many containers there is one more level.
+	for i := range 64 {
+		other := Must(node.NewContainer(fmt.Sprint("job", i)))
+		Expect(other.PlugInto("cni0", netip.MustParsePrefix(fmt.Sprintf("10.244.1.%d/24", 100+i)))).To(Succeed())
+		Expect(node.Plugin(other.Call("ADD", network)).Err()).To(Succeed())
+	}
+	Expect(Must(node.Run("iptables-save"))).To(ContainSubstring("CNI-IPMB-"))
+	Expect(CountEach(PoolFamily{Server: "100.64.0.1"}.SourcesSeenBy(64, lab.Port, web))).To(HaveLen(64))
 })
 
 var _ = It("A bad pool is refused, and changes nothing", Label(lab.Nftables.Name), func() {

@@ -49,13 +49,26 @@ type poolID struct {
 }
 
 // rotation gives each address its turn: of n that are left, the first takes every nth flow.
+// A flow tries the rules one by one, so most of a large pool is dealt out to equal groups first.
 func (c *compiler) rotation(addrs []netip.Addr) Rule {
-	rules := make([]Rule, len(addrs))
-	for i, addr := range addrs {
-		rules[i] = c.snatTo(addr)
-		if left := len(addrs) - i; left > 1 {
-			rules[i].Every = uint32(left)
+	const groups = 8
+	var rules []Rule
+	add := func(rule Rule, left int) {
+		if left > 1 {
+			rule.Every = uint32(left)
 		}
+		rules = append(rules, rule)
+	}
+	for len(addrs) > 0 && (len(addrs) <= groups || len(addrs)%groups != 0) {
+		add(c.snatTo(addrs[0]), len(addrs))
+		addrs = addrs[1:]
+	}
+	for first := range min(groups, len(addrs)) {
+		var group []netip.Addr
+		for i := first; i < len(addrs); i += groups {
+			group = append(group, addrs[i])
+		}
+		add(c.rotation(group), groups-first)
 	}
 	return Rule{Action: Jump, Chain: c.chain("rotate", rules)}
 }
