@@ -57,8 +57,8 @@ spec:
               drop:
                 - ALL
               add:
-                - NET_ADMIN # NAT rules and conntrack
-                - NET_RAW # iptables-legacy opens a raw socket
+                - NET_ADMIN # NAT rules, conntrack and floating addresses
+                - NET_RAW # announcing a floating address; iptables-legacy opens a raw socket
                 - SYS_CHROOT # running the node's own iptables, since the image has none
                 - DAC_OVERRIDE # /opt/cni/bin often belongs to the user who packed its archive
                 - SYS_ADMIN # trace and doctor send a packet from a pod's network namespace
@@ -104,11 +104,17 @@ spec:
           args:
             - "--data-dir=/data/ip-masq"
             - --status-dir=/status
+            - --lease-namespace=ip-masq-leases
+            - --policy-namespace=$(POD_NAMESPACE)
           env:
             - name: NODE_NAME
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            - name: POD_NAMESPACE
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.namespace
           securityContext:
             privileged: false
             runAsUser: 0

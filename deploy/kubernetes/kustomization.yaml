@@ -1,8 +1,10 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-namespace: kube-system
+# There is no namespace here, since it would move the Leases' too.
 resources:
   - rbac.yaml
+  - leases.yaml
+  - status.yaml
   - daemonset.yaml
 images:
   # This is the name inside dist/ip-masq-image.tar. Once you have pushed the

@@ -47,7 +47,7 @@ var _ = Describe("the chart", Label("kubernetes", "chart"), func() {
 	It("agrees with deploy/kubernetes, and with the program's version", func() {
 		dir := GinkgoT().TempDir()
 		run("scripts/generate-manifests", dir)
-		for _, file := range []string{"daemonset.yaml", "rbac.yaml"} {
+		for _, file := range []string{"daemonset.yaml", "leases.yaml", "rbac.yaml", "status.yaml"} {
 			run("diff", "-u", "--label=run make manifests", "deploy/kubernetes/"+file, filepath.Join(dir, file))
 		}
 		version := regexp.MustCompile(`VERSION \?= (\S+)`).FindStringSubmatch(harness.ProjectFile("Makefile"))[1]
@@ -58,6 +58,12 @@ var _ = Describe("the chart", Label("kubernetes", "chart"), func() {
 	It("has no default policy, and a sample ConfigMap that is valid", func() {
 		Expect(render()).NotTo(Or(ContainSubstring("--default-policy"), ContainSubstring("kind: ConfigMap")))
 		Expect(run("bin/ip-masq", "validate", "--strict", "deploy/kubernetes/configmap.yaml")).To(ContainSubstring("0 ranges kept"))
+	})
+
+	It("leaves out the status and its rights if told to", func() {
+		mentions := []any{ContainSubstring("ipmasqnodes"), ContainSubstring("configmaps"), ContainSubstring("--policy-namespace")}
+		Expect(strings.Split(render(), "\n")).To(ContainElements(mentions...))
+		Expect(render("--set=nodeStatus=false")).NotTo(MatchRegexp("ipmasqnodes|configmaps|--policy-namespace"))
 	})
 
 	It("has validate run for a config, unless told not to, and holds that policy once", func() {
@@ -76,6 +82,7 @@ var _ = Describe("the chart", Label("kubernetes", "chart"), func() {
 		Entry("a list for config", "config={rfc1918}", "config"),
 		Entry("a relative path", "logFlows=flows.log", "logFlows"),
 		Entry("a taint with its effect", "startupTaint.key=a:NoSchedule", "key"),
+		Entry("the control plane's namespace for the Leases", "leaseNamespace=kube-system", "leaseNamespace"),
 		Entry("a word for a switch", "uninstall=no", "uninstall"))
 
 	DescribeTable("has a policy that validate reads, among the values and rendered", func(config string) {

@@ -52,8 +52,8 @@ func (c *kubeCluster) helmRemove() {
 func (c *kubeCluster) helmUninstall() {
 	GinkgoHelper()
 	Expect(c.tryHelm("uninstall", "ip-masq", "--cascade=foreground")).Error().NotTo(HaveOccurred())
-	Eventually(c.tryKubectl, "2m", "500ms").WithArguments("--namespace=kube-system", "get", "--output=name",
-		"--selector=app.kubernetes.io/name=ip-masq", "daemonsets,pods,serviceaccounts,clusterroles,clusterrolebindings").Should(BeEmpty())
+	Eventually(c.tryKubectl, "2m", "500ms").WithArguments("get", "--all-namespaces", "--output=name",
+		"--selector=app.kubernetes.io/name=ip-masq", "daemonsets,pods,serviceaccounts,clusterroles,clusterrolebindings,roles,rolebindings,crds").Should(BeEmpty())
 }
 
 // importReleased gives the nodes an earlier release's image, and returns its deploy folder.

@@ -147,7 +147,8 @@ var _ = Describe("a fleet", Label("kubernetes", "fleet"), Ordered, func() {
 			Expect(cluster.kubectl("describe", "node", older[0].node.Name)).To(ContainSubstring("ConnectionsAffected"))
 			Expect(cluster.kubectl("get", "clusterrole/ip-masq", "--output=jsonpath={.rules}")).To(MatchJSON(`[
 				{"apiGroups": [""], "resources": ["pods", "namespaces", "nodes"], "verbs": ["list", "watch"]},
-				{"apiGroups": [""], "resources": ["events"], "verbs": ["create"]}]`))
+				{"apiGroups": [""], "resources": ["events"], "verbs": ["create"]},
+				{"apiGroups": ["ip-masq.internal"], "resources": ["ipmasqnodes"], "verbs": ["list", "watch", "create", "patch"]}]`))
 			Expect(cluster.agentMay("patch", "nodes")).To(BeFalse())
 		})
 

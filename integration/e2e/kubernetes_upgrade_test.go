@@ -64,6 +64,7 @@ func describeHelmUpgrade(running func() *kubeCluster) {
 				Expect(node.Run("ip-masq", "version")).NotTo(ContainSubstring("0.2.0"))
 				node.Run("ip-masq", "sync")
 				Expect(cluster.events(node, "MasqueradeUnset")).To(BeEmpty())
+				Eventually(cluster.tryKubectl, "2m", "1s").WithArguments("get", "ipmasqnode/"+node.Name).Should(ContainSubstring(node.Name))
 			}
 			Expect(cluster.survey(pods, destinations)).To(Equal(before))
 			expectStreamGoesOn(stream, pods[0].node.Addr)

@@ -1,6 +1,7 @@
 package fakeapi
 
 import (
+	"cmp"
 	"net/http"
 	"slices"
 	"strconv"
@@ -10,7 +11,9 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer/streaming"
 	"k8s.io/apimachinery/pkg/watch"
@@ -22,27 +25,55 @@ import (
 type request struct {
 	*http.Request
 	fields  fields.Selector
+	labels  labels.Selector
 	format  runtime.SerializerInfo
 	encoder runtime.Encoder
 }
 
 func (r request) selects(o Object) bool {
+	if o == nil || keyOf(o).resource != r.PathValue("resource") {
+		return false
+	}
 	set := fields.Set{"metadata.name": o.GetName()}
 	if pod, isPod := o.(*v1.Pod); isPod {
 		set["spec.nodeName"] = pod.Spec.NodeName
 	}
-	return keyOf(o).resource == r.PathValue("resource") && r.fields.Matches(set)
+	return r.fields.Matches(set) && r.labels.Matches(labels.Set(o.GetLabels()))
+}
+
+// eventOf returns nil for a change that the request does not see. An object that stops matching is deleted to it.
+func (r request) eventOf(c change) *watch.Event {
+	switch was, is := r.selects(c.before), r.selects(c.after); {
+	case was && is:
+		return &watch.Event{Type: watch.Modified, Object: c.after}
+	case is:
+		return &watch.Event{Type: watch.Added, Object: c.after}
+	case was:
+		return &watch.Event{Type: watch.Deleted, Object: cmp.Or(c.after, c.before)}
+	}
+	return nil
 }
 
 func (s *Server) serve(w http.ResponseWriter, raw *http.Request) {
 	selector, err := fields.ParseSelector(raw.FormValue("fieldSelector"))
+	byLabels, badLabels := labels.Parse(raw.FormValue("labelSelector"))
 	accepted, _, _ := strings.Cut(raw.Header.Get("Accept"), ",")
 	format, known := runtime.SerializerInfoForMediaType(scheme.Codecs.SupportedMediaTypes(), accepted)
-	if err != nil || !known {
-		http.Error(w, "bad fieldSelector or Accept", http.StatusBadRequest)
+	if err != nil || badLabels != nil || !known {
+		http.Error(w, "bad selector or Accept", http.StatusBadRequest)
 		return
 	}
-	r := request{raw, selector, format, scheme.Codecs.EncoderForVersion(format.Serializer, v1.SchemeGroupVersion)}
+	r := request{raw, selector, byLabels, format, scheme.Codecs.EncoderForVersion(format.Serializer, v1.SchemeGroupVersion)}
+	if r.PathValue("resource") == rows {
+		s.mu.Lock()
+		defined := s.definesRows
+		s.mu.Unlock()
+		if !defined {
+			refuse(w, key{resource: rows}.notFound())
+			return
+		}
+		r.encoder = unstructured.UnstructuredJSONScheme
+	}
 	w.Header().Set("Content-Type", format.MediaType)
 	if r.FormValue("watch") == "true" {
 		s.watch(w, r)
@@ -75,6 +106,8 @@ func (s *Server) list(w http.ResponseWriter, r request) error {
 	}
 	list := map[string]runtime.Object{
 		"pods": &v1.PodList{ListMeta: head}, "namespaces": &v1.NamespaceList{ListMeta: head}, "nodes": &v1.NodeList{ListMeta: head},
+		"configmaps": &v1.ConfigMapList{ListMeta: head},
+		rows:         &unstructured.UnstructuredList{Object: map[string]any{"apiVersion": rowGroup, "kind": "IPMasqNodeList", "metadata": map[string]any{"resourceVersion": version}}},
 	}[r.PathValue("resource")]
 	if err := meta.SetList(list, items); err != nil {
 		return err
@@ -86,7 +119,7 @@ func (s *Server) watch(w http.ResponseWriter, r request) {
 	stream := r.format.StreamSerializer
 	out := restwatch.NewEncoder(streaming.NewEncoder(stream.NewFrameWriter(w), stream.Serializer), r.encoder)
 	next, _ := strconv.Atoi(r.FormValue("resourceVersion"))
-	name := r.PathValue("resource") + "?" + r.fields.String()
+	name := r.PathValue("resource") + "?" + r.fields.String() + r.labels.String()
 	s.mu.Lock()
 	s.watching[name]++
 	expired := next < s.compacted
@@ -105,8 +138,8 @@ func (s *Server) watch(w http.ResponseWriter, r request) {
 		events, news := s.events[next:], s.news
 		s.sent, sent = s.sent+sent, 0
 		s.mu.Unlock()
-		for _, event := range events {
-			if r.selects(event.Object.(Object)) {
+		for _, c := range events {
+			if event := r.eventOf(c); event != nil {
 				// The encoder sets the object's kind for a moment, and other watches share it.
 				_ = out.Encode(event.DeepCopy()) // a client that has left shows below
 				sent++

@@ -32,7 +32,7 @@ test-integration: build plugins released test-packages suites
 	$(TEST_SUDO) .cache/bin/ginkgo --procs=$(TEST_PROCS) --randomize-all --silence-skips --timeout=30m \
 		$(if $(TEST_FLAGS),,--fail-on-empty) $(TEST_FLAGS) $(SUITES:%=bin/specs/%.test)
 
-suites:
+suites: build-kube
 	$(TEST_GO) build -trimpath -o .cache/bin/ginkgo github.com/onsi/ginkgo/v2/ginkgo
 	$(TEST_GO) build -trimpath -o bin/ ./pkg/internal/testtools/feed
 	$(TEST_GO) test -trimpath -c -o bin/specs/ $(SUITES:%=./integration/specs/%)

@@ -31,6 +31,12 @@ allowTrace: true
 # The time between runs of doctor, for metrics and Events.
 checkInterval: 1m
 
+# Defines the resource ipmasqnodes, in which each Node says how it stands.
+nodeStatus: true
+
+# The chart makes it, for the Leases of floating addresses. The DaemonSet may write any Lease there.
+leaseNamespace: ip-masq-leases
+
 startupTaint:
   # Removes the taint from each Node once the policy is in force there, and lets
   # the DaemonSet patch Nodes. It is for your node pools to set the taint.

@@ -40,3 +40,24 @@ seLinuxOptions:
 {{- range . }}{{ range $key, $_ := fromYaml . }}{{ $keys = append $keys (lower $key) }}{{ end }}{{ end }}
 {{- if has "masquerade" $keys }}true{{ end }}
 {{- end }}
+
+{{/* With --reuse-values, an upgrade from an earlier release has neither of these two values. */}}
+{{- define "ip-masq.hasStatus" -}}
+{{- if ne (toString .Values.nodeStatus) "false" }}true{{ end }}
+{{- end }}
+
+{{- define "ip-masq.leaseNamespace" -}}
+{{ .Values.leaseNamespace | default "ip-masq-leases" }}
+{{- end }}
+
+{{/* The end of a binding. It takes the top, and a role's kind and name. */}}
+{{- define "ip-masq.binding" }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ index . 1 }}
+  name: {{ index . 2 }}
+subjects:
+  - kind: ServiceAccount
+    name: ip-masq
+    namespace: {{ (first .).Release.Namespace | quote }}
+{{- end }}

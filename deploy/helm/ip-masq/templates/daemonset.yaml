@@ -86,8 +86,8 @@ spec:
               drop:
                 - ALL
               add:
-                - NET_ADMIN # NAT rules and conntrack
-                - NET_RAW # iptables-legacy opens a raw socket
+                - NET_ADMIN # NAT rules, conntrack and floating addresses
+                - NET_RAW # announcing a floating address; iptables-legacy opens a raw socket
                 - SYS_CHROOT # running the node's own iptables, since the image has none
                 - DAC_OVERRIDE # /opt/cni/bin often belongs to the user who packed its archive
                 {{- if .Values.allowTrace }}
@@ -135,6 +135,10 @@ spec:
           args:
             - {{ include "ip-masq.argument" (print "--data-dir=/data/" (base .Values.dataDir)) }}
             - --status-dir=/status
+            - --lease-namespace={{ include "ip-masq.leaseNamespace" . }}
+            {{- if include "ip-masq.hasStatus" . }}
+            - --policy-namespace=$(POD_NAMESPACE)
+            {{- end }}
             {{- if .Values.startupTaint.enabled }}
             - --startup-taint={{ .Values.startupTaint.key }}
             {{- end }}
@@ -143,6 +147,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            - name: POD_NAMESPACE
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.namespace
             {{- with .Values.apiServer.host }}
             - name: KUBERNETES_SERVICE_HOST
               value: {{ quote . }}

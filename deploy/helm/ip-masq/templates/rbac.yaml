@@ -17,6 +17,11 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  {{- if include "ip-masq.hasStatus" . }}
+  - apiGroups: [ip-masq.internal]
+    resources: [ipmasqnodes]
+    verbs: [list, watch, create, patch]
+  {{- end }}
   {{- if .Values.startupTaint.enabled }}
   - apiGroups: [""]
     resources: [nodes]
@@ -29,11 +34,23 @@ metadata:
   name: ip-masq
   labels:
     app.kubernetes.io/name: ip-masq
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: ip-masq
-subjects:
-  - kind: ServiceAccount
-    name: ip-masq
-    namespace: {{ .Release.Namespace | quote }}
+{{- include "ip-masq.binding" (list . "ClusterRole" "ip-masq") }}
+{{- if include "ip-masq.hasStatus" . }}
+---
+# To tell whether a node has the current policy.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "ip-masq.metadata" . | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [ip-masq, ip-masq-agent]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "ip-masq.metadata" . | nindent 2 }}
+{{- include "ip-masq.binding" (list . "Role" "ip-masq") }}
+{{- end }}

@@ -66,5 +66,6 @@ func (h Host) MakesGateway(network string, paths *egress.Layout) bool {
 		return false
 	}
 	isThisNode := func(addr netip.Addr) bool { return slices.Contains(paths.Addresses(), addr) || links.IsLocal(addr) }
-	return slices.ContainsFunc(rev.Settings.Egress.Gateways, func(g egress.Gateway) bool { return slices.ContainsFunc(g.Members(), isThisNode) })
+	gateways := h.Revisions.Cluster().WithNodes(&rev.Settings.Egress, paths).Gateways
+	return slices.ContainsFunc(gateways, func(g egress.Gateway) bool { return slices.ContainsFunc(g.Members(), isThisNode) })
 }

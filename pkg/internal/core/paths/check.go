@@ -29,7 +29,7 @@ func (k *Keeper) Check(network string, s *egress.Settings, p *policy.Policy) err
 		case l.Reaches(s, entry) && l.Mask == s.Mask && l.Port == s.Port:
 			continue
 		case entry.Gateway != "":
-			if n.tunnels, err = s.Gateway(entry.Gateway).Reach(k.stack()); err != nil {
+			if n.tunnels, err = k.reach(s, entry.Gateway); err != nil {
 				return refusal.Cannot("the gateway "+entry.Gateway, err.Error(), "add this node's address there")
 			}
 		}
@@ -41,6 +41,16 @@ func (k *Keeper) Check(network string, s *egress.Settings, p *policy.Policy) err
 		}
 	}
 	return nil
+}
+
+// reach lets a container start whatever the cluster says of a gateway now, since that may change at any time.
+func (k *Keeper) reach(s *egress.Settings, gateway string) (needsTunnel bool, err error) {
+	g := k.Node.Revisions.Cluster().WithNodes(s, k.Node.State.Paths).Gateway(gateway)
+	if g.FromNodes {
+		return true, nil
+	}
+	needsTunnel, err = g.Reach(k.stack())
+	return needsTunnel || g.Selector != "", err
 }
 
 func disagreement(l *egress.Layout, s *egress.Settings, network string) error {

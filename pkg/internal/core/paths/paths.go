@@ -81,7 +81,7 @@ func (k *Keeper) looksDamaged() bool {
 		return false
 	}
 	faults, err := k.quickCheck()
-	if err != nil || len(faults) > 0 || k.rangesMoved() {
+	if err != nil || len(faults) > 0 || k.rangesMoved() || k.selectionMoved() {
 		return true
 	}
 	placement, err := k.Kernel.Paths().Placement()
@@ -122,10 +122,8 @@ func (k *Keeper) todaysRanges() (ranges *config.ClusterRanges, id string) {
 
 // rangesMoved reports whether what a tunnel admits goes by ranges that the cluster has no more.
 func (k *Keeper) rangesMoved() bool {
-	if l := k.Node.State.Paths; l.NamesCluster {
-		return !k.Node.Revisions.TodaysRangesAre(l.RangesID)
-	}
-	return false
+	l, areTodays := k.Node.State.Paths, k.Node.Revisions.TodaysRangesAre
+	return l.NamesCluster && !areTodays(l.RangesID) || l.Nodes != nil && !areTodays(l.Nodes.RangesID)
 }
 
 // Faults names each way in which the kernel differs from the layout that was last made.
@@ -183,6 +181,11 @@ func (k *Keeper) goal(l *egress.Layout) (backend.PathGoal, error) {
 		l = &egress.Layout{}
 	}
 	goal := backend.PathGoal{Layout: l, Owner: k.owner(), Admission: map[egress.Slot][]*plan.Chain{}}
+	if l.Nodes != nil {
+		if ranges, _ := k.todaysRanges(); ranges != nil {
+			goal.NodeAddresses = ranges.Nodes
+		}
+	}
 	var sets plan.Sets
 	for _, t := range l.Served() {
 		target := plan.Target{PathOf: func(policy.SNAT) plan.Path { return plan.Path{Slot: uint8(t.Slot)} }}

@@ -40,7 +40,12 @@ func (k *Keeper) layoutFor(live, all []*records.Record, roles []desired.Role) (*
 		}
 		return nil, nil
 	}
+	cluster := filling{Keeper: k}
+	for i, source := range sources {
+		sources[i].Settings = cluster.fill(source.Settings)
+	}
 	l := egress.Build(k.stack(), sources, want.Subnets(), old)
+	cluster.note(l, sources)
 	if k.mayStrand(l, all) {
 		desired.KeepWaysOut(l, old)
 		l.Port, l.Mask, l.Network = old.Port, old.Mask, old.Network
@@ -62,7 +67,7 @@ func (k *Keeper) layoutFor(live, all []*records.Record, roles []desired.Role) (*
 		l.SetKillSwitches(want.Steerings(), old)
 		l.Away, l.Inherits = k.absences(l), k.inherits(live)
 	}
-	return l, trouble
+	return l, cmp.Or(trouble, cluster.trouble)
 }
 
 // inherits reports whether connections may still go by the marks of release 0.2.0. A review looks whether any does.
@@ -126,7 +131,7 @@ func (k *Keeper) roles() (roles []desired.Role, err error) {
 
 // Serves names the gateways of which some settings make this node a part.
 func (k *Keeper) Serves(s *egress.Settings) (names []string) {
-	for _, g := range s.Gateways {
+	for _, g := range k.Node.Revisions.Cluster().WithNodes(s, k.Node.State.Paths).Gateways {
 		if g.MemberAmong(k.stack().Addresses()).IsValid() {
 			names = append(names, g.Name)
 		}

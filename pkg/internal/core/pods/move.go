@@ -70,10 +70,21 @@ func IsBehind(s *config.Settings, r, moved *records.Record) bool {
 }
 
 // FollowRanges has ip-masq-kube watch all Nodes just while their ranges can matter on one of the networks.
-// Under masquerade: auto they always can, since a served network may stop being so.
+// Under masquerade: auto they always can, since a served network may stop being so. It does
+// the same for the Nodes that gateways select.
 func FollowRanges(store *revisions.Store, networks []*config.Settings, live []*records.Record) error {
-	// Older containers may have another conflist entry than their network's.
+	// Older containers may have other settings than their network's.
+	inUse := slices.Clone(networks)
+	for _, r := range live {
+		if rev, err := store.Of(r); err == nil && !slices.Contains(inUse, rev.Settings) {
+			inUse = append(inUse, rev.Settings)
+		}
+	}
+	if err := followSelectors(store, inUse); err != nil {
+		return err
+	}
 	if slices.ContainsFunc(networks, func(s *config.Settings) bool { return NeedsRanges(store, s, config.Container{}) }) ||
+		slices.ContainsFunc(inUse, func(s *config.Settings) bool { return s.Egress.AdmitsNodes() }) ||
 		slices.ContainsFunc(live, func(r *records.Record) bool { return r.Container.RangesID != "" }) {
 		return store.Cluster().WantRanges()
 	}

@@ -31,7 +31,7 @@ func (w *Waiter) Await(store *revisions.Store, s *config.Settings, c config.Cont
 		noRanges := RequireRanges(store, s, c)
 		// Any pod can take a name like a static one's, so that one waits too.
 		inDoubt := described.ByName && s.Choose(described).Doubt != nil
-		coming := noLabels != nil || (noRanges != nil || inDoubt) && store.Cluster().NewsMayCome()
+		coming := noLabels != nil || (noRanges != nil || inDoubt || !gatewaysKnown(store, s)) && store.Cluster().NewsMayCome()
 		switch {
 		case coming && w.spent+time.Since(began) < longestWait:
 		case running:
@@ -42,14 +42,14 @@ func (w *Waiter) Await(store *revisions.Store, s *config.Settings, c config.Cont
 	}
 }
 
-// AskForRanges has ip-masq-kube watch all Nodes if their ranges can matter under the settings.
+// AskForRanges has ip-masq-kube watch all Nodes if their ranges can matter under the settings, and those that gateways select.
 func AskForRanges(store *revisions.Store, s *config.Settings) error {
 	return askForRanges(store, s, config.Container{})
 }
 
 func askForRanges(store *revisions.Store, s *config.Settings, c config.Container) error {
-	if !NeedsRanges(store, s, c) {
-		return nil
+	if err := askForGateways(store, s); err != nil || !NeedsRanges(store, s, c) {
+		return err
 	}
 	return store.Cluster().WantRanges()
 }

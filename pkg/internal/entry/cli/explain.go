@@ -218,7 +218,11 @@ func printAnswer(w io.Writer, a *explain.Answer, protocol string) error {
 		if node.To.IsValid() || node.Pool.IsPlural() {
 			source = describePooled(node.To, node.Pool)
 		}
-		row("Gateway", fmt.Sprintf("%s, as %s: %s", node.Address, source, node.State), plain)
+		state := string(node.State)
+		if node.Cordoned {
+			state += ", cordoned"
+		}
+		row("Gateway", fmt.Sprintf("%s, as %s: %s", node.Address, source, state), plain)
 	}
 	if o := a.Otherwise; o != nil {
 		row("Otherwise", fmt.Sprintf("%s, if no other rule takes it", o.Verdict), paint.bold)

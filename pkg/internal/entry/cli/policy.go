@@ -106,6 +106,9 @@ func policyOf(node *inventory.Snapshot, n inventory.Network) networkPolicy {
 	if slices.ContainsFunc(p.Values, func(v config.Value) bool { return v.From == config.FromUnknownFile }) {
 		p.Notes = append(p.Notes, "an earlier release stored this policy, without the file and line of some values")
 	}
+	for _, choice := range node.Policies().Cluster().Choices(&n.Current.Settings.Egress) {
+		p.Notes = append(p.Notes, choice.Describe())
+	}
 	var olderFiles, olderEntry int
 	for _, r := range node.Live {
 		if r.Network != n.Name {
@@ -146,7 +149,7 @@ func printPolicies(w io.Writer, policies []networkPolicy) error {
 			fmt.Fprintln(w, "Auto:", safe(text))
 		}
 		for _, note := range p.Notes {
-			fmt.Fprintln(w, paint.yellow("Note:"), note)
+			fmt.Fprintln(w, paint.yellow("Note:"), safe(note))
 		}
 		t := newTable("KEY", "VALUE", "FROM")
 		for _, v := range p.Values {

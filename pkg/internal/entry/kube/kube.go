@@ -14,6 +14,8 @@ import (
 
 	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/client-go/dynamic"
+	coordinationv1 "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	corev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
@@ -23,8 +25,11 @@ import (
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/kube/events"
 	"ip-masq/pkg/internal/kube/labels"
+	"ip-masq/pkg/internal/kube/lease"
+	"ip-masq/pkg/internal/kube/status"
 	"ip-masq/pkg/internal/kube/taint"
 	"ip-masq/pkg/internal/store/facts"
+	"ip-masq/pkg/internal/store/holding"
 	"ip-masq/pkg/internal/store/nodestatus"
 )
 
@@ -32,6 +37,7 @@ const exitFailure, exitUsage = 1, 2
 
 type options struct {
 	kubeconfig, nodeName, dataDir, statusDir, taintKey string
+	policyNamespace, leaseNamespace                    string
 	version                                            bool
 }
 
@@ -49,7 +55,7 @@ func Main(args []string) int {
 		return 0
 	}
 	log := slog.New(slog.NewTextHandler(os.Stderr, nil))
-	klog.SetSlogLogger(log)
+	klog.SetSlogLogger(slog.New(&quiet{Handler: log.Handler()}))
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
 	if err := o.run(ctx, log); err != nil {
@@ -66,6 +72,8 @@ func parse(args []string) (o options, err error) {
 	flags.StringVar(&o.dataDir, "data-dir", config.DefaultDataDir, "the conflist's dataDir, the `folder` under which labels are written")
 	flags.StringVar(&o.statusDir, "status-dir", "", "the agent's --status-dir; without this `folder` there are no Events")
 	flags.StringVar(&o.taintKey, "startup-taint", "", "`key` of a taint to remove from the Node once the policy is in force")
+	flags.StringVar(&o.policyNamespace, "policy-namespace", "", "`namespace` of the policy's ConfigMaps; without it the Node has no row in ipmasqnodes")
+	flags.StringVar(&o.leaseNamespace, "lease-namespace", lease.DefaultNamespace, "`namespace` of the Leases that say who holds a floating address")
 	flags.BoolVar(&o.version, "version", false, "print the version")
 	if err := flags.Parse(args); err != nil || o.version {
 		return o, err
@@ -79,6 +87,12 @@ func parse(args []string) (o options, err error) {
 		return o, fmt.Errorf("invalid --startup-taint %q; give the key alone: %s", o.taintKey, strings.Join(keyFaults, "; "))
 	case o.taintKey != "" && o.statusDir == "":
 		return o, errors.New("--startup-taint needs --status-dir")
+	case o.policyNamespace != "" && o.statusDir == "":
+		return o, errors.New("--policy-namespace needs --status-dir")
+	case o.policyNamespace != "" && len(validation.IsDNS1123Label(o.policyNamespace)) > 0:
+		return o, fmt.Errorf("invalid --policy-namespace %q; give a namespace's name", o.policyNamespace)
+	case len(validation.IsDNS1123Label(o.leaseNamespace)) > 0:
+		return o, fmt.Errorf("invalid --lease-namespace %q; give a namespace's name", o.leaseNamespace)
 	}
 	return o, nil
 }
@@ -105,7 +119,27 @@ func (o options) run(ctx context.Context, log *slog.Logger) error {
 		return err
 	}
 
+	elections, err := o.elections(connection)
+	if err != nil {
+		return err
+	}
+
 	var labelsKnown atomic.Bool
+	var nodeUID atomic.Pointer[string]
+	nodeUID.Store(new(""))
+	if o.policyNamespace != "" {
+		custom, err := dynamic.NewForConfig(connection)
+		if err != nil {
+			return err
+		}
+		publisher := &status.Publisher{
+			Rows: custom.Resource(status.Resource), Client: client, Namespace: o.policyNamespace,
+			NodeName: o.nodeName, StatusDir: o.statusDir, NodeUID: func() string { return *nodeUID.Load() }, Log: log,
+		}
+		elections.Replaced = publisher.Replaced
+		go publisher.Run(ctx)
+	}
+	go elections.Run(ctx)
 	if o.statusDir != "" {
 		publisher := events.Publisher{Events: client.Events(events.Namespace), NodeName: o.nodeName, StatusDir: o.statusDir, Log: log}
 		go publisher.Run(ctx)
@@ -114,12 +148,26 @@ func (o options) run(ctx context.Context, log *slog.Logger) error {
 		inForce := func() bool { return o.isInstalled() && labelsKnown.Load() && o.hasRanges() }
 		go taint.Remover{Client: client, NodeName: o.nodeName, Key: o.taintKey, InForce: inForce, Log: log}.Run(ctx)
 	}
-	return labels.Run(ctx, labels.Options{Config: connection, NodeName: o.nodeName, DataDir: o.dataDir, Log: log, Ready: labelsKnown.Store})
+	return labels.Run(ctx, labels.Options{
+		Config: connection, NodeName: o.nodeName, DataDir: o.dataDir, Log: log,
+		Ready: labelsKnown.Store, NodeUID: func(uid string) { nodeUID.Store(&uid) },
+	})
+}
+
+func (o options) elections(connection *rest.Config) (*lease.Elections, error) {
+	connection = rest.CopyConfig(connection)
+	// The elections pace themselves, and each takes two of the usual 5 requests a second.
+	connection.Timeout, connection.QPS = lease.CallTimeout, -1
+	leases, err := coordinationv1.NewForConfig(connection)
+	cluster := facts.Store{Dir: o.dataDir}.Cluster()
+	return &lease.Elections{
+		Leases: leases, Namespace: o.leaseNamespace, NodeName: o.nodeName, Cluster: cluster, Holder: holding.Client(cluster.HolderSocket()),
+	}, err
 }
 
 func (o options) isInstalled() bool {
-	status, err := nodestatus.Read(o.statusDir)
-	return err == nil && status.InForce
+	told, err := nodestatus.Read(o.statusDir)
+	return err == nil && told.InForce
 }
 
 // hasRanges is true too of a policy that needs none of the cluster's.

@@ -65,9 +65,9 @@ func TestARequestMayNameWhatIsAllowedByName(t *testing.T) {
 
 func TestANameIsRefusedWhereItCannotHold(t *testing.T) {
 	for text, want := range map[string]string{
-		"{nonMasqueradeCIDRs: kubernetes-pods, masqueradeCIDRs: kubernetes-pods}":   "kubernetes-pods is in both",
-		"gateways: [{name: a, from: kubernetes-nodes, nodes: {address: 10.2.1.2}}]": "write out the nodes' ranges",
-		"nonMasqueradeCIDRs: " + podsStandIn.String():                               "without ::ffff:",
+		"{nonMasqueradeCIDRs: kubernetes-pods, masqueradeCIDRs: kubernetes-pods}":  "kubernetes-pods is in both",
+		"gateways: [{name: a, from: kubernetes-pods, nodes: {address: 10.2.1.2}}]": "use kubernetes-nodes",
+		"nonMasqueradeCIDRs: " + podsStandIn.String():                              "without ::ffff:",
 	} {
 		_, _, err := load("{}", text)
 		NewWithT(t).Expect(err).To(MatchError(ContainSubstring(want)))

@@ -20,7 +20,7 @@ const (
 )
 
 var (
-	gatewayKeys     = []string{"name", "from", "nodes", keyFloating, "check"}
+	gatewayKeys     = []string{"name", "from", "nodes", keyNodeSelector, keyFloating, "check"}
 	gatewayNodeKeys = []string{"address", "to", keySticky}
 )
 
@@ -28,7 +28,7 @@ func (r *reader) readGateway(item field) error {
 	g := egress.Gateway{Origin: r.At(item.node)}
 	var name Option[string]
 	var check Option[netip.AddrPort]
-	var hasNodes bool
+	var hasNodes, hasFrom bool
 	err := r.eachKey(item, gatewayKeys, func(key string, f field) error {
 		switch key {
 		case "name":
@@ -36,7 +36,10 @@ func (r *reader) readGateway(item field) error {
 		case "check":
 			return readValue(r, f, &check, parseCheck)
 		case "from":
+			hasFrom = true
 			return r.readFrom(f, &g)
+		case keyNodeSelector:
+			return r.readGatewaySelector(f, &g)
 		case keyFloating:
 			return r.readFloating(f, &g)
 		}
@@ -44,17 +47,20 @@ func (r *reader) readGateway(item field) error {
 		return r.eachItem(f, func(node field) error { return r.readGatewayNode(node, &g) })
 	})
 	g.Name, g.Check = name.Value, check.Value
+	g.FromNodes = g.FromNodes || g.Selector != "" && !hasFrom
 	switch {
 	case err != nil:
 		return err
 	case !name.Set:
 		return invalid(g.Origin, item.key+" has no name", "add one, as in name: fixed")
-	case len(g.From) == 0:
+	case hasNodes && g.Selector != "":
+		return invalid(g.Origin, item.key+" has both nodes and nodeSelector", "keep one: the selector stands in place of the list")
+	case len(g.From) == 0 && !g.FromNodes:
 		return invalid(g.Origin, item.key+".from is empty", "list the addresses of the nodes that may use it, as in from: [10.1.0.0/16]")
 	case len(g.Nodes) == 0 && g.Floats() && hasNodes:
 		return invalid(g.Origin, item.key+".nodes is empty", "list those that may hold the floating address, or leave the key out so that any may")
-	case len(g.Nodes) == 0 && !g.Floats():
-		return invalid(g.Origin, item.key+" has no nodes", "list them, as in nodes: [{address: 10.2.1.2, to: 203.0.113.1}]")
+	case len(g.Nodes) == 0 && !g.Floats() && g.Selector == "":
+		return invalid(g.Origin, item.key+" has no nodes", "list them, as in nodes: [{address: 10.2.1.2, to: 203.0.113.1}], or on Kubernetes give a nodeSelector")
 	}
 	// The order in the file must not matter.
 	slices.SortFunc(g.Nodes, func(a, b egress.Node) int { return a.Address.Compare(b.Address) })
@@ -63,14 +69,14 @@ func (r *reader) readGateway(item field) error {
 }
 
 func (r *reader) readFrom(f field, g *egress.Gateway) error {
-	return r.eachWord(f, func(item field, word string) error {
+	err := r.eachWord(f, func(item field, word string) error {
 		prefixes, hadHostBits, err := parseRange(word)
 		switch g.From = append(g.From, prefixes...); {
 		case err != nil:
 			return err
-		case slices.ContainsFunc(prefixes, isStandIn):
-			return errors.New("write out the nodes' ranges, such as 10.1.0.0/16: a gateway admits senders without the cluster's help")
-		case len(prefixes) == 0 || prefixes[0].Addr().Is6():
+		case slices.Contains(prefixes, podsStandIn):
+			return errors.New("use kubernetes-nodes: a sender has its node's address, not a pod's")
+		case len(prefixes) == 0 || prefixes[0].Addr().Is6() && prefixes[0] != nodesStandIn:
 			return errors.New("use an IPv4 range such as 10.1.0.0/16: the tunnel runs between the nodes' IPv4 addresses")
 		case len(g.From) > maxFromRanges:
 			return fmt.Errorf("use at most %d ranges: join neighbours into wider ones", maxFromRanges)
@@ -79,6 +85,9 @@ func (r *reader) readFrom(f field, g *egress.Gateway) error {
 		}
 		return nil
 	})
+	g.FromNodes = slices.Contains(g.From, nodesStandIn)
+	g.From = slices.DeleteFunc(g.From, isStandIn)
+	return err
 }
 
 func (r *reader) readGatewayNode(item field, g *egress.Gateway) error {
@@ -225,10 +234,7 @@ func checkGateways(gateways []egress.Gateway) (slots int, at policy.Origin, err 
 			return 0, at, invalid(g.Origin, fmt.Sprintf("the gateway %s is given twice (first at %s)", quote(g.Name), Place(first)), "give it once, with all its nodes")
 		}
 		named[g.Name], at = g.Origin, g.Origin
-		slots += 1 + len(g.Exits())
-		if g.Floats() {
-			slots++ // a node that may hold it has two tunnels
-		}
+		slots += marksOf(&g)
 		if slots > egress.MaxSlots {
 			continue // that is refused in any case
 		}
@@ -316,7 +322,10 @@ func showGateway(g egress.Gateway) string {
 		}
 		nodes = append(nodes, text+"}")
 	}
-	text := fmt.Sprintf("{name: %s, from: %s", g.Name, showList(showPrefixes(g.From)))
+	text := fmt.Sprintf("{name: %s, from: %s", g.Name, showFrom(&g))
+	if g.Selector != "" {
+		text += ", nodeSelector: " + g.Selector
+	}
 	if len(nodes) > 0 {
 		text += ", nodes: " + showList(nodes)
 	}

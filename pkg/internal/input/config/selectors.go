@@ -16,23 +16,27 @@ var (
 )
 
 func (r *reader) readSelector(f field, of Object, w *Workload) error {
+	requirements, err := r.readRequirements(f, "a label selector, as in {matchLabels: {app: web}}; {} selects every pod")
+	w.Selectors = append(w.Selectors, Selector{Of: of, Origin: r.At(f.keyNode), Requirements: requirements})
+	return err
+}
+
+func (r *reader) readRequirements(f field, shape string) (requirements selector.Selector, err error) {
 	// Kubernetes takes a null for nothing in some objects, and for everything in others.
 	if f.node.Kind != yaml.MappingNode {
-		return r.wrongShape(f, "a label selector, as in {matchLabels: {app: web}}; {} selects every pod")
+		return nil, r.wrongShape(f, shape)
 	}
-	s := Selector{Of: of, Origin: r.At(f.keyNode)}
-	err := r.eachKnownKey(f, selectorKeys, func(name string, f field) error {
+	err = r.eachKnownKey(f, selectorKeys, func(name string, f field) error {
 		if name == "matchLabels" {
-			return r.readMatchLabels(f, &s.Requirements)
+			return r.readMatchLabels(f, &requirements)
 		}
 		return r.eachItem(f, func(item field) error {
 			requirement, err := r.readExpression(item)
-			s.Requirements = append(s.Requirements, requirement)
+			requirements = append(requirements, requirement)
 			return err
 		})
 	})
-	w.Selectors = append(w.Selectors, s)
-	return err
+	return requirements, err
 }
 
 // eachKnownKey is eachKey where to ignore a key would select too much.

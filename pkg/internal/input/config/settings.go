@@ -85,6 +85,7 @@ func Merge(entry, files *Source, wrapped bool) (*Settings, []Warning) {
 	}
 	s.AlwaysServed = entry.Engine && s.Base.Auto
 	s.Base.Fleet = gatewayAddresses(s.Egress.Gateways)
+	s.Egress.Room = s.roomForSelected()
 	warnings := join(entry.Warnings, files.Warnings)
 	if files.AgentFile != "" && !s.NamesExemptions {
 		warnings = append(warnings, Warning{

@@ -1,6 +1,6 @@
 // Package labels follows the API server and keeps the node's store/facts up
-// to date: the labels of this node, its pods and all namespaces, and the ranges
-// of all Nodes while they can matter.
+// to date: the labels of this node, its pods and all namespaces, the Nodes
+// that gateways select, and the ranges of all Nodes while they can matter.
 package labels
 
 import (
@@ -16,6 +16,7 @@ import (
 	corev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 
+	"ip-masq/pkg/internal/kube/mirror"
 	"ip-masq/pkg/internal/store/facts"
 )
 
@@ -32,6 +33,8 @@ type Options struct {
 	// Ready, if set, is told each time that the answer changes whether this run
 	// has written all that the policy may need. It must not block.
 	Ready func(bool)
+	// NodeUID, if set, is told this Node's, or "" when it is deleted. It must not block.
+	NodeUID func(string)
 }
 
 // Run returns nil when ctx ends, and an error only for bad Options. It outlasts
@@ -49,7 +52,7 @@ func Run(ctx context.Context, o Options) error {
 	if err != nil {
 		return fmt.Errorf("making a client for the API server: %w", err)
 	}
-	f := &follower{Options: o, store: facts.Store{Dir: o.DataDir}.Cluster(), client: client, changed: make(chan struct{}, 1)}
+	f := &follower{Options: o, store: facts.Store{Dir: o.DataDir}.Cluster(), client: client, changed: make(chan struct{}, 1), selections: map[string]selection{}}
 	f.run(logr.NewContextWithSlogLogger(ctx, o.Log))
 	return nil
 }
@@ -61,10 +64,12 @@ type follower struct {
 	changed chan struct{}
 	watches sync.WaitGroup
 
-	pods, namespaces, node *mirror[labelled]
+	pods, namespaces, node *mirror.Mirror[labelled]
 	// nodes is nil while the ranges are not wanted.
-	nodes     *mirror[facts.Ranges]
+	nodes     *mirror.Mirror[facts.Ranges]
 	stopNodes context.CancelFunc
+	// selections is by selector.
+	selections map[string]selection
 
 	writer    *facts.Writer
 	ready     bool
@@ -79,7 +84,7 @@ func (f *follower) run(ctx context.Context) {
 	defer tick.Stop()
 	for ticked := true; ctx.Err() == nil; {
 		f.followNodes(ctx, f.store.RangesWanted())
-		f.report(f.write(ticked))
+		f.report(errors.Join(f.followSelectors(ctx), f.write(ticked)))
 		select {
 		case <-ctx.Done():
 		case <-f.changed:
@@ -94,9 +99,9 @@ func (f *follower) run(ctx context.Context) {
 	}
 }
 
-func start[T any](ctx context.Context, f *follower, k kind[T]) *mirror[T] {
-	m := &mirror[T]{kind: k, changed: f.changed}
-	f.watches.Go(func() { m.follow(ctx, f.Log) })
+func start[T any](ctx context.Context, f *follower, k mirror.Kind[T]) *mirror.Mirror[T] {
+	m := &mirror.Mirror[T]{Kind: k, Changed: f.changed}
+	f.watches.Go(func() { m.Follow(ctx, f.Log) })
 	return m
 }
 
@@ -118,7 +123,7 @@ func (f *follower) write(ticked bool) error {
 	if err := f.openWriter(); err != nil {
 		return err
 	}
-	err := errors.Join(f.node.flush(f.writeNode), f.namespaces.flush(f.writeNamespaces), f.pods.flush(f.writePods))
+	err := errors.Join(f.node.Flush(f.writeNode), f.namespaces.Flush(f.writeNamespaces), f.pods.Flush(f.writePods), f.writeSelections())
 	switch {
 	case !ticked:
 		return err
@@ -126,7 +131,7 @@ func (f *follower) write(ticked bool) error {
 		// Unwatched, they would go stale.
 		return errors.Join(err, f.writer.SetRanges(nil))
 	}
-	return errors.Join(err, f.nodes.flush(f.writeRanges))
+	return errors.Join(err, f.nodes.Flush(f.writeRanges))
 }
 
 func (f *follower) openWriter() (err error) {
@@ -136,11 +141,14 @@ func (f *follower) openWriter() (err error) {
 	if f.writer != nil {
 		f.writer.Close()
 	}
-	f.pods.forgetWritten()
-	f.namespaces.forgetWritten()
-	f.node.forgetWritten()
+	f.pods.ForgetWritten()
+	f.namespaces.ForgetWritten()
+	f.node.ForgetWritten()
 	if f.nodes != nil {
-		f.nodes.forgetWritten()
+		f.nodes.ForgetWritten()
+	}
+	for _, s := range f.selections {
+		s.ForgetWritten()
 	}
 	f.writer, err = f.store.Writer()
 	return err
@@ -148,6 +156,9 @@ func (f *follower) openWriter() (err error) {
 
 // writeNode keeps the last labels of a Node that is deleted: its pods may still run.
 func (f *follower) writeNode(nodes []labelled) error {
+	if node, _ := f.node.Only(); f.NodeUID != nil {
+		f.NodeUID(node.id.UID)
+	}
 	if len(nodes) == 0 {
 		f.Log.Warn("the cluster has no Node of this name", "node", f.NodeName)
 		return nil
@@ -185,7 +196,10 @@ func (f *follower) report(err error) {
 		f.lastFault = err.Error()
 		f.Log.Error("cannot store what the API server says; will try again", "error", err)
 	}
-	ready := f.pods.written && f.namespaces.written && f.node.written && (f.nodes == nil || f.nodes.written)
+	ready := f.pods.Written() && f.namespaces.Written() && f.node.Written() && (f.nodes == nil || f.nodes.Written())
+	for _, s := range f.selections {
+		ready = ready && s.Written()
+	}
 	if ready == f.ready {
 		return
 	}

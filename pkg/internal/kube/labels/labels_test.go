@@ -158,6 +158,31 @@ func TestAllNodesAreWatchedOnlyWhileWanted(t *testing.T) {
 	w.Eventually(w.store.Ranges).Should(BeNil())
 }
 
+func TestSelectedNodesAreWatchedOnlyWhileWanted(t *testing.T) {
+	const selector = "egress=,zone notin (b)"
+	w := newWorld(t)
+	selection := func() (*facts.Selection, error) { return w.store.Selection(selector) }
+	selected := func(name, address string, cordoned bool) facts.SelectedNode {
+		return facts.SelectedNode{Name: name, Address: netip.MustParseAddr(address), Cordoned: cordoned}
+	}
+	w.Expect(w.store.WantSelections([]string{selector, "{}"})).To(Succeed())
+	w.runUntilReady()
+	w.Expect(selection()).To(HaveField("Nodes", BeEmpty()))
+	w.Expect(w.store.Selection("{}")).To(HaveField("Nodes", ConsistOf(selected("here", "192.0.2.1", false))))
+
+	cordoned, addressless := node("a", 3, set{"egress": ""}), node("new", 5, set{"egress": ""})
+	cordoned.Spec.Unschedulable, addressless.Status.Addresses = true, addressless.Status.Addresses[1:]
+	w.api.Put(addressless, node("other", 4, set{"egress": "", "zone": "b"}), node("b", 2, set{"egress": ""}), cordoned)
+	w.Eventually(selection).Should(HaveField("Nodes", []facts.SelectedNode{selected("a", "192.0.2.3", true), selected("b", "192.0.2.2", false)}))
+	w.api.Put(node("b", 2, nil))
+	w.Eventually(selection).Should(HaveField("Count", 1))
+
+	w.Expect(w.store.ReleaseSelections([]string{"{}"}, 0)).To(Succeed())
+	w.Eventually(w.api.Watching).WithArguments("nodes", selector).Should(BeZero())
+	w.Eventually(selection).Should(BeNil())
+	w.Expect(w.store.Selection("{}")).NotTo(BeNil())
+}
+
 func TestReadyWaitsForEveryPageOfNodes(t *testing.T) {
 	w := newWorld(t)
 	for i := 2; i <= 250; i++ {

@@ -50,6 +50,8 @@ type PathGoal struct {
 	Owner string
 	// Admission holds the chains of each served tunnel. It is nil for a quick Diff.
 	Admission map[egress.Slot][]*plan.Chain
+	// NodeAddresses holds kubernetes-nodes, if the layout goes by those and Admission is set.
+	NodeAddresses []netip.Prefix
 	// Veths holds those that may keep their kill switch's filter.
 	Veths []links.Link
 }

@@ -52,6 +52,9 @@ type Layout struct {
 	// NamesCluster is set if what a tunnel admits goes by the cluster's ranges, and RangesID says which.
 	NamesCluster bool   `json:"namesCluster,omitempty"`
 	RangesID     string `json:"rangesID,omitempty"`
+	// Nodes is set if a gateway's from has kubernetes-nodes, which are then ends too.
+	Nodes      *ClusterNodes `json:"nodes,omitempty"`
+	Selections []Selection   `json:"selections,omitempty"`
 }
 
 // Group is a gateway as the node's own containers use it.
@@ -85,8 +88,9 @@ type Tunnel struct {
 	Ports []policy.PortRange `json:"ports,omitempty"`
 
 	// The rest is for a tunnel that this node serves.
-	From  []netip.Prefix `json:"from,omitempty"`
-	Check netip.AddrPort `json:"check,omitzero"`
+	From      []netip.Prefix `json:"from,omitempty"`
+	FromNodes bool           `json:"fromNodes,omitempty"`
+	Check     netip.AddrPort `json:"check,omitzero"`
 	// Shared holds the fixed addresses that another node has too, and which a cloud moves.
 	Shared []netip.Addr `json:"shared,omitempty"`
 	// Candidate is the address by which this node may hold the floating one, and Elected the gateway's Selector if it floats.
@@ -196,7 +200,8 @@ func (l *Layout) Reaches(s *Settings, entry policy.SNAT) bool {
 	refuses := func(g Group) bool {
 		return g.ID == id && !g.Candidate.IsValid() && len(g.Own)+len(l.Exits(g, plan.IPv4))+len(l.Exits(g, plan.IPv6)) == 0
 	}
-	return l.slotsByID()[id] != 0 && !slices.ContainsFunc(l.Groups, refuses)
+	// The cluster may give a gateway its way out at any time.
+	return l.slotsByID()[id] != 0 && (s.Gateway(entry.Gateway).GoesByCluster() || !slices.ContainsFunc(l.Groups, refuses))
 }
 
 // PathOf returns an snat entry's path. Where the layout, which may be nil, lacks

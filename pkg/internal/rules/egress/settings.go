@@ -24,6 +24,8 @@ type Settings struct {
 	Gateways []Gateway
 	Port     uint16
 	Mask     Mask
+	// Room is the most Nodes that each gateway with a Selector and no floating address can have.
+	Room int
 }
 
 // Gateway is one entry of gateways: a group of nodes that stand in for each other.
@@ -37,6 +39,12 @@ type Gateway struct {
 	Selector string
 	Check    netip.AddrPort
 	Origin   policy.Origin
+	// FromNodes is set if from has kubernetes-nodes.
+	FromNodes bool
+
+	// The rest is set only in Filled settings. OwnAsNode holds this node's addresses among kubernetes-nodes.
+	ID        string
+	OwnAsNode []netip.Addr
 }
 
 // Node is one node of a Gateway.
@@ -46,6 +54,8 @@ type Node struct {
 	To []netip.Addr `json:"to,omitempty"`
 	// Rotates is set by sticky: false.
 	Rotates bool `json:"rotates,omitempty"`
+	// Cordoned is set for a selected Node that is to take new connections only if no other answers.
+	Cordoned bool `json:"cordoned,omitempty"`
 }
 
 // Gateway returns the gateway of that name, or nil.
@@ -58,7 +68,8 @@ func (s *Settings) Gateway(name string) *Gateway {
 
 // Admits reports whether a node with this address may use the gateway.
 func (g *Gateway) Admits(addr netip.Addr) bool {
-	return !slices.Contains(g.Floating, addr) && slices.ContainsFunc(g.senders(), func(p netip.Prefix) bool { return p.Contains(addr) })
+	isSender := slices.Contains(g.OwnAsNode, addr) || slices.ContainsFunc(g.senders(), func(p netip.Prefix) bool { return p.Contains(addr) })
+	return isSender && !slices.Contains(g.Floating, addr)
 }
 
 // VNI names the tunnel to one of the gateway's nodes. Both ends work it out for

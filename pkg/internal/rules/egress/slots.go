@@ -19,10 +19,20 @@ func pathID(s *Settings, entry policy.SNAT) string {
 	if g == nil {
 		return uplinkID(entry.Interface)
 	}
+	return g.pathID()
+}
+
+func (g *Gateway) pathID() string {
+	if g.ID != "" {
+		return g.ID
+	}
 	const digits = 12
 	content := fmt.Append(nil, g.Nodes, g.From)
 	if g.Floats() {
 		content = fmt.Append(content, g.Members(), g.Floating)
+	}
+	if g.GoesByCluster() {
+		content = fmt.Append(content, g.Selector, g.FromNodes)
 	}
 	return g.Name + "/" + names.Hash(content, digits)
 }

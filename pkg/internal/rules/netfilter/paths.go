@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"slices"
 
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/linux/links"
@@ -84,6 +85,11 @@ func (p paths) Diff(goal backend.PathGoal) ([]string, error) {
 // since they say whose the rest is.
 func (p paths) Apply(goal backend.PathGoal) error {
 	if err := p.untagOthers(goal.Veths); err != nil {
+		return err
+	}
+	// No floating address of ours outlasts the rules that go with it.
+	elected := goal.Elected()
+	if err := routing.Release(func(addr netip.Addr) bool { return !slices.Contains(elected, addr) }); err != nil {
 		return err
 	}
 	if len(goal.Revisions) == 0 {

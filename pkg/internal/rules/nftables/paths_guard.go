@@ -13,9 +13,13 @@ import (
 // has done its work, since IPVS routes a reply once more, and would send it back by that.
 func (r *pathRules) forward() {
 	var rules []nft.Exprs
-	if len(r.goal.Ends) > 0 {
+	ends := r.within(destinationOf(plan.IPv4), plan.IPv4, r.goal.Ends, drop(nil))
+	if r.goal.Nodes != nil {
+		ends = append(ends, r.amongNodes("port_nodes", destinationOf(plan.IPv4), drop(nil)))
+	}
+	if len(ends) > 0 {
 		replies := going(reply).Verdict(unix.NFT_RETURN, "")
-		r.chain("port", append([]nft.Exprs{replies}, r.within(destinationOf(plan.IPv4), plan.IPv4, r.goal.Ends, drop(nil))...)...)
+		r.chain("port", append([]nft.Exprs{replies}, ends...)...)
 		rules = append(rules, join(r.toPort(), jump("port")))
 	}
 	if len(r.goal.Slots()) > 0 {

@@ -152,15 +152,19 @@ func (r *pathRules) spread(g egress.Group, f plan.Family) nft.Exprs {
 	picks := func(round uint32, i int) nft.Exprs {
 		return ofFamily(f).HashEnds(f == plan.IPv6, seed+round, uint32(len(tunnels))).Equals(nft.Number(uint32(i))...)
 	}
-	var firstChoice, secondChoice, anyThatAnswers, noneAnswers []nft.Exprs
+	var firstChoice, secondChoice, anyThatAnswers, cordoned, noneAnswers []nft.Exprs
 	for i, t := range tunnels {
 		take := join(answers(t), r.send(t.Slot))
+		noneAnswers = append(noneAnswers, join(picks(1, i), r.send(t.Slot)))
+		if t.Node.Cordoned {
+			cordoned = append(cordoned, take)
+			continue
+		}
 		firstChoice = append(firstChoice, join(picks(1, i), take))
 		secondChoice = append(secondChoice, join(picks(2, i), take))
 		anyThatAnswers = append(anyThatAnswers, take)
-		noneAnswers = append(noneAnswers, join(picks(1, i), r.send(t.Slot)))
 	}
 	name := "spread" + suffix(f) + "_" + slotName(g.Slot)
-	r.chain(name, slices.Concat(firstChoice, secondChoice, anyThatAnswers, noneAnswers)...)
+	r.chain(name, slices.Concat(firstChoice, secondChoice, anyThatAnswers, cordoned, noneAnswers)...)
 	return goTo(name)
 }

@@ -40,6 +40,9 @@ func (r *pathRules) outer() nft.Exprs {
 			rules, peers = append(rules, r.within(sourceOf(plan.IPv4), plan.IPv4, r.goal.Containers, drop(nil))...), t.From
 		}
 		rules = append(rules, r.within(sourceOf(plan.IPv4), plan.IPv4, peers, accept(nft.Exprs{}.NoTrack()))...)
+		if t.FromNodes {
+			rules = append(rules, r.amongNodes(name+"_nodes", sourceOf(plan.IPv4), accept(nft.Exprs{}.NoTrack())))
+		}
 		r.chain(name, append(rules, drop(nil))...)
 	}
 	r.chain("outer", byTunnel...)
@@ -119,6 +122,9 @@ func (r *pathRules) fromSender(t egress.Tunnel) []nft.Exprs {
 	for _, f := range r.carried(t) {
 		rules = append(rules, r.within(destinationOf(f), f, r.goal.Containers, drop(nil))...)
 		rules = append(rules, r.within(sourceOf(f), f, append(slices.Clip(t.From), egress.AllSenders6()), goTo(senders))...)
+	}
+	if t.FromNodes && r.goal.Carries(t, plan.IPv4) {
+		rules = append(rules, r.amongNodes(senders+"_nodes", sourceOf(plan.IPv4), goTo(senders)))
 	}
 
 	var tries []nft.Exprs

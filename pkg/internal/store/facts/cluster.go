@@ -74,6 +74,9 @@ func (s Cluster) NodeName() string {
 // Ranges returns those of all Nodes.
 func (s Cluster) Ranges() (*Ranges, error) { return readRanges(s.RangesPath()) }
 
+// HasRanges reports whether they are there to be read.
+func (s Cluster) HasRanges() bool { return s.has(rangesFile) }
+
 // RangesPath names the file of the ranges, which is replaced when they change.
 func (s Cluster) RangesPath() string { return s.path(rangesFile) }
 
@@ -134,9 +137,13 @@ func (s Cluster) touch(name string) error {
 // ReleaseRanges takes back a WantRanges that is older than age. A newer one may
 // be that of an ADD which is still waiting.
 func (s Cluster) ReleaseRanges(age time.Duration) error {
-	info, err := os.Stat(s.path(wishFile))
+	return removeIfOlder(s.path(wishFile), age)
+}
+
+func removeIfOlder(path string, age time.Duration) error {
+	info, err := os.Stat(path)
 	if err == nil && time.Since(info.ModTime()).Abs() >= age {
-		err = os.Remove(s.path(wishFile))
+		err = os.Remove(path)
 	}
 	return ignoreMissing(err)
 }

@@ -20,6 +20,9 @@ type Status struct {
 	// InForce is set while a new container would get the policy.
 	InForce  bool      `json:"inForce"`
 	Troubles []Trouble `json:"troubles"`
+	// ConfigMaps holds, by name, the Digest of each that Row speaks of.
+	ConfigMaps map[string]string `json:"configMaps"`
+	Row        Row               `json:"row"`
 }
 
 // Reason is a kind of trouble, and its Event's reason.
@@ -34,11 +37,15 @@ const (
 	ConnectionsAffected Reason = "ConnectionsAffected"
 	IneffectivePolicy   Reason = "IneffectivePolicy"
 	MasqueradeUnset     Reason = "MasqueradeUnset"
+	NoGatewayNodes      Reason = "NoGatewayNodes"
+	TooManyGatewayNodes Reason = "TooManyGatewayNodes"
 )
 
 // Trouble does not change while it lasts. One that comes back has another Since.
 type Trouble struct {
-	Reason  Reason    `json:"reason"`
+	Reason Reason `json:"reason"`
+	// Check is set for a fault, and names doctor's.
+	Check   string    `json:"check,omitempty"`
 	Message string    `json:"message"`
 	Since   time.Time `json:"since"`
 }

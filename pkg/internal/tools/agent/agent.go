@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"reflect"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -55,6 +56,9 @@ type Agent struct {
 	started   time.Time
 	legacy    *legacy
 	review    review
+	standing  standing
+	// digests holds those of the ConfigMaps as they were last read.
+	digests map[string]string
 
 	// watched holds the paths whose change calls for another install, and
 	// settled their state before the last one that succeeded.
@@ -201,14 +205,16 @@ func (a *Agent) publish() error {
 		InForce:  !a.options.Uninstall && a.troubles.failure == nil && time.Since(a.editedAt) >= pollInterval,
 		Troubles: a.troubles.list(a.options.Checkup.Findings()),
 	}
-	if old := a.published; old != nil && old.InForce == status.InForce && slices.Equal(old.Troubles, status.Troubles) {
-		return nil
+	unread := a.standing.refresh(a.dataDir(), a.review.state)
+	status.ConfigMaps, status.Row = a.digests, a.standing.row(a.troubles.failure, status.Troubles)
+	if reflect.DeepEqual(a.published, &status) {
+		return unread
 	}
 	if err := nodestatus.Write(a.statusDir, status); err != nil {
 		return err
 	}
 	a.published = &status
-	return nil
+	return unread
 }
 
 func (a *Agent) copyPolicy() error {
@@ -218,6 +224,7 @@ func (a *Agent) copyPolicy() error {
 		return err
 	}
 	p, err := mergePolicy(a.policies, copies)
+	a.digests = p.digests
 	if err != nil {
 		return err
 	}
@@ -252,6 +259,7 @@ func (a *Agent) advise(ignored []string) {
 	for _, text := range a.review.ineffective {
 		all = append(all, advice{nodestatus.IneffectivePolicy, text})
 	}
+	all = append(all, a.review.onSelections(a.cluster())...)
 	if a.legacy.PlainEntry && !a.review.namesMasquerade {
 		all = append(all, advice{nodestatus.MasqueradeUnset, askForMasquerade})
 	}

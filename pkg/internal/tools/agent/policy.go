@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/store/nodestatus"
 )
 
 const (
@@ -36,11 +37,14 @@ type podPolicy struct {
 	files []config.File
 	// ignored says what an operator may wrongly believe to be in force.
 	ignored []string
+	// digests holds, by its name, that of each folder that was read.
+	digests map[string]string
 }
 
 // mergePolicy returns the files of all folders. copies are the node's from the last time.
 func mergePolicy(folders []*os.Root, copies []config.File) (p podPolicy, err error) {
 	maps := make([]configMap, len(folders))
+	p.digests = map[string]string{}
 	for i, folder := range folders {
 		if maps[i], err = p.read(folder); err != nil {
 			return p, fmt.Errorf("reading the policy in %s: %w", folder.Name(), err)
@@ -124,6 +128,7 @@ func flowLogFiles(path string) []config.File {
 func (p *podPolicy) read(folder *os.Root) (configMap, error) {
 	m := configMap{name: filepath.Base(folder.Name())}
 	files, err := readFolder(folder)
+	p.digests[m.name] = digestOf(files)
 	if err != nil || !slices.ContainsFunc(files, func(file config.File) bool { return !config.IsSkipped(file.Name) }) {
 		return m, err
 	}
@@ -148,6 +153,14 @@ func (p *podPolicy) read(folder *os.Root) (configMap, error) {
 		}
 	}
 	return m, nil
+}
+
+func digestOf(files []config.File) string {
+	byKey := map[string][]byte{}
+	for _, file := range files {
+		byKey[file.Name] = file.Data
+	}
+	return nodestatus.Digest(byKey)
 }
 
 // assumedByAgent returns a file with ip-masq-agent's default list, if that agent's

@@ -48,6 +48,17 @@ type topic struct {
 	subject string
 }
 
+// check names the one of doctor's to which a fault belongs. It is "" for other troubles.
+func (t topic) check() string {
+	switch t.reason {
+	case nodestatus.BadPolicy:
+		return "policy"
+	case nodestatus.DoctorFault:
+		return t.subject
+	}
+	return ""
+}
+
 func (t *troubles) setFailure(err error) {
 	if t.failure == nil {
 		t.failingSince = time.Now()
@@ -96,7 +107,7 @@ func (t *troubles) list(findings []doctor.Finding) (list []nodestatus.Trouble) {
 		}
 		trouble, lasts := t.told[key]
 		if !lasts {
-			trouble = nodestatus.Trouble{Reason: reason, Message: message, Since: time.Now()}
+			trouble = nodestatus.Trouble{Reason: reason, Check: key.check(), Message: message, Since: time.Now()}
 		}
 		told[key], list = trouble, append(list, trouble)
 	}

@@ -58,6 +58,7 @@ func (e *exam) checkGateways() {
 		e.add(Warning, gatewaysCheck, "the policy or this node's addresses have changed, and its gateway set-up does not follow them yet", e.command("sync"))
 	}
 	e.checkHolders()
+	e.checkSelections()
 	l := e.State.Paths
 	if len(l.Slots()) == 0 {
 		return
@@ -109,7 +110,8 @@ func (e *exam) prescribe(level Level, message, remedy string) {
 
 func (e *exam) checkGroup(l *egress.Layout, g egress.Group) {
 	if len(g.Own)+len(g.Tunnels) == 0 && !leavesFromHere(g, plan.IPv4) {
-		e.say(Fault, `no address of this node is in the "from" of the gateway `+g.Name+", so its connections are refused", "# add one there, then: "+e.command("sync"))
+		why, remedy := e.whyNoWayOut(g.Name)
+		e.say(Fault, why+", so its connections are refused", remedy)
 	}
 	for _, f := range l.Families() {
 		tunnels := l.Exits(g, f)

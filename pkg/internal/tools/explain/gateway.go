@@ -21,6 +21,8 @@ type GatewayNode struct {
 	State inventory.ExitState `json:"state"`
 	// Device is the tunnel that leads to it.
 	Device string `json:"device,omitempty"`
+	// Cordoned is set for a Node that takes new connections only if no other answers.
+	Cordoned bool `json:"cordoned,omitempty"`
 }
 
 // The states that only an answer has.
@@ -35,7 +37,10 @@ func (a *Answer) addGateway(s *egress.Settings, n *inventory.Snapshot) {
 	if a.Verdict != policy.Gateway {
 		return
 	}
-	g, family := s.Gateway(a.Gateway), plan.FamilyOf(a.Destination)
+	g, family := a.withNodes(s, n), plan.FamilyOf(a.Destination)
+	if len(g.Exits()) == 0 {
+		return
+	}
 	var exits []inventory.Exit
 	if n != nil {
 		var err error
@@ -45,13 +50,13 @@ func (a *Answer) addGateway(s *egress.Settings, n *inventory.Snapshot) {
 	}
 	for _, node := range g.Exits() {
 		to, served := node.Source(family)
-		found := GatewayNode{Address: node.Address, To: to, State: NotAsked}
+		found := GatewayNode{Address: node.Address, To: to, State: NotAsked, Cordoned: node.Cordoned}
 		i := slices.IndexFunc(exits, func(e inventory.Exit) bool { return e.VNI == g.VNI(node) && e.Family == family && !e.IsServed() })
 		switch {
 		case !served:
 			continue
 		case n != nil && links.IsLocal(node.Address) && slices.ContainsFunc(g.Members(), links.IsLocal):
-			found.State = ThisNode
+			found.State, found.Cordoned = ThisNode, false
 			found.choose(node.Pool(family), a.Source, a.Destination)
 			a.Nodes, a.SeenAs, a.Pool = []GatewayNode{found}, found.To, found.Pool
 			return
@@ -73,6 +78,23 @@ func (a *Answer) addGateway(s *egress.Settings, n *inventory.Snapshot) {
 	case len(usable) == 1:
 		a.SeenAs, a.Pool = usable[0].To, usable[0].Pool
 	}
+}
+
+// withNodes returns the answer's gateway, with the Nodes that its selector matches if the node knows them.
+func (a *Answer) withNodes(s *egress.Settings, n *inventory.Snapshot) *egress.Gateway {
+	g := s.Gateway(a.Gateway)
+	if g.Selector == "" {
+		return g
+	}
+	if n == nil {
+		a.note("the gateway has the Nodes that match %s", g.Selector)
+		return g
+	}
+	cluster := n.Policies().Cluster()
+	if trouble := cluster.Choose(s, g).Trouble(); trouble != "" {
+		a.note("%s", trouble)
+	}
+	return cluster.WithNodes(s, n.State.Paths).Gateway(a.Gateway)
 }
 
 // choose takes the address that a pool gives a client, who is zero if not known.

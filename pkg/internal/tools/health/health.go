@@ -16,6 +16,8 @@ import (
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/egress"
 	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/internal/store/facts"
+	"ip-masq/pkg/internal/tools/holder"
 	"ip-masq/pkg/internal/tools/trace"
 	"ip-masq/pkg/policy"
 )
@@ -42,15 +44,21 @@ type served struct {
 	// checkFailure is this round's, and checkFails what was last logged.
 	checkFailure           error
 	checkFails, isWithheld bool
+	// failedAsHolder is when the check last failed from an elected address, unless it has passed since.
+	failedAsHolder time.Time
 }
 
 // Run keeps a gateway from answering probes while its check fails, or in a family that it cannot forward.
+// It also looks after the floating addresses for which a Lease elects a fit holder.
 func Run(ctx context.Context, dataDir string, log *slog.Logger) {
 	c := &checker{node: node.Open(dataDir, log), log: log, served: map[uint32]*served{}}
 	defer c.follow(nil)
+	elected := holder.Holder{Socket: facts.Store{Dir: dataDir}.Cluster().HolderSocket(), Log: log}
+	defer elected.Follow(nil)
 	for tick := time.Tick(interval); ; {
 		_ = c.node.Peek(func(v *node.View) error { // the next sync tells of an error
 			c.round(ctx, v)
+			elected.Follow(c.candidacies())
 			return nil
 		})
 		select {
@@ -69,9 +77,12 @@ func (c *checker) round(ctx context.Context, v *node.View) {
 	for _, s := range c.served {
 		s.checkFailure = nil
 		if s.Check.IsValid() {
-			running.Go(func() { s.checkFailure = connect(ctx, s.Tunnel) })
+			running.Go(func() { s.checkFailure = s.check(ctx) })
 		}
 		for _, f := range s.forwarders {
+			if s.isElectedHolder() {
+				f.due = time.Time{} // it has 3 s to hand over
+			}
 			running.Go(func() {
 				f.blind = f.judge(func() []policy.Flow {
 					readingPolicies.Lock()

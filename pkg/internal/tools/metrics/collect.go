@@ -52,6 +52,7 @@ func Collect(dataDir string, findings []doctor.Finding) (string, error) {
 		portsHeld(shortages),
 		gatewayStates(exits),
 		floatingHolders(n.State.Paths),
+		selectedNodes(n, networks),
 		countFindings(findings),
 		policyRevisions(networks),
 		policyFaults(networks),

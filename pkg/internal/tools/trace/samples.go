@@ -98,6 +98,9 @@ func Senders(l *egress.Layout, t egress.Tunnel) (senders []Sender) {
 			senders = append(senders, Sender{candidates[i], from})
 		}
 	}
+	if t.FromNodes && l.Nodes.Other.IsValid() {
+		senders = append(senders, Sender{l.Nodes.Other.Addr(), l.Nodes.Other.Masked()})
+	}
 	return senders
 }
 
