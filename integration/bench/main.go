@@ -71,7 +71,7 @@ func run(rounds int, write bool, only parts) (err error) {
 	publish := func(mark, text string) {
 		fmt.Print(text)
 		if write {
-			check(replaceFigures(filepath.Join(b.checkout, "docs", "performance.md"), mark, text))
+			check(replaceFigures(filepath.Join(b.checkout, "docs", "performance.md"), mark, withoutTargets(text)))
 		}
 	}
 	var text string

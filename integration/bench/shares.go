@@ -28,7 +28,8 @@ func shares() []share {
 }
 
 func (r *results) writeShares(out *strings.Builder) (missed int) {
-	out.WriteString("| Share of the peer's time (target), and ms | nftables, 110 | nftables, 1,000 | iptables-nft, 110 | iptables-nft, 1,000 |\n|---|--:|--:|--:|--:|\n")
+	out.WriteString("| Share of the peer's time (ms) | nftables, 110 | target | nftables, 1,000 | target | iptables-nft, 110 | target | iptables-nft, 1,000 | target |\n")
+	out.WriteString("|---" + strings.Repeat("|--:", 8) + "|\n")
 	for _, s := range shares() {
 		out.WriteString("| " + s.name)
 		for i, backend := range backends {
@@ -39,7 +40,7 @@ func (r *results) writeShares(out *strings.Builder) (missed int) {
 				if !met {
 					missed++
 				}
-				fmt.Fprintf(out, " | %.3g (%s), %.1f", value, bound, ms)
+				fmt.Fprintf(out, " | %.3g (%.1f) | %s", value, ms, bound)
 			}
 		}
 		out.WriteString(" |\n")
