@@ -163,7 +163,7 @@ var _ = Describe("A floating address", OnGateways, func() {
 			}
 			Expect(Complaints(n)).NotTo(ContainElement(HaveField("Check", Not(Equal("install")))), n.Name)
 		}
-		Expect(t.b.Tool("doctor").Stdout).To(ContainSubstring("it stands by for partner"))
+		Expect(t.b.Tool("doctor").Stdout).To(ContainSubstring("this node stands by for partner"))
 		Expect(t.b.Tool("list").Stdout).To(ContainSubstring(" gateway:partner "))
 		Expect(t.b.Tool("policy").Stdout).To(ContainSubstring("floating: [" + floatingV4))
 		for n, holds := range map[*lab.Node]int{t.a: 1, t.b: 0} {
@@ -177,10 +177,10 @@ var _ = Describe("A floating address", OnGateways, func() {
 		By("what can be wrong")
 		Expect(t.a.IP("addr del " + floatingV6 + "/128 dev " + t.link)).To(Succeed())
 		Expect(t.a.Sysctl("netfilter/nf_conntrack_tcp_loose", "0")).To(Succeed())
-		Expect(Complaints(t.a)).To(ContainElements(BeFinding("warning", "gateways", "and lacks "+floatingV6), BeFinding("warning", "gateways", "under way")))
+		Expect(Complaints(t.a)).To(ContainElements(BeFinding("warning", "gateways", "and lacks "+floatingV6), BeFinding("warning", "gateways", "nf_conntrack_tcp_loose is 0")))
 		Expect(t.a.IP("addr add " + floatingV6 + "/128 dev " + t.link)).To(Succeed())
 		t.moveTo(t.sender)
-		ExpectComplaint(t.sender, "fault", "gateways", "is not in its nodes")
+		ExpectComplaint(t.sender, "fault", "gateways", `is not listed in its "nodes"`)
 		expectNoWay(t.jobs[0].Host, SSHV4)
 		Eventually(Complaints).WithArguments(t.b).Should(ContainElement(BeFinding("fault", "gateways", "no node answers at "+floatingV4)))
 

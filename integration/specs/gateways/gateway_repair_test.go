@@ -212,7 +212,7 @@ var _ = Describe("A gateway's paths", OnGateways, func() {
 	It("belong to one dataDir", func() {
 		job := Must(f.W1.RunContainer("job", Jobs()))
 		second := lab.NewNetwork("second", lab.Bridge("cni1", SubnetV4), lab.Config{"type": "ip-masq", "dataDir": "/var/lib/cni/second"})
-		Expect(Must(f.W1.NewContainer("other")).Add(second)).To(MatchError(ContainSubstring("another dataDir")))
+		Expect(Must(f.W1.NewContainer("other")).Add(second)).To(MatchError(ContainSubstring("a network whose dataDir is not")))
 		Expect(f.W1.Tool("sync", "--data-dir", "/var/lib/cni/second").Err()).To(Succeed())
 		ExpectFleetPolicy(job, f.W1)
 	})
@@ -230,7 +230,7 @@ var _ = Describe("A gateway's paths", OnGateways, func() {
 		Entry("a port that a device has", func() { OnEach("ip link add vx0 type vxlan id 7 dstport 8479", f.W1) }, "the device vx0 has that UDP port"),
 		Entry("a port that a program has", func() { Expect(f.W1.Listen(8479)).To(Succeed()) }, "gatewayPort 8479 cannot work on this node: another program"),
 		Entry("a mark that a routing rule has", func() { OnEach("ip rule add fwmark 0x10/0xf0 lookup 7", f.W1) }, "fwmark 0x10/0xf0"),
-		Entry("a node that is not in from", func() { OnEach("sed -i s/10.1.0.0/10.7.0.0/ "+lab.PolicyDir+"/site.yaml", f.W1) }, "none of its addresses is in the gateway's from"),
+		Entry("a node that is not in from", func() { OnEach("sed -i s/10.1.0.0/10.7.0.0/ "+lab.PolicyDir+"/site.yaml", f.W1) }, `none of its addresses is in the gateway's "from"`),
 		Entry("iptables", func() { OnEach("echo 'backend: iptables' >>"+lab.PolicyDir+"/site.yaml", f.W1) }, "needs the nftables back end"),
 	)
 

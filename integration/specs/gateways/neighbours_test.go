@@ -101,7 +101,7 @@ var _ = Describe("A gateway beside other programs", OnGateways, func() {
 		for range 3 {
 			OnEach(wgQuick("add"), p.sender)
 			Expect(job.Check(Jobs())).To(Succeed(), "the container is not at fault")
-			Expect(p.sender.Tool("sync").Stdout).To(ContainSubstring("has come ahead of ours"))
+			Expect(p.sender.Tool("sync").Stdout).To(ContainSubstring("now comes before ip-masq's routing rules"))
 			expectSeenAs(job, exitV4, exitV6)
 			Expect(job.SeenBy(TLSV4)).To(Equal("10.9.1.2"))
 			Expect(job.SeenBy(TLSV6)).To(Equal("2001:db8:9:1::2"))

@@ -67,7 +67,7 @@ var _ = Describe("a gateway by label", OnGateways, Slow, func() {
 		s.apply(sshBy(selectingNodes) + `gatewayMark: "0x1003"` + "\n")
 		c := s.join("gateway-0", true)
 		w.awaitSources(c.addr, c.addr6, a.addr, a.addr6)
-		Eventually(w.events, patience).WithArguments("TooManyGatewayNodes").Should(ConsistOf(ContainSubstring("only the first 2 by name serve")))
+		Eventually(w.events, patience).WithArguments("TooManyGatewayNodes").Should(ConsistOf(ContainSubstring("only the first 2 by name are used")))
 
 		By("none again")
 		for _, m := range []*member{a, b, c} {

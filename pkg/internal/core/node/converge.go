@@ -100,7 +100,7 @@ func (r result) allErrors() error {
 // ownError is for a verb that other containers' troubles never fail. It logs those.
 func (r result) ownError(log *slog.Logger) error {
 	if err := errors.Join(r.sweepErr, errors.Join(r.swept.Warnings...)); err != nil {
-		log.Warn("the sweep did not finish", "error", err)
+		log.Warn("cannot remove all that dead containers have left; ip-masq gc tries again", "error", err)
 	}
 	r.logTroubles(log)
 	return r.err
@@ -108,10 +108,10 @@ func (r result) ownError(log *slog.Logger) error {
 
 func (r result) logTroubles(log *slog.Logger) {
 	if r.untagged != nil {
-		log.Warn("a flush of netfilter's rules would let chosen connections leave directly", "error", r.untagged)
+		log.Warn("if the firewall's rules are flushed, connections meant for a gateway or an interface can leave directly", "error", r.untagged)
 	}
 	for _, err := range r.troubles {
-		log.Warn("some work is left to the next call or sync", "error", err)
+		log.Warn("cannot finish a repair or a clean-up; the next call or ip-masq sync tries again", "error", err)
 	}
 }
 

@@ -125,7 +125,7 @@ func (n *Node) holding(lock *nodelock.Lock, readOnly bool, work func(*hold) erro
 		return err
 	}
 	if err := inv.Records.SaveState(inv.State); err != nil {
-		inv.Logs.Own.Warn("the next call will have to read all rules", "error", err)
+		inv.Logs.Own.Warn("cannot save the node's state, so the next call will have to read all rules", "error", err)
 	}
 	return err
 }

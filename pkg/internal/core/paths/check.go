@@ -30,7 +30,7 @@ func (k *Keeper) Check(network string, s *egress.Settings, p *policy.Policy) err
 			continue
 		case entry.Gateway != "":
 			if n.tunnels, err = k.reach(s, entry.Gateway); err != nil {
-				return refusal.Cannot("the gateway "+entry.Gateway, err.Error(), "add this node's address there")
+				return refusal.Cannot("the gateway "+entry.Gateway, err.Error(), "add this node's address to that list")
 			}
 		}
 		if len(l.Slots()) > 0 && l.Network != network && l.Network != revisions.NodeNetwork {
@@ -58,7 +58,7 @@ func disagreement(l *egress.Layout, s *egress.Settings, network string) error {
 		return nil
 	}
 	return refusal.Cannot(fmt.Sprintf("gatewayPort %d with gatewayMark %#x of network %s", s.Port, s.Mask, network),
-		fmt.Sprintf("network %s has %d and %#x", l.Network, l.Port, l.Mask), "give all networks the same")
+		fmt.Sprintf("network %s has %d and %#x", l.Network, l.Port, l.Mask), "give all networks the same gatewayPort and gatewayMark")
 }
 
 func (k *Keeper) vet(n need) error {
@@ -76,7 +76,7 @@ func (k *Keeper) vet(n need) error {
 func (k *Keeper) checkOwner() error {
 	owner, err := k.Kernel.Paths().Owner()
 	if owner != "" && owner != k.owner() {
-		return refusal.Cannot("snat's gateway or interface", "a network with another dataDir than "+k.Node.Records.Dir+" has gateways or such entries", "give all networks one dataDir")
+		return refusal.Cannot("an snat entry with a gateway or an interface", "a network whose dataDir is not "+k.Node.Records.Dir+" has gateways or such entries", "give all networks one dataDir")
 	}
 	return err
 }
@@ -85,7 +85,7 @@ func (k *Keeper) checkKernel(n need) error {
 	kernel, old := k.Kernel.Paths(), k.Node.State.Paths
 	lack, err := kernel.Lacks(n.tunnels)
 	if lack != "" {
-		return refusal.Cannot("snat's gateway or interface", "the kernel lacks "+lack, "use a kernel that has it, or keep such entries from this node's containers")
+		return refusal.Cannot("an snat entry with a gateway or an interface", "the kernel lacks "+lack, "use a kernel that has it, or take such entries out of this node's policy")
 	}
 	// A rule that came after ours does not take the mark from running containers.
 	if err == nil && (len(old.Slots()) == 0 || old.Mask != n.mask) {
@@ -97,7 +97,7 @@ func (k *Keeper) checkKernel(n need) error {
 	if err == nil && n.tunnels {
 		var holder string
 		if holder, err = kernel.PortTaken(n.port); holder != "" {
-			return refusal.Cannot(fmt.Sprintf("gatewayPort %d", n.port), holder+" has that UDP port", "choose another, on every node")
+			return refusal.Cannot(fmt.Sprintf("gatewayPort %d", n.port), holder+" has that UDP port", "set another gatewayPort, the same on every node")
 		}
 	}
 	return err

@@ -134,7 +134,7 @@ func (k *Keeper) Faults() ([]string, error) {
 	}
 	placement, err := k.Kernel.Paths().Placement()
 	for _, rule := range placement.Passed {
-		faults = append(faults, rule+" has come ahead of ours")
+		faults = append(faults, rule+" now comes before ip-masq's routing rules")
 	}
 	return faults, err
 }
@@ -162,7 +162,7 @@ func (k *Keeper) FaultsOf(r *records.Record) ([]string, error) {
 	}
 	rev, _ := k.Node.Revisions.Of(r) // the policy came from it
 	if slices.ContainsFunc(desired.Diverting(&p), func(entry policy.SNAT) bool { return !k.Node.State.Paths.Reaches(&rev.Settings.Egress, entry) }) {
-		return []string{"the node has no path for one of its snat entries"}, nil
+		return []string{"the node lacks the tunnel or the routes for one of the container's snat entries"}, nil
 	}
 	if k.faults == nil {
 		// doctor asks for each container in turn.

@@ -36,7 +36,7 @@ func (k *Keeper) layoutFor(live, all []*records.Record, roles []desired.Role) (*
 	}
 	if !k.hasNFTables() {
 		if i := slices.IndexFunc(sources, func(s egress.Source) bool { return s.Current }); i >= 0 {
-			return nil, fmt.Errorf("this node cannot be the gateway that network %s makes it: that needs nftables", sources[i].Network)
+			return nil, fmt.Errorf("the policy of network %s makes this node a gateway, but that needs nftables, which is not in use here", sources[i].Network)
 		}
 		return nil, nil
 	}

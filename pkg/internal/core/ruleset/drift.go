@@ -22,7 +22,7 @@ type Drift struct {
 // All returns the faults, or if there are none and the jumps are displaced, that.
 func (d Drift) All() []string {
 	if len(d.Faults) == 0 && d.Displaced {
-		return []string{"our jumps are out of place"}
+		return []string{"ip-masq's jumps are no longer first and last in POSTROUTING"}
 	}
 	return d.Faults
 }

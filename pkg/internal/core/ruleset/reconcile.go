@@ -100,7 +100,7 @@ func (rs *Rules) reconcileOnce(set backend.RuleSet, goal Goal) (Outcome, error) 
 	case !intact:
 		outcome.Loss = &Loss{HadStamp: stamp.Epoch != "", HadRules: len(view.Installed()) > 0}
 	case !inPlace:
-		rs.Node.Logs.Own.Debug("our jumps were out of place, and were put back", "place", set.String())
+		rs.Node.Logs.Own.Debug("ip-masq's jumps were no longer first and last in POSTROUTING, and were put back", "place", set.String())
 	}
 	return outcome, nil
 }

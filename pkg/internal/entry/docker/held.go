@@ -127,8 +127,8 @@ func lostExemptions(node *inventory.Snapshot) (faults []string) {
 }
 
 func lostExemption(network string) string {
-	return fmt.Sprintf("nonMasqueradeCIDRs is left out on Docker's network %q, because Docker would drop the replies. "+
-		"Its settings allow-direct-routing, trusted_host_interfaces and the gateway mode routed each let them in, "+
+	return fmt.Sprintf("nonMasqueradeCIDRs is not applied on Docker's network %q, because Docker would drop the replies. "+
+		"Docker's settings allow-direct-routing, trusted_host_interfaces and gateway mode \"routed\" each let them in, "+
 		"but also open ports that are published on 127.0.0.1 to the LAN. snat needs none of them", network)
 }
 

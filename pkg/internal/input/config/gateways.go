@@ -110,7 +110,7 @@ func (r *reader) readGatewayNode(item field, g *egress.Gateway) error {
 	case !address.Set:
 		return invalid(at, item.key+" has no address", "give the one by which the other nodes reach it, as in address: 10.2.1.2")
 	case slices.ContainsFunc(g.Nodes, func(other egress.Node) bool { return other.Address == node.Address }):
-		return invalid(at, fmt.Sprintf("%s: the address %s is given twice", item.key, node.Address), "list each node once, with all its fixed addresses in its to")
+		return invalid(at, fmt.Sprintf("%s: the address %s is given twice", item.key, node.Address), "list each node once, with all its fixed addresses in its \"to\"")
 	case len(g.Nodes) == egress.MaxSlots:
 		return invalid(at, fmt.Sprintf("%s: more than %d nodes", item.key, egress.MaxSlots), "use fewer")
 	}

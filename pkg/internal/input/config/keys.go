@@ -312,7 +312,7 @@ func (r *reader) readSNATEntry(item field, to *sources) (policy.SNAT, error) {
 	case err != nil:
 		return entry, err
 	case gateway.Set && (hasTo || uplink.Set):
-		return entry, invalid(at, item.key+` has "gateway" beside "to" or "interface"`, "keep one: a gateway's addresses are in its nodes' own to")
+		return entry, invalid(at, item.key+` has "gateway" beside "to" or "interface"`, "keep one: a gateway's addresses are in the \"to\" of each of its nodes")
 	case !hasTo && !gateway.Set && !uplink.Set:
 		return entry, invalid(at, item.key+` has no "to"`, "give the source address, as in to: 192.0.2.9, or name a gateway or an interface")
 	case len(entry.Ports) > 0 && !protocol.Set:

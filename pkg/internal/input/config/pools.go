@@ -101,7 +101,7 @@ func (s *sources) isPool() bool { return s.largestPool() > 1 }
 // rotates also warns of a sticky that has no pool to work on.
 func (r *reader) rotates(item field, s *sources) bool {
 	if s.sticky.Set && !s.isPool() {
-		r.warn(r.At(item.node), item.key+".sticky has no effect: put it beside a to that has several addresses of one family")
+		r.warn(r.At(item.node), item.key+".sticky has no effect: put it beside a \"to\" that has several addresses of one family")
 	}
 	return s.isPool() && !s.sticky.Or(true)
 }

@@ -156,7 +156,7 @@ func (l *lock) awaitTurn(ctx context.Context, s situation, needsSilence bool) er
 	own, why := s.ownRank(l.NodeName)
 	switch {
 	case own == barred, own == unfit && s.Holds:
-		return fmt.Errorf("this node does not stand for %s: %s", l.address, why)
+		return fmt.Errorf("this node is not a candidate for %s: %s", l.address, why)
 	case s.Holds:
 		return nil
 	case needsSilence || own == unfit:

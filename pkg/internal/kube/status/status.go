@@ -141,7 +141,7 @@ func (p *Publisher) Replaced(ctx context.Context, nodeName string) {
 	defer cancel()
 	_, err := p.Rows.Patch(ctx, nodeName, types.MergePatchType, []byte(`{"status": {"holds": null}}`), metav1.PatchOptions{FieldManager: manager})
 	if err != nil && !apierrors.IsNotFound(err) {
-		p.Log.Warn("the former holder's status may still show the address", "node", nodeName, "error", err)
+		p.Log.Warn("cannot update the former holder's status, which may still show the address", "node", nodeName, "error", err)
 	}
 }
 

@@ -218,7 +218,7 @@ func (g *Gateway) Reach(host Host) (needsTunnel bool, err error) {
 	group, others := g.split(host)
 	admitted := slices.ContainsFunc(host.Addresses(), g.Admits)
 	if len(group.Own) == 0 && !group.Candidate.IsValid() && !admitted {
-		return false, fmt.Errorf("none of its addresses is in the gateway's from, %v", g.From[:min(len(g.From), 5)])
+		return false, fmt.Errorf("none of its addresses is in the gateway's \"from\", which is %v", g.From[:min(len(g.From), 5)])
 	}
 	return admitted && len(others) > 0, nil
 }

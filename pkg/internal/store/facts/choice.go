@@ -79,7 +79,7 @@ func (c Choice) Trouble() string {
 	case c.IsCut() && c.Gateway.Floats():
 		return fmt.Sprintf("more than %d Nodes match %s, and only the first by name may hold its address", c.Room, of)
 	case c.IsCut():
-		return fmt.Sprintf("more Nodes match %s than gatewayMark can number, so only the first %d by name serve", of, c.Room)
+		return fmt.Sprintf("more Nodes match %s than gatewayMark has bits for, so only the first %d by name are used", of, c.Room)
 	}
 	return ""
 }

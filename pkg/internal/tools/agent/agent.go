@@ -150,7 +150,7 @@ func (a *Agent) step() bool {
 		fault = err.Error()
 	}
 	if fault != "" && fault != a.lastFault {
-		a.options.Log.Warn("will try again", "error", fault)
+		a.options.Log.Warn("cannot bring the node up to date; will try again", "error", fault)
 	}
 	a.lastFault = fault
 	return a.troubles.failure == nil
@@ -281,7 +281,7 @@ func (a *Agent) installIfChanged() error {
 	switch {
 	case errors.Is(err, install.ErrNotAdopted):
 		// The plugin is in place, so one pod must not hold up the node.
-		a.options.Log.Warn("will try again", "error", err)
+		a.options.Log.Warn("some running pods do not have the policy yet; will try again", "error", err)
 		a.retryAt = time.Now().Add(adoptionRetry)
 	case err != nil:
 		return err

@@ -131,7 +131,7 @@ func (t *troubles) list(findings []doctor.Finding) (list []nodestatus.Trouble) {
 	}
 	if edit := t.rewritten(); edit != "" {
 		add(nodestatus.ConflistRewritten, "", fmt.Sprintf("Another program keeps rewriting a conflist that cannot have a copy, and pods that start in between have no policy "+
-			"for a second. Put the entry into that program's template. Needed over %d times in %.0f minutes: %s", manyRewrites, memory.Minutes(), edit))
+			"for a second. Put the entry into that program's template. The entry was put back over %d times in %.0f minutes: %s", manyRewrites, memory.Minutes(), edit))
 	}
 	if len(t.affected) > 0 {
 		add(nodestatus.ConnectionsAffected, "", t.affected[0].text)

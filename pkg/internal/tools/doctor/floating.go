@@ -25,8 +25,8 @@ func (e *exam) checkHolders() {
 		}
 		for _, g := range n.Current.Settings.Egress.Gateways {
 			if g.Floats() && links.IsLocal(g.Floating[0]) && !slices.ContainsFunc(g.Members(), links.IsLocal) {
-				e.say(Fault, fmt.Sprintf("this node holds %s, the floating address of the gateway %s, and is not in its nodes, so its connections are dropped", g.Floating[0], g.Name),
-					"# add this node there, or take the address from it")
+				e.say(Fault, fmt.Sprintf("this node holds %s, the floating address of the gateway %s, and is not listed in its \"nodes\", so its connections are dropped", g.Floating[0], g.Name),
+					`# add this node to "nodes", or move the address to a node that is listed`)
 			}
 		}
 	}
@@ -36,13 +36,13 @@ func (e *exam) checkHolders() {
 func (e *exam) checkCandidate(t egress.Tunnel) {
 	const pickUp = "net.netfilter.nf_conntrack_tcp_loose"
 	if isSetTo(0, pickUp) {
-		e.say(Warning, "conntrack takes up no TCP connection that is under way, so open ones end when a floating address comes to this node", setTo(1, pickUp))
+		e.say(Warning, "nf_conntrack_tcp_loose is 0, so open TCP connections end when a floating address moves to this node", setTo(1, pickUp))
 	}
 	held := slices.IndexFunc(t.Node.To, links.IsLocal)
 	lacking := slices.IndexFunc(t.Node.To, func(addr netip.Addr) bool { return !links.IsLocal(addr) })
 	if held >= 0 && lacking >= 0 {
 		e.say(Warning, fmt.Sprintf("this node holds %s and lacks %s, so IPv6 connections by the gateway %s get no replies", t.Node.To[held], t.Node.To[lacking], t.Gateway),
-			"# move both addresses together; keepalived does with one vrrp_instance and virtual_ipaddress_excluded")
+			"# move both addresses together; in keepalived, use one vrrp_instance and virtual_ipaddress_excluded")
 	}
 }
 
@@ -66,9 +66,9 @@ func roleIn(l *egress.Layout, t egress.Tunnel) string {
 	case !t.IsServed():
 		return fmt.Sprintf("%s answers for %s", t.Node.Address, t.Gateway)
 	case t.Floats && !holds:
-		return fmt.Sprintf("it stands by for %s, and does not hold %s", t.Gateway, t.Local)
+		return fmt.Sprintf("this node stands by for %s, and does not hold %s", t.Gateway, t.Local)
 	case lacksShared(t):
-		return fmt.Sprintf("it stands by for %s, and does not hold %s", t.Gateway, t.Shared[0])
+		return fmt.Sprintf("this node stands by for %s, and does not hold %s", t.Gateway, t.Shared[0])
 	}
-	return fmt.Sprintf("it serves %s, if the network lets UDP port %d pass between %s and the senders", t.Gateway, l.Port, t.Local)
+	return fmt.Sprintf("this node is a gateway of %s, if the network lets UDP port %d pass between %s and the senders", t.Gateway, l.Port, t.Local)
 }

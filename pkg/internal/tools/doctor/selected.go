@@ -25,10 +25,10 @@ func (e *exam) checkSelections() {
 			e.checkChoice(choice)
 		}
 		if settings.AdmitsNodes() && !cluster.HasRanges() {
-			e.say(Warning, "a gateway admits kubernetes-nodes, which stands for nothing until ip-masq-kube has listed the cluster's Nodes", seeDaemonSet)
+			e.say(Warning, "a gateway admits kubernetes-nodes, which is empty until ip-masq-kube has listed the cluster's Nodes", seeDaemonSet)
 		}
 		if (settings.AdmitsNodes() || len(settings.Selectors()) > 0) && !cluster.HasWriter() {
-			e.say(Warning, "ip-masq-kube is not running, so the gateways do not follow the cluster's Nodes, and this one takes no floating address", seeDaemonSet)
+			e.say(Warning, "ip-masq-kube is not running, so the gateways do not follow the cluster's Nodes, and this node takes no floating address", seeDaemonSet)
 		}
 	}
 }
@@ -58,7 +58,7 @@ func (e *exam) checkElected(g *egress.Gateway) {
 		e.say(Fault, fmt.Sprintf("this node is selected for the gateway %s and cannot hold its address: %v", g.Name, err),
 			"# choose a spare address of a subnet that all the selected Nodes are on")
 	} else if _, err := holding.Client(e.Policies().Cluster().HolderSocket()).Posts(); err != nil {
-		e.say(Warning, "no watcher looks after the floating address of the gateway "+g.Name+", so this node neither takes it nor lets it go", seeDaemonSet)
+		e.say(Warning, "no ip-masq agent looks after the floating address of the gateway "+g.Name+", so this node neither takes it nor lets it go", seeDaemonSet)
 	}
 }
 

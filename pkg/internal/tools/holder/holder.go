@@ -212,7 +212,7 @@ func (h *Holder) Leave(address netip.Addr) error {
 	if err != nil {
 		return err
 	}
-	return h.leave(p, "the election says so")
+	return h.leave(p, "ip-masq-kube has lost or released the Lease")
 }
 
 func (h *Holder) leave(p *post, why string) error {

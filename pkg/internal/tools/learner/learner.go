@@ -58,7 +58,7 @@ func (l *Learner) Run(ctx context.Context) {
 			stop()
 			stop = nil
 			if err := (learnt.Store{Dir: l.dataDir}).Clear(); err != nil {
-				l.log.Warn("cannot remove the addresses of hosts", "error", err)
+				l.log.Warn("cannot remove the addresses that were learnt for hosts", "error", err)
 			}
 		}
 		select {
@@ -90,7 +90,7 @@ func (l *Learner) serve(ctx context.Context) {
 		}
 		if err != nil && err.Error() != said {
 			said = err.Error()
-			l.log.Error("lookups of hosts fail, unless another watcher serves them", "error", err)
+			l.log.Error("cannot read containers' DNS replies, so their lookups of the names in hosts fail, unless another ip-masq sync --watch reads them", "error", err)
 		}
 		select {
 		case <-ctx.Done():

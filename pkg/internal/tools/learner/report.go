@@ -40,7 +40,7 @@ func (r *report) fail(container names.Key, cause error, now time.Time) {
 	} else {
 		r.NotStored++
 	}
-	r.warn("a lookup of a listed name was made to fail", cause)
+	r.warn("a container's lookup of a name in hosts was made to fail, since its addresses could not be stored", cause)
 }
 
 // warn logs at most a line a minute, since containers choose how often they ask.

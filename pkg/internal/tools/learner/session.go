@@ -101,7 +101,7 @@ func (s *session) share(found <-chan dns.Answer) {
 	if failure := s.shelf.shared.publish(); !errors.Is(failure, errPaused) {
 		err = errors.Join(err, failure)
 	}
-	s.report.warn("cannot keep the addresses of exact names", err)
+	s.report.warn("cannot store the addresses that the node looked up for hosts", err)
 }
 
 func (s *session) keepHouse(now time.Time) {
