@@ -16,6 +16,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"ip-masq/pkg/internal/base/clock"
 	"ip-masq/pkg/internal/input/config"
 	"ip-masq/pkg/internal/store/facts"
 	"ip-masq/pkg/internal/store/nodestatus"
@@ -111,8 +112,8 @@ func (a *Agent) Findings() []doctor.Finding {
 // AwaitReady returns once the node is as it should be, or with ctx's error.
 func (a *Agent) AwaitReady(ctx context.Context) error {
 	for !a.step() {
-		if err := pause(ctx); err != nil {
-			return err
+		if !clock.Sleep(ctx, pollInterval) {
+			return ctx.Err()
 		}
 	}
 	return nil
@@ -120,17 +121,8 @@ func (a *Agent) AwaitReady(ctx context.Context) error {
 
 // Keep undoes other programs' changes and passes on the ConfigMap's, until ctx ends.
 func (a *Agent) Keep(ctx context.Context) {
-	for pause(ctx) == nil {
+	for clock.Sleep(ctx, pollInterval) {
 		a.step()
-	}
-}
-
-func pause(ctx context.Context) error {
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-time.After(pollInterval):
-		return nil
 	}
 }
 
