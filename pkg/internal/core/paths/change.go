@@ -74,10 +74,12 @@ func severed(old, next *egress.Layout) func(conntrack.Flow) bool {
 		return nil
 	}
 	return func(f conntrack.Flow) bool {
-		if len(retired) > 0 && retired[egress.PoolAddress{Slot: LabelOf(old, f).Path, Addr: f.Reply.Destination.Addr()}] {
+		label, family := LabelOf(old, f), plan.FamilyOf(f.Original.Source.Addr())
+		if retired[egress.PoolAddress{Slot: label.Path, Family: family, Addr: f.Reply.Destination.Addr()}] ||
+			label.Own && retired[egress.PoolAddress{Slot: label.Path, Family: family}] {
 			return true
 		}
-		return severs != nil && severs(f.Labels, f.Mark, plan.FamilyOf(f.Original.Source.Addr()))
+		return severs != nil && severs(f.Labels, f.Mark, family)
 	}
 }
 

@@ -18,40 +18,40 @@ func (g Group) OwnPool(f plan.Family) policy.Pool {
 }
 
 // PoolAddress is a fixed address that this node gives the flows of a served tunnel or a group.
+// Addr is zero where a group's flows of that Family are masqueraded.
 type PoolAddress struct {
-	Slot Slot
-	Addr netip.Addr
+	Slot   Slot
+	Family plan.Family
+	Addr   netip.Addr
 }
 
-// RetiredIn returns the addresses of l's pools that next no longer gives. Their flows
-// must end, though their tunnel stays. Either may be nil.
+// RetiredIn returns the addresses that l gives and next does not. Their flows
+// must end, though their tunnel or group stays. Either may be nil.
 func (l *Layout) RetiredIn(next *Layout) map[PoolAddress]bool {
 	retired := map[PoolAddress]bool{}
-	l.eachPool(func(slot Slot, pool policy.Pool) {
-		for _, addr := range pool.Addresses {
-			if pool.IsPlural() {
-				retired[PoolAddress{slot, addr}] = true
-			}
-		}
-	})
-	next.eachPool(func(slot Slot, pool policy.Pool) {
-		for _, addr := range pool.Addresses {
-			delete(retired, PoolAddress{slot, addr})
-		}
-	})
+	l.eachSource(func(source PoolAddress) { retired[source] = true })
+	next.eachSource(func(source PoolAddress) { delete(retired, source) })
 	return retired
 }
 
-func (l *Layout) eachPool(visit func(Slot, policy.Pool)) {
+func (l *Layout) eachSource(visit func(PoolAddress)) {
 	if l == nil {
 		return
 	}
 	for _, f := range l.Families() {
+		each := func(slot Slot, pool policy.Pool) {
+			for _, addr := range pool.Addresses {
+				visit(PoolAddress{slot, f, addr})
+			}
+		}
 		for _, t := range l.Served() {
-			visit(t.Slot, t.Node.Pool(f))
+			each(t.Slot, t.Node.Pool(f))
 		}
 		for _, g := range l.Groups {
-			visit(g.Slot, g.OwnPool(f))
+			each(g.Slot, g.OwnPool(f))
+			if to, isOwn := g.OwnSource(f); isOwn && !to.IsValid() {
+				visit(PoolAddress{Slot: g.Slot, Family: f})
+			}
 		}
 	}
 }
