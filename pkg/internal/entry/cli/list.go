@@ -106,19 +106,21 @@ func listAttachments(node *inventory.Snapshot, chosen []*records.Record, log *sl
 			row.Policy.Workload = w.Origin
 		}
 		if p, err := node.PolicyOf(r); err == nil { // a lost policy has been logged
-			row.addEgress(p.SNAT)
+			row.addEgress(p.SNAT, r.Subject())
 		}
 		rows[i] = row
 	}
 	return rows
 }
 
-func (row *listedAttachment) addEgress(entries []policy.SNAT) {
+func (row *listedAttachment) addEgress(entries []policy.SNAT, c policy.Container) {
 	for _, entry := range entries {
 		if entry.Gateway != "" {
 			row.Gateways = append(row.Gateways, entry.Gateway)
 		}
-		if slices.ContainsFunc(row.Addresses, func(own netip.Addr) bool { return own.BitLen() == entry.To.BitLen() }) {
+		if one := entry.Pool.OfContainer(c); c.OneOfPool && one.IsValid() {
+			row.FixedAddresses = append(row.FixedAddresses, one)
+		} else if slices.ContainsFunc(row.Addresses, func(own netip.Addr) bool { return own.BitLen() == entry.To.BitLen() }) {
 			row.FixedAddresses = append(row.FixedAddresses, entry.Sources().Addresses...)
 		}
 	}
