@@ -55,6 +55,7 @@ var _ = Describe("A gateway", OnGateways, func() {
 		Must(open.Ask())
 		leaks := f.CountLeaks()
 		damage()
+		Expect(open.SetDeadline(time.Time{})).To(Succeed())
 		Must(open.Write([]byte("?")))
 		for n, job := range jobsOf {
 			expectNoWay(job.Host, SSHV4, SSHV6)
