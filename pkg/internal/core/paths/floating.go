@@ -29,6 +29,17 @@ func (k *Keeper) FollowFloating(c *Change) {
 	}
 }
 
+// LoosenIfStale is for a holder whose connections have gone by another node for a while though
+// it never lost the address, as in a split. No event tells of that, but their packets do.
+func (k *Keeper) LoosenIfStale(t egress.Tunnel) {
+	if isStale, _ := k.Kernel.Paths().IsStale(t); !isStale { // a sync mends a missing set
+		return
+	}
+	k.Kernel.Paths().ReviseFlows(func(f conntrack.Flow) conntrack.Revision {
+		return conntrack.Revision{Loosens: f.Protocol == policy.TCP && !f.Closed && egress.LabelOf(f.Labels).Path == t.Slot}
+	})
+}
+
 func newFollower(l *egress.Layout) follower {
 	f := follower{l, map[netip.Addr]bool{}}
 	for _, g := range l.Groups {
@@ -49,7 +60,7 @@ func (f follower) judge(flow conntrack.Flow) conntrack.Revision {
 	}
 	for _, t := range f.Tunnels {
 		if t.Slot == label.Path && t.Candidate.IsValid() && !f.held[t.Local] && flow.Protocol == policy.TCP {
-			return conntrack.Revision{LapsesIn: lapse}
+			return conntrack.Revision{Loosens: true, LapsesIn: lapse}
 		}
 	}
 	g, family := f.GroupAt(label.Path), plan.FamilyOf(flow.Original.Source.Addr())

@@ -26,8 +26,9 @@ type Revision struct {
 	// Successor, unless nil, takes the place of an open TCP connection's entry. It may
 	// differ in its mark, its labels and the source that the far end sees.
 	Successor *Flow
-	// LapsesIn, unless 0, is for a TCP connection whose packets now go another way. If they come
-	// back within that time, the entry takes them however far their numbers have moved on.
+	// Loosens is for a TCP connection whose packets have gone another way. The entry then takes
+	// them however far their numbers have moved on. LapsesIn, unless 0, also bounds its timeout.
+	Loosens  bool
 	LapsesIn time.Duration
 }
 
@@ -66,8 +67,12 @@ func (r Revision) requests(listed nfnetlink.Message) []nfnetlink.Message {
 		}
 		return []nfnetlink.Message{deletion, {Type: msgNew, Flags: unix.NLM_F_CREATE | unix.NLM_F_EXCL, Family: listed.Family, Attrs: request}}
 	}
-	timeout := min(uint32(listed.Attrs.Get(attrTimeout).Uint()), uint32(r.LapsesIn.Seconds()))
-	update := deletion.Attrs.PutUint32(attrTimeout, timeout).Nest(attrProtoInfo, nfnetlink.Attrs{}.Nest(protoInfoTCP, liberal()))
+	update, limit := deletion.Attrs.Nest(attrProtoInfo, nfnetlink.Attrs{}.Nest(protoInfoTCP, liberal())), uint32(r.LapsesIn.Seconds())
+	if limit > 0 && listed.Attrs.Get(attrTimeout).Uint() > uint64(limit) {
+		update = update.PutUint32(attrTimeout, limit)
+	} else if flags := listed.Attrs.Get(attrProtoInfo).Get(protoInfoTCP).Get(tcpFlagsOriginal); len(flags) > 0 && flags[0]&tcpLiberal != 0 {
+		return nil
+	}
 	return []nfnetlink.Message{{Type: msgNew, Family: listed.Family, Attrs: update}}
 }
 

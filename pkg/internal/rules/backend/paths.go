@@ -40,6 +40,8 @@ type Paths interface {
 	IsWithheld(egress.Tunnel, plan.Family) (bool, error)
 	// Answers reports whether a tunnel's gateway has answered its last probes.
 	Answers(t egress.Tunnel, f plan.Family) (bool, error)
+	// IsStale reports whether a served floating tunnel has lately brought a packet outside its connection's window.
+	IsStale(egress.Tunnel) (bool, error)
 	// ReviseFlows changes conntrack entries in the background, as Kernel.ForgetFlows deletes them.
 	ReviseFlows(judge func(conntrack.Flow) conntrack.Revision)
 }

@@ -127,6 +127,8 @@ func (p paths) IsWithheld(t egress.Tunnel, f plan.Family) (bool, error) {
 	return p.tables().IsWithheld(t, f)
 }
 
+func (p paths) IsStale(t egress.Tunnel) (bool, error) { return p.tables().IsStale(t) }
+
 func (p paths) ReviseFlows(judge func(conntrack.Flow) conntrack.Revision) {
 	p.kernel.forget(func() error { return conntrack.Revise(&p.kernel.flowConn, judge) })
 }

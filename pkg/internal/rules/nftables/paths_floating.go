@@ -69,10 +69,9 @@ func fromPorts(ports policy.PortRange) nft.Exprs {
 // strays drops what a server sends to a new holder before the client has, and which the node
 // would answer with a reset. An elected holder takes no connection at all on the address.
 func (r *pathRules) strays() {
-	const flagsFrom, syn, ack, ctStateNew = 13, 0x02, 0x10, 1 << 3
+	const ctStateNew = 1 << 3
 	unknown := nft.Exprs{}.Ct(unix.NFT_CT_STATE).AnyBit(ctStateNew | ctStateInvalid)
-	notOpening := ofProtocol(unix.IPPROTO_TCP).Payload(unix.NFT_PAYLOAD_TRANSPORT_HEADER, flagsFrom, 1, unix.NFT_REG_1).
-		Mask([]byte{syn | ack}).Cmp(unix.NFT_CMP_NEQ, []byte{syn})
+	notOpening := tcpFlags(tcpSYN|tcpACK).Cmp(unix.NFT_CMP_NEQ, []byte{tcpSYN})
 	var late, early []nft.Exprs
 	for _, t := range r.goal.Served() {
 		for _, to := range t.Node.To {
@@ -92,6 +91,36 @@ func (r *pathRules) strays() {
 		// That is ahead of the DNAT of a NodePort or a hostPort.
 		r.base("closed", filterAt(unix.NF_INET_PRE_ROUTING, mangle), early...)
 	}
+}
+
+// staleSet holds the families in which a sender's packet has lately been outside its connection's window.
+func staleSet(t egress.Tunnel) nft.Set {
+	set := answeringSet(t)
+	set.Name = "stale_" + t.Device()
+	return set
+}
+
+// noteStale goes by bare ACKs, since one with no entry would start a new one, and not be invalid.
+func (r *pathRules) noteStale(t egress.Tunnel) []nft.Exprs {
+	if !t.Floats {
+		return nil
+	}
+	r.sets = append(r.sets, staleSet(t))
+	isBareACK := tcpFlags(tcpFIN | tcpSYN | tcpRST | tcpACK).Equals(tcpACK)
+	return []nft.Exprs{join(nft.Exprs{}.Ct(unix.NFT_CT_STATE).AnyBit(ctStateInvalid), isBareACK).Meta(unix.NFT_META_NFPROTO).Refresh(staleSet(t).Name)}
+}
+
+// IsStale reports whether a floating tunnel has lately brought a packet that its entry knew nothing of.
+func (t PathTables) IsStale(tunnel egress.Tunnel) (bool, error) {
+	elements, err := PathTable().Elements(t.Conn, staleSet(tunnel).Name)
+	return len(elements) > 0, err
+}
+
+const tcpFIN, tcpSYN, tcpRST, tcpACK = 0x01, 0x02, 0x04, 0x10
+
+func tcpFlags(mask byte) nft.Exprs {
+	const flagsFrom = 13
+	return ofProtocol(unix.IPPROTO_TCP).Payload(unix.NFT_PAYLOAD_TRANSPORT_HEADER, flagsFrom, 1, unix.NFT_REG_1).Mask([]byte{mask})
 }
 
 func toAddress(addr netip.Addr) nft.Exprs {

@@ -23,7 +23,8 @@ type pathRules struct {
 
 // The priorities of our hooks, among those at which other programs have theirs.
 const (
-	beforeAll      = -450
+	// beforeAll is only behind reassembly, since a fragment need not show a tunnel's port and VNI.
+	beforeAll      = -390
 	raw            = -300
 	afterConntrack = -190
 	mangle         = -150

@@ -83,7 +83,16 @@ func (r *pathRules) arrivals() []nft.Exprs {
 const solicitation, advertisement = 135, 136
 
 func neighbourDiscovery(kind byte) nft.Exprs {
-	return join(ofFamily(plan.IPv6), ofProtocol(unix.IPPROTO_ICMPV6)).Payload(unix.NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1, unix.NFT_REG_1).Equals(kind)
+	return ofProtocol(unix.IPPROTO_ICMPV6).Payload(unix.NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1, unix.NFT_REG_1).Equals(kind)
+}
+
+// probes matches solicitations for the link itself. The kernel would forward one to any other address.
+func probes() (matches []nft.Exprs) {
+	for _, start := range [][]byte{{0xff, 0x02}, {0xfe, 0x80}} {
+		onLink := headerOf(plan.IPv6).loadDestination(ofFamily(plan.IPv6), uint32(len(start)), unix.NFT_REG_1).Equals(start...)
+		matches = append(matches, join(onLink, neighbourDiscovery(solicitation)))
+	}
+	return matches
 }
 
 // fromGateway takes only the packets of chosen connections. It ties a TCP connection to the node
@@ -100,7 +109,7 @@ func (r *pathRules) fromGateway(t egress.Tunnel) []nft.Exprs {
 				each(r.on(g.Slot), pass))
 		}
 	}
-	return append(rules, join(neighbourDiscovery(advertisement), noteAnswer(t)), drop(nil))
+	return append(rules, join(ofFamily(plan.IPv6), neighbourDiscovery(advertisement), noteAnswer(t)), drop(nil))
 }
 
 // fromSender lets through only what the gateway's own policy could have sent.
@@ -112,8 +121,8 @@ func (r *pathRules) fromSender(t egress.Tunnel) []nft.Exprs {
 	rules = append(rules, each(r.on(t.Slot), accept(nil))...)
 
 	mark := r.goal.Mask.Mark(t.Slot)
+	rules = slices.Concat(rules, each(probes(), accept(nil)), r.noteStale(t))
 	rules = append(rules,
-		accept(neighbourDiscovery(solicitation)),
 		drop(nft.Exprs{}.Ct(unix.NFT_CT_STATE).AnyBit(ctStateInvalid|ctStateUntracked)),
 		drop(withAnyStatus(ctStatusConfirmed|ctStatusDNAT)),
 		drop(labelled(egress.Label{})),

@@ -76,6 +76,9 @@ func (c *checker) round(ctx context.Context, v *node.View) {
 	var readingPolicies sync.Mutex
 	for _, s := range c.served {
 		s.checkFailure = nil
+		if s.Floats {
+			v.Paths.LoosenIfStale(s.Tunnel)
+		}
 		if s.Check.IsValid() {
 			running.Go(func() { s.checkFailure = s.check(ctx) })
 		}
