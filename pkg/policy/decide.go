@@ -14,6 +14,8 @@ type Flow struct {
 	Mark                uint32
 	DNATed              bool
 	OutInterface        string
+	// Host, if set, is a name by which the container knows Destination, beside those of NamesOf.
+	Host string
 	// IPsec is set if one of the node's IPsec policies covers the flow with the container's own address.
 	IPsec bool
 }

@@ -49,7 +49,12 @@ func (p *Policy) HasHosts() bool {
 
 // hostFor returns the name by which an entry has the flow's destination, or "".
 func (p *Policy) hostFor(entry SNAT, f Flow) string {
-	if len(entry.Hosts) == 0 || p.NamesOf == nil {
+	switch {
+	case len(entry.Hosts) == 0:
+		return ""
+	case entry.Hosts.Match(f.Host) != "":
+		return f.Host
+	case p.NamesOf == nil:
 		return ""
 	}
 	return entry.Hosts.Among(p.NamesOf(f.Destination))

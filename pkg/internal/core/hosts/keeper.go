@@ -35,6 +35,11 @@ func (k Keeper) Check(name backend.Name, p *policy.Policy) error {
 	if !p.HasHosts() {
 		return nil
 	}
+	return k.Usable(name)
+}
+
+// Usable returns why no policy could have hosts on a back end, or nil.
+func (k Keeper) Usable(name backend.Name) error {
 	if name != backend.NFTables {
 		return refusal.Cannot("snat's hosts", "it needs the nftables back end, not "+string(name),
 			`set "backend": "nftables" and restart running containers; or keep the entry from this node`)

@@ -1,5 +1,7 @@
 package inventory
 
+import "ip-masq/pkg/internal/rules/backend"
+
 // PauseLearning keeps the watcher from changing the learnt sets until resume is called. Its
 // commits would also cut into our listings. On a node with no hosts it does nothing.
 func (inv *Inventory) PauseLearning() (resume func()) {
@@ -7,4 +9,11 @@ func (inv *Inventory) PauseLearning() (resume func()) {
 		return func() {}
 	}
 	return inv.Revisions.Learnt.Pause()
+}
+
+// Watcher says whether a watcher learns the addresses of hosts.
+func (h Host) Watcher() backend.WatcherState {
+	kernel := h.OpenKernel(backend.Access{Probes: &backend.Probes{}, ReadOnly: true})
+	defer kernel.Close()
+	return kernel.DNS(h.Records.Dir).Watcher()
 }

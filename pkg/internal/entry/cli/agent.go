@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"ip-masq/pkg/internal/input/config"
+	"ip-masq/pkg/internal/input/dns"
 	"ip-masq/pkg/internal/tools/agent"
 	"ip-masq/pkg/internal/tools/daemon"
 	"ip-masq/pkg/internal/tools/doctor"
@@ -101,6 +102,8 @@ func (a agentCommand) run(cmd *cobra.Command) error {
 	installer.Force = a.force
 	a.Log = stderrLogger(cmd, slog.LevelInfo)
 	a.Checkup = daemon.NewCheckup(func() []doctor.Finding { return daemon.Examine(dataDir(cmd)) }, a.checkInterval)
+	// Before Start, after which the node's file has that path.
+	podResolvers := dns.Nameservers(dns.ResolvConf)
 	node, err := agent.Start(installer, a.Options)
 	if err != nil {
 		return err
@@ -110,7 +113,7 @@ func (a agentCommand) run(cmd *cobra.Command) error {
 	defer keeper.Wait()
 	ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
-	watcher := &daemon.Daemon{DataDir: dataDir(cmd), Log: a.Log}
+	watcher := &daemon.Daemon{DataDir: dataDir(cmd), Log: a.Log, PodResolvers: podResolvers}
 	err = serveMetrics(ctx, a.metricsAddr, &metrics.Server{
 		Metrics: func() (string, error) { return metrics.Collect(watcher.DataDir, node.Findings()) },
 		Health:  func() error { return errors.Join(node.Health(), watcher.Health()) },

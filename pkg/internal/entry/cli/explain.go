@@ -39,7 +39,7 @@ func newExplainCommand() *cobra.Command {
 line that decide it. Nothing is sent.
 
 CONTAINER is an ID or the start of one, a name as list shows it, or an address.
-DEST is an address; for a Service or a host port, give the one after DNAT.
+DEST is an address or a name in hosts; for a Service or a host port, give the one after DNAT.
 With --conflist or --nomad no container is needed: CONTAINER is the address
 that it would have.
 
@@ -104,15 +104,23 @@ func (o *explainOptions) answer(cmd *cobra.Command, container, destination strin
 	if err != nil {
 		return nil, err
 	}
-	return explain.Running(node, container, flow)
+	standsIn, err := addressHost(node, container, &flow)
+	if err != nil {
+		return nil, err
+	}
+	answer, err := explain.Running(node, container, flow)
+	if err == nil && standsIn {
+		answer.Notes = append(answer.Notes, standInNote(flow.Host, flow.Destination))
+	}
+	return answer, err
 }
 
 func (o *explainOptions) flow(destination string) (policy.Flow, error) {
-	to, err := parseEndpoint(destination)
+	flow, err := parseDestination(destination)
 	if err != nil {
 		return policy.Flow{}, err
 	}
-	flow := policy.Flow{Destination: to.Addr(), Port: to.Port(), DNATed: o.dnat, OutInterface: o.outInterface}
+	flow.DNATed, flow.OutInterface = o.dnat, o.outInterface
 	if flow.Mark, err = config.ParseMark(o.mark); err != nil {
 		return flow, usageErrorf("invalid --mark %q; %w", o.mark, err)
 	}
@@ -127,6 +135,9 @@ func (o *explainOptions) whatIf(dataDir, container string, flow policy.Flow) (*e
 	own, err := netip.ParsePrefix(container)
 	if addr, addrErr := netip.ParseAddr(container); addrErr == nil {
 		own, err = netip.PrefixFrom(addr, addr.BitLen()), nil
+	}
+	if flow.Host != "" {
+		flow.Destination = explain.StandIn(own.Addr())
 	}
 	if err != nil || own.Addr().Is4() != flow.Destination.Is4() {
 		return nil, usageErrorf("invalid CONTAINER %q; with --conflist or --nomad, give an address in the family of %s", container, flow.Destination)
@@ -149,7 +160,13 @@ func (o *explainOptions) whatIf(dataDir, container string, flow policy.Flow) (*e
 	if err != nil {
 		return nil, err
 	}
+	if flow.Host != "" && network.Settings.Hosts().Match(flow.Host) == "" {
+		return nil, usageError{explain.Unlisted(flow.Host)}
+	}
 	answer, err := explain.WhatIf(network, facts.Store{Dir: dataDir}.Network(network.Name), own, c, flow)
+	if err == nil && flow.Host != "" {
+		answer.Notes = append(answer.Notes, standInNote(flow.Host, flow.Destination))
+	}
 	if err == nil && unreadable != nil && network.Settings.NamesCluster {
 		answer.Notes = append(answer.Notes, unreadable.Error())
 	}
@@ -304,6 +321,8 @@ func describeCause(a explain.Outcome) string {
 		text = fmt.Sprintf("%s has %s", a.Setting, a.Range)
 	case a.Setting == "masquerade":
 		text = fmt.Sprintf("no list holds the destination, and masquerade is %t", a.Verdict != policy.Yield)
+	case a.Host != "":
+		text = "an snat entry's hosts has " + a.Host
 	case a.Setting == "snat":
 		text = "an snat entry matches"
 	case a.Setting == "masqueradeInterfaces":

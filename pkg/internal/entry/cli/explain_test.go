@@ -59,7 +59,7 @@ func TestExplainAsJSON(t *testing.T) {
 func TestReportsRefuseWrongUsage(t *testing.T) {
 	for args, want := range map[string]string{
 		"explain web":                                    "accepts 2 arg(s)",
-		"explain web example.org":                        "names are not looked up",
+		"explain web example..org":                       "names are not looked up",
 		"explain web 192.0.2.7:65536":                    "invalid address",
 		"explain web 192.0.2.7 -p gre":                   "invalid --protocol",
 		"explain web 192.0.2.7 --mark x":                 "invalid --mark",

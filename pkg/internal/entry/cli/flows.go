@@ -144,8 +144,13 @@ func printSenders(w io.Writer, found []flows.Found, since time.Time) {
 
 func printFlows(w io.Writer, found []flows.Found, withLog bool) error {
 	header := []string{"CONTAINER", "NAME", "NETWORK", "PROTOCOL", "SOURCE", "SEEN-AS", "DESTINATION", "DNAT-TO", "VERDICT"}
+	withHosts := slices.ContainsFunc(found, func(f flows.Found) bool { return f.Host != "" })
 	if withLog {
 		header = append(header, "OPENED", "STATE")
+	}
+	columns := len(header)
+	if withHosts {
+		header = append(header, "HOST")
 	}
 	t := newTable(header...)
 	for _, f := range found {
@@ -167,7 +172,7 @@ func printFlows(w io.Writer, found []flows.Found, withLog bool) error {
 		if f.Passage != nil && f.Sender.IsValid() {
 			row[1] = "node " + f.Sender.String()
 		}
-		t.add(row[:len(header)]...)
+		t.add(append(row[:columns], f.Host)[:len(header)]...)
 	}
 	return t.print(w)
 }
@@ -223,6 +228,9 @@ func printFlowEvent(w io.Writer, e flows.Event, asJSON bool) error {
 		line = fmt.Sprintf("%s source=%s seen-as=%s destination=%s dnat-to=%s verdict=%s network=%q container=%q name=%q",
 			f.Protocol, showEndpoint(f.Source), showEndpoint(f.TranslatedSource), showEndpoint(f.Destination),
 			cmp.Or(dnatTarget(*f), "-"), f.Verdict, f.Network, f.ContainerID, f.Qualified())
+		if f.Host != "" {
+			line += fmt.Sprintf(" host=%q", f.Host)
+		}
 		if f.Passage != nil {
 			line += fmt.Sprintf(" gateway=%q", f.Gateway)
 		}

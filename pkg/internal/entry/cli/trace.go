@@ -31,8 +31,8 @@ through the node's rules, and drop it just before it leaves or is delivered. The
 the same with its reply. No rule and no conntrack entry is left behind.
 
 CONTAINER is an ID or the start of one, a pod's or job's name, or an address.
-DEST is the address that the container would dial, a Service's too. PORT is 80
-if none is given.
+DEST is the address that the container would dial, a Service's too, or a name in
+hosts that it has looked up. PORT is 80 if none is given.
 
 The exit status is 1 if the node loses the packet or its reply, or if explain
 says otherwise.`,
@@ -57,6 +57,15 @@ says otherwise.`,
 		if err != nil {
 			return err
 		}
+		standsIn, err := addressHost(node, args[0], &flow)
+		if err != nil {
+			return err
+		}
+		if standsIn {
+			return fmt.Errorf("the container has not looked %s up, so it has no address to trace; explain needs none", flow.Host)
+		}
+		// From here on only what the kernel was told counts.
+		flow.Host = ""
 		if report.Story, err = trace.Run(node, args[0], flow); err != nil {
 			return err
 		}

@@ -57,10 +57,15 @@ func (e *entrySearch) reaches(p policy.Policy, index int) bool {
 	p.SNAT = slices.Clone(p.SNAT[:index+1])
 	p.SNAT[index].Origin = marker
 	if len(entry.Hosts) > 0 {
-		// Any address may be learnt, and for a name that no earlier entry lists.
+		// Any global address may be learnt, and for a name that no earlier entry lists.
 		names := policy.Hosts{"?"}
 		p.SNAT[index].Hosts = names
-		p.NamesOf = func(netip.Addr) []string { return names }
+		p.NamesOf = func(addr netip.Addr) []string {
+			if !addr.IsGlobalUnicast() {
+				return nil
+			}
+			return names
+		}
 	}
 	for flow := range edgeFlows(p.SNAT, lists) {
 		own := netip.MustParsePrefix("192.0.0.8/32") // RFC 7600's dummy address

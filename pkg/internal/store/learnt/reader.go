@@ -40,6 +40,9 @@ func (r *Reader) All(key names.Key) []Address {
 	})
 }
 
+// Count is the length of All. It keeps nothing in memory.
+func (s Store) Count(key names.Key) int { return len((&Reader{Store: s}).current(key)) }
+
 // NamesOf returns the names by which a container knows an address, with its own last.
 func (r *Reader) NamesOf(key names.Key, addr netip.Addr) []string {
 	r.mutex.Lock()

@@ -85,6 +85,7 @@ func Examine(dataDir string, log *slog.Logger) ([]Finding, error) {
 	e.checkSNAT()
 	e.checkSourcePorts()
 	e.checkGuard()
+	e.checkHosts()
 	e.checkGateways()
 	e.checkRivals()
 	e.checkAccepts()

@@ -42,7 +42,7 @@ func (m member) takesPodTraffic() (policy.SNAT, bool) {
 		return policy.SNAT{}, false
 	}
 	for _, entry := range p.SNAT {
-		if len(entry.Destinations) == 0 && entry.Concerns(m.addr) {
+		if entry.Everywhere() && entry.Concerns(m.addr) {
 			return entry, true
 		}
 	}

@@ -28,6 +28,7 @@ type Survey struct {
 	Census links.Census
 	Paths  PathSurvey
 	Guard  GuardSurvey
+	Hosts  HostsSurvey
 	// Taken is when the records were read.
 	Taken time.Time
 
@@ -97,6 +98,7 @@ func surveyOf(s *node.View) (*Survey, error) {
 	survey.note(survey.addNetworks(s), policyCheck)
 	survey.note(survey.addPaths(s), gatewaysCheck)
 	survey.note(survey.addGuard(s))
+	survey.note(survey.addHosts(s), hostsCheck)
 	survey.note(survey.addInstallation(), installCheck)
 	for _, set := range s.Rules.InUse(survey.Live) {
 		drift, err := s.Rules.Drift(set, survey.Live)

@@ -56,6 +56,8 @@ type Outcome struct {
 	Nodes   []GatewayNode `json:"gatewayNodes,omitempty"`
 
 	Setting string `json:"setting"`
+	// Host is the name by which an snat entry has the destination.
+	Host string `json:"host,omitempty"`
 	// Auto is set under masquerade: auto.
 	Auto  bool         `json:"auto,omitempty"`
 	Layer policy.Layer `json:"layer,omitempty"`
@@ -212,7 +214,7 @@ func decide(p *policy.Policy, c policy.Container, flow policy.Flow) *Answer {
 }
 
 func outcomeOf(p *policy.Policy, d policy.Decision, flow policy.Flow, w way) Outcome {
-	o := Outcome{Verdict: d.Verdict, Ports: d.Ports, Late: d.Late, Gateway: d.Gateway, Setting: d.Setting, Auto: p.Auto, Layer: d.Layer, Range: d.Range, Origin: d.Origin}
+	o := Outcome{Verdict: d.Verdict, Ports: d.Ports, Late: d.Late, Gateway: d.Gateway, Setting: d.Setting, Host: d.Host, Auto: p.Auto, Layer: d.Layer, Range: d.Range, Origin: d.Origin}
 	switch d.Verdict {
 	case policy.Keep:
 		o.SeenAs = flow.Source

@@ -3,6 +3,7 @@
 package flows
 
 import (
+	"cmp"
 	"net/netip"
 	"time"
 
@@ -26,6 +27,8 @@ type Flow struct {
 	// The far end is TranslatedDestination, and it sees TranslatedSource.
 	TranslatedSource      netip.AddrPort `json:"translatedSource"`
 	TranslatedDestination netip.AddrPort `json:"translatedDestination"`
+	// Host is the name in hosts by which the container learnt the far end's address.
+	Host string `json:"host,omitempty"`
 	// Verdict is what happened, by whoever's rule. So it is never Yield.
 	Verdict policy.Verdict `json:"verdict"`
 	// Passage is set for the verdict Gateway. A sender's TranslatedSource is then what the gateway sees.
@@ -61,13 +64,15 @@ type owner struct {
 	identity config.Identity
 	snat     []policy.SNAT
 	toPorts  []policy.PortRange
+	// namesOf is nil unless its policy has hosts.
+	namesOf func(netip.Addr) []string
 	// added is when it got the address, and read when its record was last seen.
 	added, read time.Time
 }
 
 func newOwner(n *inventory.Snapshot, r *records.Record) *owner {
 	p, _ := n.PolicyOf(r) // if it is lost, the address alone tells snat from masquerade
-	return &owner{names: r.Attachment, key: r.Key(), identity: inventory.IdentityOf(r), snat: p.SNAT, toPorts: p.ToPorts, added: r.Added}
+	return &owner{names: r.Attachment, key: r.Key(), identity: inventory.IdentityOf(r), snat: p.SNAT, toPorts: p.ToPorts, namesOf: p.NamesOf, added: r.Added}
 }
 
 func (o *owner) flow(entry conntrack.Flow) Flow {
@@ -75,8 +80,19 @@ func (o *owner) flow(entry conntrack.Flow) Flow {
 		Attachment: o.names, Identity: o.identity, Protocol: entry.ProtocolName(),
 		Source: entry.Original.Source, Destination: entry.Original.Destination,
 		TranslatedSource: entry.Reply.Destination, TranslatedDestination: entry.Reply.Source,
-		Answered: entry.Answered, Closed: entry.Closed, toPorts: o.toPorts,
+		Answered: entry.Answered, Closed: entry.Closed, toPorts: o.toPorts, Host: o.hostOf(entry.Reply.Source.Addr()),
 	}
+}
+
+func (o *owner) hostOf(far netip.Addr) (host string) {
+	if o.namesOf == nil {
+		return ""
+	}
+	known := o.namesOf(far)
+	for _, entry := range o.snat {
+		host = cmp.Or(host, entry.Hosts.Among(known))
+	}
+	return host
 }
 
 func (o *owner) verdict(entry conntrack.Flow, known sources) policy.Verdict {
@@ -85,7 +101,7 @@ func (o *owner) verdict(entry conntrack.Flow, known sources) policy.Verdict {
 		return policy.Keep
 	}
 	// That it was translated is known, so only the snat entries need asking.
-	translateAll := policy.Policy{Masquerade: true, MasqLinkLocal: true, MasqLinkLocalIPv6: true, EnableIPv6: true, SNAT: o.snat}
+	translateAll := policy.Policy{Masquerade: true, MasqLinkLocal: true, MasqLinkLocalIPv6: true, EnableIPv6: true, SNAT: o.snat, NamesOf: o.namesOf}
 	d := translateAll.Decide(
 		policy.Container{Addresses: []netip.Prefix{netip.PrefixFrom(own, own.BitLen())}},
 		policy.Flow{Source: own, Destination: far.Addr(), Protocol: entry.Protocol, Port: far.Port()})

@@ -42,6 +42,7 @@ func (in Installer) InstallEngine(e Engine) error {
 	if err := e.Hook(in); err != nil {
 		return err
 	}
+	in.checkWatcher(n, rev.Settings)
 	running, err := e.Running()
 	if err == nil {
 		err = errors.Join(in.repairRecorded(n, e.Name().Owns), in.adoptAttachments(n, running, rev))

@@ -70,6 +70,7 @@ func (in Installer) Install() (paths []string, err error) {
 			return nil, fmt.Errorf("the plugin is installed, but containers fail to start: %w", err)
 		}
 		if !j.source {
+			in.checkWatcher(j.network.node, rev.Settings)
 			isJoined := func(network string) bool { return network == j.Name() }
 			failures = append(failures, in.repairRecorded(j.network.node, isJoined), in.adoptRunning(j, rev.Settings, tracked))
 		}

@@ -31,7 +31,8 @@ func (in Installer) InstallNomad() error {
 	if err != nil {
 		return err
 	}
-	if _, err := revisions.Open(config.DefaultDataDir).Current("nomad", []byte("{}"), true); err != nil {
+	rev, err := revisions.Open(config.DefaultDataDir).Current("nomad", []byte("{}"), true)
+	if err != nil {
 		return fmt.Errorf("not installing, because allocations would fail to start: %w", err)
 	}
 	if err := in.PlaceBinary(dir); err != nil {
@@ -49,6 +50,7 @@ func (in Installer) InstallNomad() error {
 	if text, _ := os.ReadFile(filepath.Join(dir, placeholderName)); string(text) == placeholderText && !in.DryRun {
 		_ = os.Remove(filepath.Join(dir, placeholderName)) // if it stays, it harms nothing
 	}
+	in.checkWatcher(node.Open(config.DefaultDataDir, in.Log), rev.Settings)
 	realDir := append(holding(in.Layout.BinDirsFor("/opt/cni/config"), "bridge"), defaultNomadPath)[0]
 	in.Report.Note(fmt.Sprintf("Put this in the client block of Nomad's configuration, and restart the agent:\n\n  cni_path = %q\n", dir+":"+realDir))
 	return nil

@@ -36,7 +36,7 @@ func (s *shelf) learn(b *book, answers []dns.Answer, now time.Time) error {
 	}
 	var spare []*entry
 	for place := b.order.Front(); place != nil && room+len(spare) < 0; place = place.Next() {
-		if e := place.Value.(*entry); e.Expires <= now.Unix() && !named[e.Addr] && !b.unsent[e.Addr] && !s.isBusy(e, now) {
+		if e := place.Value.(*entry); e.Expires <= now.Unix() && !named[e.Addr] && !b.unsent[e.Addr] && s.isUnused(b, e, now) {
 			spare = append(spare, e)
 		}
 	}
@@ -54,6 +54,22 @@ func (s *shelf) learn(b *book, answers []dns.Answer, now time.Time) error {
 		}
 	}
 	return nil
+}
+
+// isUnused takes a new census if a connection may have been opened since the last. That one serves the next entries too.
+func (s *shelf) isUnused(b *book, e *entry, now time.Time) bool {
+	if s.isBusy(e, now) {
+		return false
+	}
+	if b.uses(e) != e.counted {
+		const ahead = 512
+		for i, place := 0, e.place; i < ahead && place != nil; i, place = i+1, place.Next() {
+			next := place.Value.(*entry)
+			next.counted = b.uses(next)
+		}
+		s.census.stale = time.Time{}
+	}
+	return !s.isBusy(e, now)
 }
 
 // review renews the addresses that are in use, and forgets those whose time is over. It
@@ -94,7 +110,8 @@ func (s *shelf) judge(b *book, e *entry, now time.Time) {
 	}
 }
 
-// census is the last walk through conntrack, in which each entry that had an open connection was given its number.
+// census is the last walk through conntrack, in which each entry that had a connection was given its number.
+// One that has just closed counts, since its client is likely to be back.
 type census struct {
 	flows  func(visit func(conntrack.Flow)) error
 	number int
@@ -122,7 +139,7 @@ func (s *shelf) takeCensus() {
 	// Without conntrack's list, only the counters show what is in use.
 	_ = s.census.flows(func(f conntrack.Flow) {
 		own := byAddress[f.Original.Source.Addr()]
-		if own == nil || f.Closed {
+		if own == nil {
 			return
 		}
 		for _, b := range []*book{own, s.shared} {

@@ -56,6 +56,8 @@ type entry struct {
 	// reviewed is when it was last asked whether it is in use, and busy the last census that found it so.
 	reviewed int64
 	busy     int
+	// counted is its uses at some time before the last census.
+	counted uint64
 }
 
 func (b *book) open() *book {

@@ -10,6 +10,7 @@ import (
 
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/tracer"
+	"ip-masq/pkg/internal/tools/explain"
 )
 
 // Cause is why a packet did not get through the node.
@@ -152,9 +153,4 @@ func LinkName(index int) string {
 }
 
 // Anywhere returns a documentation address, to stand for the world at large.
-func Anywhere(from netip.Addr) netip.Addr {
-	if from.Is6() {
-		return netip.MustParseAddr("2001:db8:ff::1")
-	}
-	return netip.MustParseAddr("203.0.113.254")
-}
+func Anywhere(from netip.Addr) netip.Addr { return explain.StandIn(from) }
