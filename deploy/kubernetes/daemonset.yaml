@@ -29,6 +29,9 @@ spec:
         - operator: Exists
       # The rules live in the node's network namespace.
       hostNetwork: true
+      # The pod's resolv.conf then names the cluster's DNS, which hosts trusts. Neither
+      # container depends on it: both look names up by the node's file.
+      dnsPolicy: ClusterFirstWithHostNet
       serviceAccountName: ip-masq
       # Only the container "kube" gets a token.
       automountServiceAccountToken: false
@@ -136,6 +139,9 @@ spec:
             - name: status
               mountPath: /status
               readOnly: true
+            - name: resolv-conf
+              mountPath: /etc/resolv.conf
+              readOnly: true
             - name: token
               mountPath: /var/run/secrets/kubernetes.io/serviceaccount
               readOnly: true
@@ -159,6 +165,10 @@ spec:
           hostPath:
             path: "/var/lib/cni"
             type: DirectoryOrCreate
+        - name: resolv-conf
+          hostPath:
+            path: /etc/resolv.conf
+            type: File
         - name: token
           projected:
             sources:

@@ -35,6 +35,9 @@ spec:
       {{- end }}
       # The rules live in the node's network namespace.
       hostNetwork: true
+      # The pod's resolv.conf then names the cluster's DNS, which hosts trusts. Neither
+      # container depends on it: both look names up by the node's file.
+      dnsPolicy: ClusterFirstWithHostNet
       serviceAccountName: ip-masq
       # Only the container "kube" gets a token.
       automountServiceAccountToken: false
@@ -171,6 +174,9 @@ spec:
             - name: status
               mountPath: /status
               readOnly: true
+            - name: resolv-conf
+              mountPath: /etc/resolv.conf
+              readOnly: true
             - name: token
               mountPath: /var/run/secrets/kubernetes.io/serviceaccount
               readOnly: true
@@ -196,6 +202,10 @@ spec:
           hostPath:
             path: {{ dir .Values.dataDir | quote }}
             type: DirectoryOrCreate
+        - name: resolv-conf
+          hostPath:
+            path: /etc/resolv.conf
+            type: File
         - name: token
           projected:
             sources:
