@@ -219,6 +219,7 @@ protectKernelDefaults: true
 containerRuntimeEndpoint: unix://` + harness.ContainerdSocket + `
 staticPodPath: /etc/kubernetes/manifests
 fileCheckFrequency: 2s
+clusterDNS: [` + clusterDNS + `]
 enableServer: false
 address: 127.0.0.1
 readOnlyPort: 10255

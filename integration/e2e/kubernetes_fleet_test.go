@@ -409,6 +409,11 @@ var _ = Describe("a fleet", Label("kubernetes", "fleet"), Ordered, func() {
 			cluster.expectGatewaysWork(older)
 			expectStreamsGoOn()
 		})
+
+		It("sends a pod to a name whose address keeps changing by a gateway, while the DaemonSet is rolled", Label("hosts"), func() {
+			cluster.expectHostsWork(older)
+			expectStreamsGoOn()
+		})
 	})
 })
 

@@ -42,7 +42,7 @@ released:
 	set -e; for commit in $$(cut -d' ' -f2 integration/releases); do scripts/build-released $$commit; done
 
 test-packages:
-	scripts/need-packages ip:iproute2 iptables:iptables nft:nftables conntrack:conntrack flock:util-linux slirp4netns:slirp4netns
+	scripts/need-packages ip:iproute2 iptables:iptables nft:nftables conntrack:conntrack flock:util-linux slirp4netns:slirp4netns dnsmasq:dnsmasq-base
 
 soak: build plugins test-packages
 	$(TEST_GO) build -trimpath -o bin/soak ./integration/soak
