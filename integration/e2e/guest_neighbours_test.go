@@ -73,7 +73,7 @@ var _ = Describe("Debian's kernel", Label("guest"), Ordered, ContinueOnFailure, 
 	)
 	BeforeAll(func() {
 		modules := slices.Concat(nftModules, strings.Fields(`iptable_mangle ip6table_mangle xt_policy nft_objref ip_vs ip_vs_rr
-			nft_meta_bridge nft_numgen xt_statistic
+			nft_meta_bridge nft_numgen nft_hash xt_statistic
 			xfrm_user esp4 esp6 gcm ghash-generic ctr seqiv drbg sha512_generic hmac`))
 		outside = harness.NewOutside()
 		guest = outside.NewGuest("guest", harness.GuestSpec{
@@ -147,7 +147,20 @@ var _ = Describe("Debian's kernel", Label("guest"), Ordered, ContinueOnFailure, 
 			}
 		})
 
-		It("lets masqueradeCIDRs do so", func() {
+		It("gives the address of a pool that explain names, or each in turn", func() {
+			pools := fmt.Sprintf("[%q, %q, %q, %q]", peerFamilies[0].fixed, peerFamilies[0].node, peerFamilies[1].fixed, peerFamilies[1].node)
+			apply("snat: [{to: " + pools + "}]")
+			for _, f := range peerFamilies {
+				source, _, _ := strings.Cut(onTheWire(web, f.plain), " ")
+				Expect(guest.Run("ip-masq", "explain", "web", f.plain)).To(ContainSubstring(" " + source + ", of the pool"))
+			}
+			apply("snat: [{to: " + pools + ", sticky: false}]")
+			for _, f := range peerFamilies {
+				Expect([]string{onTheWire(web, f.plain), onTheWire(web, f.plain)}).To(ConsistOf(f.fixed+" in clear", f.node+" in clear"))
+			}
+		})
+
+		It("lets masqueradeCIDRs take a connection out of its tunnel", func() {
 			apply(fmt.Sprintf("masqueradeCIDRs: [%q, %q]", peerFamilies[0].inTunnel, peerFamilies[1].inTunnel))
 			for _, f := range peerFamilies {
 				Expect(onTheWire(web, f.inTunnel)).To(Equal(f.node + " in clear"))

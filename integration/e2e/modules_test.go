@@ -18,6 +18,7 @@ var _ = Describe("a kernel without a module that only some policies need", Label
 		twoRanges = `"toPorts": "2000-2999,5000-5999"`
 		snat      = `"snat": [{"to": "192.0.2.9", "destinations": ["198.18.0.0/24"]}]`
 		sctpPorts = `"snat": [{"to": "192.0.2.9", "protocol": "sctp", "ports": [80]}]`
+		pool      = `"snat": [{"to": "192.0.2.8/30", "destinations": ["198.18.0.0/24"]}]`
 	)
 	var guest *harness.Guest
 	BeforeAll(func() {
@@ -64,6 +65,7 @@ var _ = Describe("a kernel without a module that only some policies need", Label
 	It("fails STATUS and ADD with the module's name", func() {
 		expectRefusal("nftables", twoRanges, "nft_numgen")
 		expectRefusal("auto", twoRanges, "nft_numgen")
+		expectRefusal("nftables", pool, "nft_hash")
 		for _, backend := range []string{"iptables-nft", "iptables-legacy"} {
 			expectRefusal(backend, twoRanges, "xt_statistic")
 			expectRefusal(backend, snat, "xt_nat")

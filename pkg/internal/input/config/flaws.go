@@ -5,6 +5,9 @@ import "fmt"
 // Flaws returns what validate refuses and doctor reports, though a node takes it: an
 // earlier release did, and containers must go on starting after an upgrade.
 func (s *Settings) Flaws() (flaws []*Error) {
+	for _, flaw := range s.flaws {
+		flaws = append(flaws, &flaw)
+	}
 	for _, g := range s.Egress.Gateways {
 		for _, n := range g.Nodes {
 			if shared := g.Shared(n); len(shared) > 0 && !g.Check.IsValid() {

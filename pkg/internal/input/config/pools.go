@@ -135,13 +135,23 @@ func (r *reader) readNodeSources(f field, s *sources) error {
 	case err != nil:
 		return err
 	case len(s.addresses) == 0:
-		r.warn(at, f.key+" is empty, so that node masquerades; give its fixed address, or leave the key out")
+		const problem, remedy = " is empty, so that node masquerades", "give its fixed address, or leave the key out"
+		r.warn(at, f.key+problem+"; "+remedy)
+		if !f.null() {
+			r.flaw(invalid(at, f.key+problem, remedy))
+		}
 	case repeated.IsValid() && s.isPool():
 		return badValue(at, f.key, repeated.String(), givenTwice(repeated).Error())
 	case repeated.IsValid():
-		r.warn(at, f.key+": "+givenTwice(repeated).Error())
+		r.flaw(badValue(at, f.key, repeated.String(), givenTwice(repeated).Error()))
 	}
 	return nil
+}
+
+func (r *reader) flaw(e *Error) {
+	if len(r.source.Flaws) < maxWarnings {
+		r.source.Flaws = append(r.source.Flaws, *e)
+	}
 }
 
 // addEntry adds an entry once for each family of its to, with the destinations that it can match there.

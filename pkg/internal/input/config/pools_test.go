@@ -71,9 +71,11 @@ func TestBadPoolsAreRefused(t *testing.T) {
 			g.Expect(err).To(MatchError(ContainSubstring(want)), place, to)
 		}
 	}
-	for to, want := range map[string]string{"[]": "snat[0].to is empty", "','": "snat[0].to is empty", "[192.0.2.9, 192.0.2.9]": "given twice"} {
+	for to, want := range map[string]string{"[]": "[0].to is empty", "','": "[0].to is empty", "[192.0.2.9, 192.0.2.9]": "given twice"} {
 		_, err := loadFile(fmt.Sprintf(poolPlaces[0], to))
 		g.Expect(err).To(MatchError(ContainSubstring(want)), to)
+		// Release 0.2.0 took these of a gateway's node, so only validate refuses them.
+		g.Expect(mustLoad(t, fmt.Sprintf(poolPlaces[1], to)).Flaws()).To(ConsistOf(MatchError(ContainSubstring(want))), to)
 	}
 }
 

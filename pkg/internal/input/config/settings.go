@@ -57,6 +57,7 @@ type Settings struct {
 	// ranges are then fit for use only after WithRanges, which Policy calls.
 	NamesCluster bool
 	expanded     map[*ClusterRanges]*Settings
+	flaws        []Error
 }
 
 // Merge lays files over entry. With wrapped, the defaults are those that make
@@ -76,6 +77,7 @@ func Merge(entry, files *Source, wrapped bool) (*Settings, []Warning) {
 		FlowLogMiB:       last(entry.FlowLogMiB, files.FlowLogMiB).Or(defaultFlowLogMiB),
 		ConfigPaths:      entry.ConfigPaths.Or([]string{DefaultConfigPath}),
 		Files:            files.Files,
+		flaws:            join(entry.Flaws, files.Flaws),
 		Base:             basePolicy(entry, files, wrapped),
 		Workloads:        join(entry.Workloads, files.Workloads),
 		AllowRequests:    entry.AllowRequests.joined(files.AllowRequests),

@@ -17,6 +17,8 @@ type Source struct {
 	// Files lists the policy files that were read, in order.
 	Files    []FileSummary
 	Warnings []Warning
+	// Flaws holds those of Settings.Flaws that only the reading can find.
+	Flaws []Error
 
 	Lists         policy.Lists
 	SNAT          []policy.SNAT
