@@ -21,7 +21,11 @@ type expression struct {
 	target string
 }
 
-func (e Exprs) decode() []expression { return e.appendDecoded(nil) }
+// decode is small enough to be inlined, so that the usual rule's list stays on the caller's stack.
+func (e Exprs) decode() []expression {
+	const usual = 16
+	return e.appendDecoded(make([]expression, 0, usual))
+}
 
 func (e Exprs) appendDecoded(list []expression) []expression {
 	for _, item := range attrs(e).All() {
@@ -89,9 +93,7 @@ func decodeExpression(name string, a attrs) expression {
 
 // Equal reports whether two rules mean the same, as one that we wrote and its listing by the kernel do.
 func (e Exprs) Equal(other Exprs) bool {
-	const usual = 16
-	var ours, theirs [usual]expression
-	return slices.EqualFunc(e.appendDecoded(ours[:0]), other.appendDecoded(theirs[:0]), func(a, b expression) bool {
+	return slices.EqualFunc(e.decode(), other.decode(), func(a, b expression) bool {
 		return a.name == b.name && a.kind == b.kind && a.offset == b.offset && a.length == b.length && a.flags == b.flags &&
 			bytes.Equal(a.value, b.value) && bytes.Equal(a.mask, b.mask) && a.target == b.target
 	})
