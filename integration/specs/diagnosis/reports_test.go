@@ -91,7 +91,7 @@ var _ = Describe("The reports", Label(lab.Nftables.Name), func() {
 	It("say when events were lost, and go on", Label("slow"), func() {
 		web := Must(node.RunContainer("web", network))
 		follower := FollowFlowsOn(node, "--json", lab.NodeV4)
-		Expect(follower.Signal(syscall.SIGSTOP)).To(Succeed())
+		Expect(follower.Pause()).To(Succeed())
 		Expect(web.Do(func() error {
 			socket, err := net.ListenUDP("udp4", nil)
 			if err != nil {
