@@ -104,7 +104,7 @@ func (b *bench) measureCalls(r *results) {
 	// These are slow, and so get fewer rounds.
 	steps = nil
 	for v, n := range plain {
-		steps = append(steps, timed(n, v.withKind(sweeping)))
+		steps = append(steps, timed(n, v.withKind(slowest)), timed(n, v.withKind(sweeping)))
 	}
 	takeTurns(max(1, r.rounds/5), steps)
 	for v, n := range plain {

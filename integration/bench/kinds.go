@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"time"
 
 	"ip-masq/integration/lab"
 )
@@ -17,6 +18,8 @@ const (
 	firstWithPolicy
 	withHostPort
 	throughWrapper
+	// slowest has all that can slow an ADD, short of a boot's first and of a dead container.
+	slowest
 	sweeping
 )
 
@@ -26,25 +29,35 @@ func (b *bench) step(n ourNode, k kind, t *timings) func() {
 	pair := func(add lab.Call) {
 		adding, deleting := n.Command(add), n.Command(del)
 		t.add = append(t.add, milliseconds(n.Exec(adding)))
+		if k == slowest {
+			// Or the DEL would sweep.
+			check(n.LetTimePass(0))
+		}
 		t.del = append(t.del, milliseconds(n.Exec(deleting)))
+	}
+	withNewPolicy := func(asking lab.Call) lab.Call {
+		asking.Args += fmt.Sprintf(";IP_MASQ_NON_MASQUERADE_CIDRS=172.16.%d.%d/32", len(t.add)/256, len(t.add)%256)
+		return asking
 	}
 	switch k {
 	case firstWithPolicy:
-		return func() {
-			asking := add
-			asking.Args += fmt.Sprintf(";IP_MASQ_NON_MASQUERADE_CIDRS=172.16.%d.%d/32", len(t.add)/256, len(t.add)%256)
-			pair(asking)
-		}
-	case withHostPort:
+		return func() { pair(withNewPolicy(add)) }
+	case withHostPort, slowest:
 		// With the pod's address, the next usual ADD would have to look for this one's port.
-		server := must(n.RunContainer("server", n.network))
+		server := must(n.RunContainer(fmt.Sprint("server-", k), n.network))
 		add, del = server.Call("ADD", n.network), server.Call("DEL", n.network)
 		check(n.Plugin(del).Err())
 		own := published{server.ID, server.V4(), 443}
 		return func() {
 			restore(n.Node, "nat", own.rules())
+			call := own.into(add)
+			if k == slowest {
+				check(n.LetTimePass(2 * time.Hour))
+				must(n.Run("rm", lab.DataDir+"/ports.cache"))
+				call = withNewPolicy(call)
+			}
 			settle()
-			pair(own.into(add))
+			pair(call)
 			restore(n.Node, "nat", own.removal())
 		}
 	case throughWrapper:

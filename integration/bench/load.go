@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"log"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -78,44 +79,64 @@ func sendFlows(first, end int) error {
 	return nil
 }
 
+// burst is one chain of plugins, and how its starts went in each round.
 type burst struct {
 	name    string
-	seconds float64
-	failed  int32
+	plugins []lab.Config
+	// limit is for its time over that of bridge alone; 0 for none.
+	limit   float64
+	seconds samples
+	failed  atomic.Int32
 }
 
-// measureBursts starts 100 real containers at once on an empty node.
 func (b *bench) measureBursts(r *results) {
 	log.Print("Starting bursts.")
-	for _, subject := range []struct {
-		name    string
-		plugins []lab.Config
-	}{
-		{"bridge alone", []lab.Config{bridge()}},
-		{"bridge and ip-masq, nftables", []lab.Config{bridge(), lab.Nftables.Plugin("{}")}},
-		{"bridge and ip-masq, iptables-nft", []lab.Config{bridge(), lab.NFT.Plugin("{}")}},
-		{"bridge's ipMasq, nftables", []lab.Config{masqueradingBridge(lab.Nftables.Name)}},
-		{"bridge's ipMasq, iptables-nft", []lab.Config{masqueradingBridge(lab.NFT.Name)}},
-	} {
-		node, network := b.newNode(), lab.NewNetwork(networkName, subject.plugins...)
-		check(node.WriteFile(policyFile, policyWith(2)))
-		pods := make([]*lab.Container, 100)
-		for i := range pods {
-			pods[i] = must(node.NewContainer(otherID(i)))
-		}
-		var failed atomic.Int32
-		var starts sync.WaitGroup
-		start := time.Now()
-		for _, pod := range pods {
-			starts.Go(func() {
-				if pod.Add(network) != nil {
-					failed.Add(1)
-				}
-			})
-		}
-		starts.Wait()
-		r.bursts = append(r.bursts, burst{subject.name, time.Since(start).Seconds(), failed.Load()})
-		b.closeNodes()
-		time.Sleep(2 * time.Second) // for the kernel to free 100 namespaces
+	r.bursts = []*burst{
+		{name: "bridge alone", plugins: []lab.Config{bridge()}},
+		{name: "bridge and ip-masq, nftables", plugins: []lab.Config{bridge(), lab.Nftables.Plugin("{}")}, limit: 1.35},
+		{name: "bridge and ip-masq, iptables-nft", plugins: []lab.Config{bridge(), lab.NFT.Plugin("{}")}},
+		{name: "bridge's ipMasq, nftables", plugins: []lab.Config{masqueradingBridge(lab.Nftables.Name)}},
+		{name: "bridge's ipMasq, iptables-nft", plugins: []lab.Config{masqueradingBridge(lab.NFT.Name)}},
 	}
+	var steps []func()
+	for _, subject := range r.bursts {
+		steps = append(steps, func() { b.startAtOnce(subject) })
+	}
+	takeTurns(7, steps)
+}
+
+// startAtOnce starts 100 real containers on an empty node.
+func (b *bench) startAtOnce(subject *burst) {
+	node, network := b.newNode(), lab.NewNetwork(networkName, subject.plugins...)
+	check(node.WriteFile(policyFile, policyWith(2)))
+	pods := make([]*lab.Container, 100)
+	for i := range pods {
+		pods[i] = must(node.NewContainer(otherID(i)))
+	}
+	var starts sync.WaitGroup
+	start := time.Now()
+	for _, pod := range pods {
+		starts.Go(func() {
+			if pod.Add(network) != nil {
+				subject.failed.Add(1)
+			}
+		})
+	}
+	starts.Wait()
+	subject.seconds = append(subject.seconds, time.Since(start).Seconds())
+	b.closeNodes()
+	time.Sleep(2 * time.Second) // for the kernel to free 100 namespaces
+}
+
+func (r *results) writeBursts(out *strings.Builder) (missed int) {
+	out.WriteString("\n| 100 starts at once | Seconds | Failed | ÷ bridge alone | Target |\n|---|--:|--:|--:|--:|\n")
+	for _, b := range r.bursts {
+		ratio := b.seconds.median() / r.bursts[0].seconds.median()
+		bound, met := judge(ratio, b.limit, false, false)
+		if !met {
+			missed++
+		}
+		fmt.Fprintf(out, "| %s | %.2f | %d | %.2f | %s |\n", b.name, b.seconds.median(), b.failed.Load(), ratio, bound)
+	}
+	return missed
 }

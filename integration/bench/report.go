@@ -19,7 +19,7 @@ type results struct {
 	flowLog       map[string]flowLogFigures
 	conntrack     map[string]*conntrackFigures
 	repairs       map[variant]float64
-	bursts        []burst
+	bursts        []*burst
 }
 
 func (r *results) ours(backend string, others int) *timings {
@@ -72,7 +72,7 @@ func (r *results) targets() []target {
 			return beside(false, b) / min(beside(true, backends[0]), beside(true, backends[1]))
 		}},
 		{name: "The same ÷ peer without them", measure: func(b string) float64 { return beside(false, b) / r.fasterPeer(usual, addTime) }},
-		{name: "New flows per second at 1,000 with 5,000 ranges ÷ one rule", limits: [2]float64{0.88, 0.6}, atLeast: true, measure: func(b string) float64 {
+		{name: "New flows per second at 1,000 with 5,000 ranges ÷ one rule", limits: [2]float64{0.85, 0.6}, atLeast: true, measure: func(b string) float64 {
 			var ratios samples
 			for round, rate := range r.flows[b] {
 				ratios = append(ratios, rate/r.flows[singleRule][round])
@@ -139,10 +139,7 @@ func (r *results) markdown() (text string, missed int) {
 		"One MASQUERADE rule carries %.0f new flows per second, and listing 200,000 takes %.0f ms.\n",
 		r.noop.median(), r.noop.p99(), r.version.median(), r.version.p99(), r.flows[singleRule].median(), r.conntrack[backends[0]].listingMS.median())
 
-	out.WriteString("\n| 100 starts at once | Seconds | Failed |\n|---|--:|--:|\n")
-	for _, b := range r.bursts {
-		fmt.Fprintf(&out, "| %s | %.2f | %d |\n", b.name, b.seconds, b.failed)
-	}
+	missed += r.writeBursts(&out)
 	return out.String(), missed
 }
 

@@ -17,13 +17,14 @@ type share struct {
 func shares() []share {
 	slowAdd := func(t *timings) float64 { return t.add.p99() }
 	return []share{
-		{"The usual ADD", usualAdd, addTime, addTime, [2][2]float64{{0.25, 0.07}, {0.4, 0.125}}},
-		{"The first with its policy", firstWithPolicy, addTime, addTime, [2][2]float64{{0.33, 0.1}, {0.6, 0.25}}},
-		{"With a host port", withHostPort, addTime, addTime, [2][2]float64{{0.33, 0.1}, {0.5, 0.2}}},
-		{"Through the wrapper", throughWrapper, addTime, addTime, [2][2]float64{{0.4, 0.12}, {0.6, 0.25}}},
+		{"The usual ADD", usualAdd, addTime, addTime, [2][2]float64{{0.23, 0.07}, {0.4, 0.125}}},
+		{"The first with its policy", firstWithPolicy, addTime, addTime, [2][2]float64{{0.27, 0.1}, {0.6, 0.25}}},
+		{"With a host port", withHostPort, addTime, addTime, [2][2]float64{{0.27, 0.1}, {0.5, 0.2}}},
+		{"Through the wrapper", throughWrapper, addTime, addTime, [2][2]float64{{0.33, 0.12}, {0.6, 0.25}}},
 		{"p99 of the usual ADD", usualAdd, slowAdd, addTime, [2][2]float64{{0.5, 0.25}, {0.7, 0.4}}},
-		{name: "An ADD that sweeps", kind: sweeping, ours: addTime, peer: addTime},
-		{"DEL", usualAdd, delTime, delTime, [2][2]float64{{0.27, 0.22}, {0.38, 0.35}}},
+		{"The slowest that finds nothing dead", slowest, addTime, addTime, [2][2]float64{{0.4, 0.25}}},
+		{name: "A boot's first, which sweeps", kind: sweeping, ours: addTime, peer: addTime},
+		{"DEL", usualAdd, delTime, delTime, [2][2]float64{{0.25, 0.21}, {0.38, 0.35}}},
 	}
 }
 
