@@ -21,6 +21,7 @@ func main() {
 	flag.BoolVar(&only.gateways, "gateways", false, "measure gateways alone, and update only their figures")
 	flag.BoolVar(&only.defaults, "defaults", false, "measure the cost of the defaults alone, and update only its figures")
 	flag.BoolVar(&only.calls, "calls", false, "measure the kinds of ADD and DEL alone, and update nothing")
+	flag.BoolVar(&only.pools, "pools", false, "measure pools alone, and update only their figures")
 	flag.BoolVar(&only.watcher, "watcher", false, "measure the idle watcher alone, and update only its figure")
 	flag.BoolVar(&only.podman, "podman", false, "measure podman's wrapper alone, and update only its figures")
 	flag.BoolVar(&only.hosts, "hosts", false, "measure lookups of hosts alone, and update only their figures")
@@ -32,7 +33,7 @@ func main() {
 }
 
 // parts says which to measure. With none, it is all.
-type parts struct{ hosts, calls, flowLog, cluster, gateways, defaults, watcher, podman bool }
+type parts struct{ hosts, calls, flowLog, cluster, gateways, pools, defaults, watcher, podman bool }
 
 // failure carries an error out of set-up code, in which every step can fail.
 type failure struct{ error }
@@ -102,6 +103,11 @@ func run(rounds int, write bool, only parts) (err error) {
 	if all || only.hosts {
 		text, missedHere := b.hostsReport()
 		publish("make bench, hosts", text)
+		missed += missedHere
+	}
+	if all || only.pools {
+		text, missedHere := b.poolsReport()
+		publish("make bench, pools", text)
 		missed += missedHere
 	}
 	if all || only.watcher {
