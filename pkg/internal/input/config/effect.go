@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/policy"
 )
 
@@ -55,11 +56,22 @@ func (s *Settings) Ineffective(subnets []netip.Prefix) []Warning {
 			r.warn(w.Origin, "this workload has no effect: the one at "+Place(s.Workloads[first].Origin)+" matches all its containers first")
 		}
 	}
-	for _, at := range s.unreachableEntries() {
-		r.warn(at, "this snat entry can never apply: an exemption or an earlier entry has all its connections, or masquerade is false. "+
+	unreached := s.unreachableEntries()
+	for _, entry := range unreached[:min(len(unreached), maxWarnings+1)] {
+		r.warn(entry.Origin, "this snat entry can never apply"+s.inFamilyOf(entry)+": an exemption or an earlier entry has all its connections, or masquerade is false. "+
 			"A destination wins over an exemption only from strictly inside it; masqueradeCIDRs always does")
 	}
 	return r.source.Warnings
+}
+
+// inFamilyOf tells apart the halves of an entry whose to has both families.
+func (s *Settings) inFamilyOf(entry policy.SNAT) string {
+	for other := range s.SNATEntries() {
+		if other.Origin == entry.Origin && other.To.BitLen()+entry.To.BitLen() == 32+128 {
+			return fmt.Sprintf(" in IPv%d", plan.FamilyOf(entry.To))
+		}
+	}
+	return ""
 }
 
 func (w Workload) isShadowedBy(earlier Workload) bool {

@@ -107,3 +107,8 @@ func TestAPoolsEditKeepsItsTunnel(t *testing.T) {
 	node := egress.Node{Address: netip.MustParseAddr("10.2.1.2"), To: []netip.Addr{netip.MustParseAddr("192.0.2.8")}}
 	g.Expect(fmt.Sprint([]egress.Node{node})).To(Equal("[{10.2.1.2 [192.0.2.8]}]"), "a path's ID is a hash of this")
 }
+
+func TestAWarningNamesTheFamilyThatIsNeverReached(t *testing.T) {
+	settings := mustLoad(t, "snat:\n- {to: 192.0.2.1}\n- {to: [192.0.2.8/30, 'fd00::/126']}")
+	NewWithT(t).Expect(settings.Ineffective(nil)).To(ConsistOf(HaveField("Message", HavePrefix("this snat entry can never apply in IPv4:"))))
+}

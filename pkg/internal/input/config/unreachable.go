@@ -17,8 +17,8 @@ type entrySearch struct {
 	budget int
 }
 
-// unreachableEntries returns the places of the snat entries that no connection can get to.
-func (s *Settings) unreachableEntries() (places []policy.Origin) {
+// unreachableEntries returns the snat entries that no connection can get to.
+func (s *Settings) unreachableEntries() (unreached []policy.SNAT) {
 	search, base := entrySearch{budget: 20_000_000}, s.Base
 	// Other warnings tell of these.
 	base.Interfaces, base.EnableIPv6 = nil, true
@@ -31,17 +31,17 @@ func (s *Settings) unreachableEntries() (places []policy.Origin) {
 		policies = append(policies, p)
 		for i, entry := range w.SNAT {
 			if !search.reaches(p, i) {
-				places = append(places, entry.Origin)
+				unreached = append(unreached, entry)
 			}
 		}
 	}
 	for i, entry := range base.SNAT {
 		reaches := func(p policy.Policy) bool { return search.reaches(p, len(p.SNAT)-len(base.SNAT)+i) }
 		if len(s.Workloads) <= maxCompared && !slices.ContainsFunc(policies, reaches) {
-			places = append(places, entry.Origin)
+			unreached = append(unreached, entry)
 		}
 	}
-	return places
+	return unreached
 }
 
 func (e *entrySearch) reaches(p policy.Policy, index int) bool {
