@@ -181,6 +181,9 @@ snat: [{gateway: fixed, protocol: tcp, ports: [22]}, {gateway: guest, protocol: 
 		Expect(inGuest.check()).To(Succeed())
 		Eventually(onHost.seenOnPort).WithArguments(harness.Internet, "443").Should(Equal(v4))
 		Expect(inGuest.seenOnPort(harness.Internet, "22")).To(HavePrefix("198.51.100."))
+
+		By("a floating address")
+		expectAddressFloats(outside, inGuest, onHost)
 	})
 })
 
