@@ -48,7 +48,7 @@ func (r *pathRules) first() {
 		r.chain("inner", inner...)
 		rules = append(rules, join(in(anyTunnel), goTo("inner")), r.outer())
 	}
-	r.base("first", filterAt(unix.NF_INET_PRE_ROUTING, beforeAll), rules...)
+	r.base("first", filterAt(unix.NF_INET_PRE_ROUTING, afterReassembly), rules...)
 }
 
 // wayBack sets the marks right again, after the places at which other programs set theirs.

@@ -23,13 +23,13 @@ type pathRules struct {
 
 // The priorities of our hooks, among those at which other programs have theirs.
 const (
-	// beforeAll is only behind reassembly, since a fragment need not show a tunnel's port and VNI.
-	beforeAll      = -390
-	raw            = -300
-	afterConntrack = -190
-	mangle         = -150
-	afterDNAT      = dstnat + 5 // and ahead of plan.Steer
-	afterAll       = 300
+	beforeAll       = -450
+	afterReassembly = -390 // a fragment need not show a tunnel's port and VNI
+	raw             = -300
+	afterConntrack  = -190
+	mangle          = -150
+	afterDNAT       = dstnat + 5 // and ahead of plan.Steer
+	afterAll        = 300
 )
 
 const (
