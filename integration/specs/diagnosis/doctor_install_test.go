@@ -165,6 +165,10 @@ var _ = Describe("doctor", Label(lab.Nftables.Name), func() {
 			c.paste(found[0], "")
 			restartAgent(c.find("fault", "containers", "Nomad does not use the wrapper"))
 			ExpectExempting(c.web)
+
+			By("both modes side by side, whichever had the latest job")
+			Must(c.RunContainer("chained-too", chained))
+			Expect(Complaints(c.Node)).To(BeEmpty())
 		})
 	})
 })

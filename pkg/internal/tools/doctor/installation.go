@@ -143,7 +143,9 @@ func (e *exam) checkCopies() {
 
 // checkWrapper is for a node with no allocation to judge by.
 func (e *exam) checkWrapper() {
-	if e.wrapperDir() != "" && !slices.ContainsFunc(e.Networks, NetworkSurvey.isWrapped) && len(e.findOn(nomadName)) == 0 {
+	// A network goes by its latest ADD, which may be that of a cni/nomad job.
+	isUsed := slices.ContainsFunc(e.Networks, NetworkSurvey.isWrapped) || slices.ContainsFunc(e.Live, func(r *records.Record) bool { return r.Wrapped })
+	if e.wrapperDir() != "" && !isUsed && len(e.findOn(nomadName)) == 0 {
 		e.add(Warning, installCheck, "the wrapper is installed, but no running allocation has come through it. "+e.cniPathAdvice(), e.restartNomad())
 	}
 }
