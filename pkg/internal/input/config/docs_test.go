@@ -123,12 +123,16 @@ func outcome(t *testing.T, settings *Settings, flow string) string {
 	if err != nil {
 		return "refused"
 	}
+	var host string
+	if name, port, _ := strings.Cut(words[0], ".example:"); port != "" {
+		host, words[0] = name+".example", "203.0.113.9:"+port
+	}
 	to, own := netip.MustParseAddrPort(words[0]), netip.MustParsePrefix("10.244.1.5/24")
 	if to.Addr().Is6() {
 		own = netip.MustParsePrefix("fd00::5/64")
 	}
 	d := p.Decide(policy.Container{Addresses: []netip.Prefix{own}},
-		policy.Flow{Source: own.Addr(), Destination: to.Addr(), Protocol: policy.TCP, Port: to.Port(), OutInterface: words[1]})
+		policy.Flow{Source: own.Addr(), Destination: to.Addr(), Host: host, Protocol: policy.TCP, Port: to.Port(), OutInterface: words[1]})
 	result := string(d.Verdict)
 	if d.To.IsValid() {
 		result += " " + d.To.String()
@@ -156,6 +160,7 @@ func TestEveryRecipeDoesWhatItSays(t *testing.T) {
 		"Keep source ports for one workload":      {out: "masquerade", out + " K8S_POD_NAMESPACE=voip": "masquerade same port"},
 		"Masquerade on the uplink only":           {"203.0.113.9:80 ens3": "masquerade", "203.0.113.9:80 wg0": "keep"},
 		"A fixed address for a private partner":   {"192.168.50.9:22 eth0": "snat 192.0.2.9", "192.168.50.10:22 eth0": "keep", out: "masquerade"},
+		"A partner known by name":                 {"eu.api.partner.example:443 eth0": "snat 192.0.2.9", "www.partner.example:443 eth0": "masquerade"},
 		"An address for one namespace or job":     {out + " K8S_POD_NAMESPACE=billing": "snat 192.0.2.40", "10.50.0.1:80 eth0 NOMAD_NAMESPACE=prod;NOMAD_JOB_ID=backup-1": "keep"},
 		"Follow a Kubernetes cluster as it grows": {"10.244.2.1:80 eth0": "keep", "[fd00:1::9]:80 eth0": "keep", "192.0.2.2:80 eth0": "keep", "192.0.2.3:80 eth0": "masquerade"},
 		"An address for pods with a label": {

@@ -17,8 +17,8 @@ import (
 	"ip-masq/pkg/internal/rules/guard"
 )
 
-// State is what is remembered for one boot. All of it can be found out again,
-// so a file that is damaged, newer or from an earlier boot reads as empty.
+// State is what is remembered for one boot. A file that is damaged, newer or from an earlier boot reads
+// as empty. What it said of the kernel is found out again; the counters and the notes on flows are lost.
 type State struct {
 	Version int    `json:"version"`
 	BootID  string `json:"bootID"`
