@@ -20,14 +20,15 @@ e2e-run: suites
 	$(GO_BUILD) -o bin/old-kernel ./integration/lab/oldkernel/launcher
 	$(GO_BUILD) -o bin/metaplugin ./integration/e2e/metaplugin
 	CGO_ENABLED=0 go test -trimpath -tags e2e -c -o bin/e2e.test ./integration/e2e
-	$(E2E_SUDO) env PATH="$$PATH:/usr/sbin:/sbin" .cache/bin/ginkgo --procs=$(E2E_PROCS) --timeout=45m -v --silence-skips \
+	$(E2E_SUDO) env PATH="$$PATH:/usr/sbin:/sbin" GOCACHE="$$(go env GOCACHE)" GOMODCACHE="$$(go env GOMODCACHE)" \
+		.cache/bin/ginkgo --procs=$(E2E_PROCS) --timeout=45m -v --silence-skips \
 		--fail-on-empty --label-filter='$(E2E_LABELS)' $(E2E_FLAGS) bin/e2e.test
 
 e2e-packages:
 	scripts/need-packages ip:iproute2 iptables:iptables nft:nftables conntrack:conntrack socat:socat \
 		busybox:busybox-static catatonit:catatonit containerd:containerd runc:runc podman:podman conmon:conmon \
 		slirp4netns:slirp4netns newuidmap:uidmap qemu-system-x86_64:qemu-system-x86 cpio:cpio depmod:kmod \
-		promtool:prometheus ipvsadm:ipvsadm
+		promtool:prometheus ipvsadm:ipvsadm dnsmasq:dnsmasq-base
 
 .cache/conda/bin/nomad:
 	@command -v micromamba >/dev/null || { \
