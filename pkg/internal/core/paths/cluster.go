@@ -55,14 +55,19 @@ func (f *filling) clusterNodes() *egress.ClusterNodes {
 		return f.nodes
 	}
 	old := cmp.Or(f.Node.State.Paths, &egress.Layout{})
-	if old.Nodes != nil && !f.Reviews && f.Node.Revisions.TodaysRangesAre(old.Nodes.RangesID) {
+	// Taken first, so that a change during the reading is not missed.
+	version := f.Node.Revisions.Cluster().RangesVersion()
+	if old.Nodes != nil && !f.Reviews && old.Nodes.Version == version {
 		f.nodes = old.Nodes
-	} else if ranges, id := f.todaysRanges(); ranges != nil {
-		f.nodes = egress.SummarizeNodes(id, ranges.Nodes, f.stack().Addresses())
+		return f.nodes
+	}
+	if ranges, _ := f.todaysRanges(); ranges != nil {
+		f.nodes = egress.SummarizeNodes(ranges.Nodes, f.stack().Addresses())
 	} else {
 		// Until they are known, the node keeps the tunnels that it has.
 		f.nodes = &egress.ClusterNodes{Own: slices.Compact(slices.SortedFunc(slices.Values(old.Addresses()), netip.Addr.Compare))}
 	}
+	f.nodes.Version = version
 	return f.nodes
 }
 

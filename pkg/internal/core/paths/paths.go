@@ -122,8 +122,8 @@ func (k *Keeper) todaysRanges() (ranges *config.ClusterRanges, id string) {
 
 // rangesMoved reports whether what a tunnel admits goes by ranges that the cluster has no more.
 func (k *Keeper) rangesMoved() bool {
-	l, areTodays := k.Node.State.Paths, k.Node.Revisions.TodaysRangesAre
-	return l.NamesCluster && !areTodays(l.RangesID) || l.Nodes != nil && !areTodays(l.Nodes.RangesID)
+	l, store := k.Node.State.Paths, k.Node.Revisions
+	return l.Nodes != nil && l.Nodes.Version != store.Cluster().RangesVersion() || l.NamesCluster && !store.TodaysRangesAre(l.RangesID)
 }
 
 // Faults names each way in which the kernel differs from the layout that was last made.

@@ -156,7 +156,7 @@ func (o options) run(ctx context.Context, log *slog.Logger) error {
 
 func (o options) elections(connection *rest.Config) (*lease.Elections, error) {
 	connection = rest.CopyConfig(connection)
-	// The elections pace themselves, and each takes two of the usual 5 requests a second.
+	// The elections pace themselves, and two would exceed the usual 5 requests a second.
 	connection.Timeout, connection.QPS = lease.CallTimeout, -1
 	leases, err := coordinationv1.NewForConfig(connection)
 	cluster := facts.Store{Dir: o.dataDir}.Cluster()

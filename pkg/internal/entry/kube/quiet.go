@@ -8,7 +8,7 @@ import (
 )
 
 // quiet passes on each of client-go's messages once a minute at most. Its
-// leader election logs every failed attempt, twice a second for as long as an outage lasts.
+// leader election logs every failed attempt, several times a second for as long as an outage lasts.
 type quiet struct {
 	slog.Handler
 

@@ -8,9 +8,7 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
-	"strings"
 	"time"
-	"unicode"
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -26,9 +24,8 @@ const (
 	retryAfter  = 15 * time.Second
 	callTimeout = 10 * time.Second
 	// maxUnsent bounds what piles up while the API server is away.
-	maxUnsent  = 100
-	maxMessage = 1024
-	component  = "ip-masq"
+	maxUnsent = 100
+	component = "ip-masq"
 )
 
 // Namespace is where Kubernetes keeps the Events of Nodes.
@@ -108,24 +105,10 @@ func (p *Publisher) eventOf(t nodestatus.Trouble) *v1.Event {
 		InvolvedObject: v1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: p.NodeName, UID: types.UID(p.NodeName)},
 		Type:           v1.EventTypeWarning,
 		Reason:         string(t.Reason),
-		Message:        printable(t.Message),
+		Message:        t.Line(),
 		Source:         v1.EventSource{Component: component, Host: p.NodeName},
 		FirstTimestamp: metav1.NewTime(t.Since),
 		LastTimestamp:  metav1.NewTime(t.Since),
 		Count:          1,
 	}
-}
-
-// printable returns one short line. A message may quote a tenant's text.
-func printable(message string) string {
-	message = strings.Map(func(r rune) rune {
-		if !unicode.IsPrint(r) {
-			return ' '
-		}
-		return r
-	}, message)
-	if len(message) > maxMessage {
-		return strings.ToValidUTF8(message[:maxMessage-len("...")], "") + "..."
-	}
-	return message
 }

@@ -72,8 +72,9 @@ func TestEachTroubleGivesOneEventThroughOutagesAndRestarts(t *testing.T) {
 
 func TestAMessageIsOneShortLine(t *testing.T) {
 	g := NewWithT(t)
-	g.Expect(printable("a\nb\x1b[2J")).To(Equal("a b [2J"))
-	long := printable(strings.Repeat("ü", maxMessage))
+	g.Expect(nodestatus.Trouble{Message: "a\nb\x1b[2J"}.Line()).To(Equal("a b [2J"))
+	const maxMessage = 1024
+	long := nodestatus.Trouble{Message: strings.Repeat("ü", maxMessage)}.Line()
 	g.Expect(len(long)).To(BeNumerically("<=", maxMessage))
 	g.Expect(utf8.ValidString(long)).To(BeTrue())
 }

@@ -22,11 +22,13 @@ import (
 const DefaultNamespace = "ip-masq-leases"
 
 const (
-	// A standby sees a renewal one period late at most, and the Lease's end too. With a probe
-	// of 0.6 s, that replaces a dead holder within 7 s.
-	leaseDuration, renewDeadline, retryPeriod = 4 * time.Second, 3 * time.Second, 500 * time.Millisecond
-	// longestPeriod is a standby's, with client-go's jitter.
-	longestPeriod = time.Duration(float64(retryPeriod) * (1 + leaderelection.JitterFactor))
+	// With client-go's jitter a standby looks each 0.55 s at least. It may see the last renewal that late,
+	// and the Lease's end too. With a probe of 0.6 s, that replaces a dead holder within 6 s.
+	leaseDuration, renewDeadline, retryPeriod = 4 * time.Second, 3 * time.Second, 250 * time.Millisecond
+	// A holder judges itself each retryPeriod, and spares etcd most of those writes.
+	renewInterval = 900 * time.Millisecond
+	// deference is how long a Node waits for each rank that is better than its own.
+	deference = time.Second
 
 	// CallTimeout is for the client, so that one lost call does not cost the Lease.
 	CallTimeout = 2 * time.Second

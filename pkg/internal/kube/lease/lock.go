@@ -67,6 +67,8 @@ type lock struct {
 	address netip.Addr
 	// holder is the one that the Lease last named; "" if it is released or missing.
 	holder string
+	// written is when this node last began a write that named it.
+	written time.Time
 }
 
 func (l *lock) situation() (s situation, err error) {
@@ -129,13 +131,19 @@ func (l *lock) Update(ctx context.Context, record resourcelock.LeaderElectionRec
 		return err
 	}
 	own, why := s.ownRank(l.NodeName)
-	if l.holder == l.NodeName && own >= unfit {
+	switch {
+	case l.holder != l.NodeName:
+		return l.takeOver(ctx, s, record)
+	case own >= unfit:
 		return l.release(ctx, record, why)
+	case s.Holds && time.Since(l.written) < renewInterval:
+		return nil
 	}
-	if l.holder == l.NodeName {
-		return l.write(ctx, l.Interface.Update, record)
-	}
+	return l.write(ctx, l.Interface.Update, record)
+}
 
+func (l *lock) takeOver(ctx context.Context, s situation, record resourcelock.LeaderElectionRecord) error {
+	own, _ := s.ownRank(l.NodeName)
 	// A Lease also runs out when the API server or the holder's pod is away.
 	former := l.holder
 	mayBeServing := former != "" && s.rankOf(former) <= own
@@ -171,7 +179,7 @@ func (l *lock) awaitTurn(ctx context.Context, s situation, needsSilence bool) er
 	select {
 	case <-ctx.Done():
 		return ctx.Err()
-	case <-time.After(time.Duration(own) * longestPeriod):
+	case <-time.After(time.Duration(own) * deference):
 		return nil
 	}
 }
@@ -182,7 +190,7 @@ func (l *lock) write(ctx context.Context, write func(context.Context, resourcelo
 	if err := write(ctx, record); err != nil {
 		return err
 	}
-	l.holder = l.NodeName
+	l.holder, l.written = l.NodeName, began
 	if err := l.Holder.Hold(l.address, began); err != nil {
 		return errors.Join(err, l.release(ctx, record, "it cannot take the address"))
 	}

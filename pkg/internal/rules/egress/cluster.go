@@ -54,8 +54,8 @@ type Selection struct {
 
 // ClusterNodes is what a layout keeps of kubernetes-nodes. All of them would be too many for each ADD to read.
 type ClusterNodes struct {
-	// RangesID is "" while they are not known.
-	RangesID string `json:"rangesID"`
+	// Version is that of their file, and "" while there is none.
+	Version string `json:"version"`
 	// Own holds the addresses by which this node is one of them.
 	Own []netip.Addr `json:"own,omitempty"`
 	// Other is another's address, with the length of the narrowest range that has them all.
@@ -63,8 +63,8 @@ type ClusterNodes struct {
 }
 
 // SummarizeNodes takes the addresses of all Nodes, and those of this one.
-func SummarizeNodes(id string, nodes []netip.Prefix, held []netip.Addr) *ClusterNodes {
-	summary := &ClusterNodes{RangesID: id}
+func SummarizeNodes(nodes []netip.Prefix, held []netip.Addr) *ClusterNodes {
+	summary := &ClusterNodes{}
 	var other netip.Addr
 	var all netip.Prefix
 	for _, node := range nodes {

@@ -77,6 +77,15 @@ func (s Cluster) Ranges() (*Ranges, error) { return readRanges(s.RangesPath()) }
 // HasRanges reports whether they are there to be read.
 func (s Cluster) HasRanges() bool { return s.has(rangesFile) }
 
+// RangesVersion returns a text that differs after each change of the ranges; "" while there are none. It reads nothing.
+func (s Cluster) RangesVersion() string {
+	var stat unix.Stat_t
+	if unix.Stat(s.RangesPath(), &stat) != nil {
+		return ""
+	}
+	return fmt.Sprintf("%d-%d-%d", stat.Ino, stat.Size, stat.Mtim.Nano())
+}
+
 // RangesPath names the file of the ranges, which is replaced when they change.
 func (s Cluster) RangesPath() string { return s.path(rangesFile) }
 

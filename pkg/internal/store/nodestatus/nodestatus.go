@@ -8,7 +8,9 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
+	"unicode"
 
 	"ip-masq/pkg/internal/base/atomicfile"
 )
@@ -48,6 +50,21 @@ type Trouble struct {
 	Check   string    `json:"check,omitempty"`
 	Message string    `json:"message"`
 	Since   time.Time `json:"since"`
+}
+
+// Line returns the message as one short line, since it may quote a tenant's text.
+func (t Trouble) Line() string {
+	const maxMessage = 1024
+	message := strings.Map(func(r rune) rune {
+		if !unicode.IsPrint(r) {
+			return ' '
+		}
+		return r
+	}, t.Message)
+	if len(message) > maxMessage {
+		return strings.ToValidUTF8(message[:maxMessage-len("...")], "") + "..."
+	}
+	return message
 }
 
 // Write replaces the status in one step.

@@ -46,9 +46,13 @@ func mergePolicy(folders []*os.Root, copies []config.File) (p podPolicy, err err
 	maps := make([]configMap, len(folders))
 	p.digests = map[string]string{}
 	for i, folder := range folders {
-		if maps[i], err = p.read(folder); err != nil {
-			return p, fmt.Errorf("reading the policy in %s: %w", folder.Name(), err)
+		var unread error
+		if maps[i], unread = p.read(folder); unread != nil && err == nil {
+			err = fmt.Errorf("reading the policy in %s: %w", folder.Name(), unread)
 		}
+	}
+	if err != nil {
+		return p, err
 	}
 	var agents []config.File
 	if i := slices.IndexFunc(maps, func(m configMap) bool { return m.name == config.AgentConfigMap }); i >= 0 {
@@ -143,7 +147,7 @@ func (p *podPolicy) read(folder *os.Root) (configMap, error) {
 		chosen, _ = config.PolicyKeys(config.OurConfigMap, keys)
 	}
 	if len(chosen) == 0 {
-		return m, errors.New(config.LeftOut(keys[0]))
+		return m, &config.Error{Message: config.LeftOut(keys[0])}
 	}
 	for _, file := range files {
 		if slices.Contains(chosen, file.Name) {

@@ -88,7 +88,7 @@ func (s *standing) row(failure error, troubles []nodestatus.Trouble) nodestatus.
 	}
 	for _, t := range troubles {
 		if t.Check != "" {
-			faults, messages = append(faults, t.Check), append(messages, t.Message)
+			faults, messages = append(faults, t.Check), append(messages, t.Line())
 		}
 	}
 	row := nodestatus.Row{
@@ -96,10 +96,10 @@ func (s *standing) row(failure error, troubles []nodestatus.Trouble) nodestatus.
 		Gateways: listed(gateways), Holds: listed(holds), Faults: listed(faults), Messages: messages,
 	}
 	switch _, isPolicy := errors.AsType[*config.Error](failure); {
-	case isPolicy:
-		row.Policy = nodestatus.Rejected
 	case errors.Is(failure, errUpdating):
 		row.Policy = nodestatus.Pending
+	case isPolicy:
+		row.Policy = nodestatus.Rejected
 	case failure != nil:
 		row.Policy = nodestatus.NotInstalled
 	}
