@@ -102,7 +102,7 @@ var _ = Describe("the chart", Label("kubernetes", "chart"), func() {
 			ContainSubstring("kind: PodMonitor"), ContainSubstring("- port: metrics"), MatchRegexp(`- name: metrics\s+containerPort: 9641`)))
 
 		_, rules, _ := strings.Cut(render("--set", "metrics.alerts.enabled=true", "--show-only", "templates/monitoring.yaml"), "\nspec:\n")
-		Expect(run("promtool", "check", "rules", save(rules))).To(ContainSubstring("5 rules found"))
+		Expect(run("promtool", "check", "rules", save(rules))).To(ContainSubstring("6 rules found"))
 		Expect(run("promtool", "test", "rules", "deploy/helm/alerts_test.yaml")).To(ContainSubstring("SUCCESS"))
 	})
 })

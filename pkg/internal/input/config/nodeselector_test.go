@@ -22,7 +22,7 @@ func TestAGatewayByLabel(t *testing.T) {
 	g := NewWithT(t)
 	for keys, want := range map[string]string{
 		`nodeSelector: {matchLabels: {example.org/egress: ""}}`:               "from: [kubernetes-nodes], nodeSelector: example.org/egress=}",
-		"nodeSelector: {}, from: 10.1.0.0/16, floating: 10.1.0.9":             "from: [10.1.0.0/16], nodeSelector: {}, floating: 10.1.0.9}",
+		"nodeSelector: {}, from: 10.1.0.0/16, floating: 10.1.0.9":             "from: [10.1.0.0/16], nodeSelector: {}, floating: [10.1.0.9]}",
 		"from: [kubernetes-nodes, 10.1.0.0/16], nodes: [{address: 10.1.0.2}]": "from: [10.1.0.0/16, kubernetes-nodes], nodes: [{address: 10.1.0.2}]}",
 	} {
 		g.Expect(listed(g, "{}", "gateways: [{name: a, "+keys+"}]")).To(ContainElement("gateways {name: a, " + want + " (a:1)"))

@@ -48,9 +48,15 @@ func (f *forwarder) judge(madeUp func() []policy.Flow) error {
 		return nil
 	}
 	f.due = time.Now().Add(traceInterval)
-	if f.good.Source.IsValid() && !isNews && f.try(f.good).passes() {
-		f.failure = nil
-		return nil
+	if f.good.Source.IsValid() && !isNews {
+		switch a := f.try(f.good); {
+		case a.passes():
+			f.failure = nil
+			return nil
+		case a.isLost() && a.loss.Cause == trace.NotForwarding:
+			// No other would pass, and each such trace takes a second.
+			return f.conclude([]attempt{a})
+		}
 	}
 
 	flows := slices.Concat(f.heard, madeUp())
