@@ -16,6 +16,7 @@ import (
 
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/tools/engines"
+	"ip-masq/pkg/internal/tools/install"
 )
 
 // ask runs podman and reads its JSON. The wrapper must never call it: podman holds its locks meanwhile.
@@ -113,7 +114,7 @@ func (Engine) Running() ([]engines.Attachment, error) {
 		namespace := fmt.Sprintf("/proc/%d/ns/net", c.Pid)
 		attachments, err := c.attachments(networks, namespace)
 		// One that has stopped meanwhile is no fault.
-		if err != nil && exists(namespace) {
+		if err != nil && install.Exists(namespace) {
 			return nil, fmt.Errorf("container %q: %w", c.name(), err)
 		}
 		running = append(running, attachments...)

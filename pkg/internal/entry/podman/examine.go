@@ -9,13 +9,14 @@ import (
 	"ip-masq/pkg/internal/base/names"
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/tools/doctor"
+	"ip-masq/pkg/internal/tools/install"
 )
 
 const check = string(names.Podman)
 
 // Examine goes by files alone: the periodic doctor has no right to run podman.
 func (Engine) Examine(node *inventory.Snapshot) []doctor.Finding {
-	if _, err := node.Policies().LastGood(names.Podman.DefaultNetwork()); err != nil && !exists(copyPath) {
+	if _, err := node.Policies().LastGood(names.Podman.DefaultNetwork()); err != nil && !install.Exists(copyPath) {
 		return nil
 	}
 	findings := examinePassed()
@@ -29,7 +30,7 @@ func (Engine) Examine(node *inventory.Snapshot) []doctor.Finding {
 
 func examineHook() error {
 	i, _ := readInstallation()
-	if target, _ := os.Readlink(i.Link); target != copyPath || !exists(copyPath) {
+	if target, _ := os.Readlink(i.Link); target != copyPath || !install.Exists(copyPath) {
 		return fmt.Errorf("%s does not lead to the wrapper", i.Link)
 	}
 	real, err := realBeside(home)
@@ -47,7 +48,7 @@ func examineHook() error {
 func examinePassed() (findings []doctor.Finding) {
 	unknown := map[string]bool{}
 	for _, note := range readNotes() {
-		if exists(note.Namespace) {
+		if install.Exists(note.Namespace) {
 			unknown[note.Reason] = note.Unknown
 		}
 	}

@@ -52,7 +52,7 @@ func readInstallation() (i installation, noted bool) {
 	}
 	program, _ := exec.LookPath("podman")
 	i = installation{Link: filepath.Join(usualHelperDirs()[0], Name), Prefix: prefixOf(program)}
-	if exists(i.Link) && !isOurs(i.Link) {
+	if install.Exists(i.Link) && !isOurs(i.Link) {
 		// A netavark that was built from source is there.
 		i.Link = filepath.Join(home, Name)
 	}
@@ -71,7 +71,7 @@ func (e Engine) Hook(in install.Installer) error {
 		return err
 	}
 	i, _ := readInstallation()
-	if exists(i.Link) && !isOurs(i.Link) {
+	if install.Exists(i.Link) && !isOurs(i.Link) {
 		return fmt.Errorf("%s has been replaced by another netavark; run ip-masq uninstall --podman, and install again", i.Link)
 	}
 	real := before.Host.NetworkBackendInfo.Path
@@ -144,7 +144,7 @@ func (i installation) place(in install.Installer, real string, dropIn []byte) er
 func (i installation) makeDirs(dirs []string) error {
 	for _, dir := range dirs {
 		var missing []string
-		for ; !exists(dir); dir = filepath.Dir(dir) {
+		for ; !install.Exists(dir); dir = filepath.Dir(dir) {
 			missing = append(missing, dir)
 		}
 		for _, dir := range slices.Backward(missing) {
@@ -228,7 +228,7 @@ func write(path string, data []byte) error {
 }
 
 func remove(in install.Installer, path string) error {
-	if !exists(path) {
+	if !install.Exists(path) {
 		return nil
 	}
 	return in.Change("Removing "+path, func() error { return os.Remove(path) })

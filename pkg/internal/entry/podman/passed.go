@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 
 	"ip-masq/pkg/internal/base/names"
+	"ip-masq/pkg/internal/tools/install"
 )
 
 // passedDir holds a note for each setup that went to netavark although it may have been meant for us.
@@ -34,7 +35,7 @@ func notePassed(namespace string, unknown, ignored error) {
 		return
 	}
 	for path, old := range readNotes() {
-		if !exists(old.Namespace) {
+		if !install.Exists(old.Namespace) {
 			_ = os.Remove(path)
 		}
 	}
@@ -55,9 +56,4 @@ func readNotes() map[string]passed {
 		}
 	}
 	return notes
-}
-
-func exists(path string) bool {
-	_, err := os.Lstat(path)
-	return err == nil
 }

@@ -10,6 +10,8 @@ import (
 	"slices"
 
 	"github.com/pelletier/go-toml/v2"
+
+	"ip-masq/pkg/internal/tools/install"
 )
 
 // prefix is the root of podman's settings: "/", or the folder of a build that reads its own.
@@ -19,7 +21,7 @@ type prefix string
 func prefixOf(program string) prefix {
 	resolved, _ := filepath.EvalSymlinks(program)
 	root := filepath.Dir(filepath.Dir(resolved))
-	if !filepath.IsAbs(root) || root == "/usr" || !exists(filepath.Join(root, "etc/containers")) {
+	if !filepath.IsAbs(root) || root == "/usr" || !install.Exists(filepath.Join(root, "etc/containers")) {
 		return "/"
 	}
 	return prefix(root)
@@ -99,7 +101,7 @@ func (s searchPath) leadsTo(link, real string) bool {
 	}
 	for _, dir := range s.dirs {
 		path := filepath.Join(dir, Name)
-		if path == link || exists(path) {
+		if path == link || install.Exists(path) {
 			return path == link
 		}
 	}

@@ -19,7 +19,7 @@ func readNamed(path string) (conflist.File, error) {
 		return inUse, nil
 	}
 	file, err := conflist.Read(path)
-	if errors.Is(err, fs.ErrNotExist) && exists(path+keptSuffix) && path != listPath(path) {
+	if errors.Is(err, fs.ErrNotExist) && Exists(path+keptSuffix) && path != listPath(path) {
 		return readNamed(listPath(path))
 	}
 	return file, err
@@ -165,7 +165,7 @@ func holding(dirs []string, program string) (found []string) {
 	seen := map[string]bool{}
 	for _, dir := range dirs {
 		resolved, err := filepath.EvalSymlinks(dir)
-		if err == nil && !seen[resolved] && exists(filepath.Join(dir, program)) {
+		if err == nil && !seen[resolved] && Exists(filepath.Join(dir, program)) {
 			seen[resolved] = true
 			found = append(found, dir)
 		}

@@ -70,7 +70,8 @@ func newPendingFile(path string, mode fs.FileMode) (*renameio.PendingFile, error
 	return renameio.NewPendingFile(path, renameio.WithTempDir(filepath.Dir(path)), renameio.WithStaticPermissions(mode))
 }
 
-func exists(path string) bool {
+// Exists is true of a link that leads nowhere too.
+func Exists(path string) bool {
 	_, err := os.Lstat(path)
 	return err == nil
 }

@@ -42,7 +42,7 @@ func followNoted(dataDir string, noted []notedOriginal, log *slog.Logger) error 
 		if err := follow(file, announce); err != nil {
 			return err
 		}
-		if exists(file.Path) {
+		if Exists(file.Path) {
 			followed = append(followed, original)
 		}
 	}

@@ -102,7 +102,7 @@ func (in Installer) checkJoin(j join) error {
 		return fmt.Errorf("not installing, because containers would fail to start: %w", err)
 	}
 	for _, dir := range j.binDirs {
-		if program := j.Main().Type(); !exists(filepath.Join(dir, program)) {
+		if program := j.Main().Type(); !Exists(filepath.Join(dir, program)) {
 			in.Report.Warn(fmt.Sprintf("%s does not hold the plugin %q. Unless the runtime looks there, containers will fail to start.", dir, program))
 		}
 	}
@@ -190,7 +190,7 @@ func checkRoomForList(file conflist.File) error {
 	if !slices.Contains(conflist.LoneExtensions(), filepath.Ext(file.Path)) {
 		return fmt.Errorf(`%s has no "plugins" list, so runtimes read it only if its name ends in .conf; rename it`, file.Path)
 	}
-	if !exists(path) || isListOf(path, file.Path) || isListOf(path, file.Path+keptSuffix) {
+	if !Exists(path) || isListOf(path, file.Path) || isListOf(path, file.Path+keptSuffix) {
 		return nil
 	}
 	return fmt.Errorf("%s has to become %s, which exists; remove the one that is not in use", file.Path, path)

@@ -13,7 +13,7 @@ import (
 // wantsCopy is true only of the file that a runtime takes first. Others are
 // found by their network's name, which a copy would repeat.
 func (in Installer) wantsCopy(t target) bool {
-	if !in.KeepCopy || t.source || t.wrapper.Path != "" || !t.MayBeCopied() || exists(conflist.CopyPath(t.Path)) {
+	if !in.KeepCopy || t.source || t.wrapper.Path != "" || !t.MayBeCopied() || Exists(conflist.CopyPath(t.Path)) {
 		return false
 	}
 	files := in.Layout.Files(in.namedDirs()...)

@@ -40,7 +40,7 @@ func (in Installer) InstallNomad() error {
 	}
 	for _, name := range wrappedPlugins() {
 		link := filepath.Join(dir, name)
-		if exists(link) {
+		if Exists(link) {
 			continue
 		}
 		if err := in.change("Linking "+link+" to it", "", func() error { return os.Symlink(pluginType, link) }); err != nil {
@@ -78,7 +78,7 @@ func (in Installer) UninstallNomad() error {
 	var removed bool
 	for _, name := range slices.Backward(append([]string{pluginType}, wrappedPlugins()...)) {
 		path := filepath.Join(dir, name)
-		if !exists(path) {
+		if !Exists(path) {
 			continue
 		}
 		if name == pluginType {
@@ -162,7 +162,7 @@ func (in Installer) wrapperDir() (string, error) {
 	dir := cmp.Or(in.BinDir, in.WrapperDir)
 	for _, name := range wrappedPlugins() {
 		path := filepath.Join(dir, name)
-		if exists(path) && !isWrapperLink(path) {
+		if Exists(path) && !isWrapperLink(path) {
 			return "", fmt.Errorf("%s is not a link to ip-masq; the wrapper needs a folder of its own, such as %s", path, in.WrapperDir)
 		}
 	}

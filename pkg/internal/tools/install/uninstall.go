@@ -291,7 +291,7 @@ func (in Installer) removeEntry(file conflist.File) error {
 		if err != nil {
 			continue
 		}
-		if exists(lone) || !isListOf(file.Path, lone+keptSuffix) {
+		if Exists(lone) || !isListOf(file.Path, lone+keptSuffix) {
 			in.Report.Note(fmt.Sprintf("%s stays a list, because the network has been edited since. Its old form is %s.", file.Path, lone+keptSuffix))
 			continue
 		}
