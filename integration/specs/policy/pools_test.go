@@ -120,7 +120,10 @@ var _ = OnEachBackend("A pool", func(backend lab.Backend) {
 		stay := slices.DeleteFunc(held, func(h HeldConnection) bool {
 			return h.Source.Addr().String() == PoolFamilies[h.Source.Addr().BitLen()/128].Four[0]
 		})
-		Expect(open()).To(HaveLen(6))
+		Expect(stay).To(HaveLen(6))
+		for _, f := range PoolFamilies {
+			Expect(open()).NotTo(ContainElement(HaveField("TranslatedSource", ContainSubstring(f.Four[0]))))
+		}
 		for _, h := range stay {
 			Expect(h.Ask()).To(HaveField("Source", h.Source))
 		}
@@ -166,26 +169,33 @@ var _ = It("A bad pool is refused, and changes nothing", Label(lab.Nftables.Name
 })
 
 var _ = Describe("doctor and the metrics", Label(lab.Nftables.Name), func() {
-	DescribeTable("tell of ports that run out, and name the container", func(snat string, f PoolFamily, addresses int) {
-		node, network, web := poolNode(lab.Nftables, snat+"toPorts: 2000-2059,3000-3039")
+	DescribeTable("tell of ports that run out, and name the container", func(policy string, f PoolFamily, addresses int) {
+		node, network, web := poolNode(lab.Nftables, policy)
 		db := RunNamedPod(node, network, "db", "shop", "db-0")
 		metrics := func() string { return Must(node.Run(node.Binary, "metrics")) }
-		HoldConnections(db, f.At(443), 4*addresses)
-		source := HoldConnections(web, f.At(443), 70*addresses)[0].Source.Addr().String()
+		// One at a time: two that pick the same port would cost an address its turn.
+		hold := func(c *lab.Container, port uint16, onEachAddress int) (source string) {
+			for range onEachAddress * addresses {
+				source = netip.MustParseAddrPort(OpenFlow(c, lab.Flow{To: f.At(port)})).Addr().String()
+			}
+			return source
+		}
+		hold(db, 443, 4)
+		hold(web, 443, 70)
 		// Another port of the same server has ports of its own.
-		HoldConnections(web, f.At(22), 8*addresses)
+		hold(web, 22, 8)
 		Expect(Diagnose(node)).To(ContainElement(BeFinding("ok", "ports", "more than 74%")))
 		Expect(metrics()).To(And(ContainSubstring("\nip_masq_source_ports_used_ratio 0.74\n"), Not(ContainSubstring("ip_masq_source_ports_held{"))))
 
-		HoldConnections(web, f.At(443), addresses)
+		source := hold(web, 443, 1)
 		warning := ExpectComplaint(node, "warning", "ports", source+" has used 75 of its 100 ports (75%) toward TCP "+f.At(443))
 		Expect(warning.Message).To(HaveSuffix("; shop/web-0 (web) holds 71; shop/db-0 (db) holds 4"))
 		Expect(node.Sh(strings.ReplaceAll(warning.Remedy, "ip-masq", node.Binary))).To(Succeed())
 		Expect(metrics()).To(And(ContainSubstring("\nip_masq_source_ports_used_ratio 0.75\n"),
 			ContainSubstring(`ip_masq_source_ports_held{holder="shop/web-0",protocol="tcp",server=%q,source=%q} 71`, f.At(443), source)))
 	},
-		Entry("under masquerade", "", PoolFamilies[0], 1),
-		Entry("in an IPv6 pool", `snat: [{to: "2001:db8:e::20/127", sticky: false}]`+"\n", PoolFamilies[1], 2),
+		Entry("under masquerade", "toPorts: 2000-2059,3000-3039", PoolFamilies[0], 1),
+		Entry("in an IPv6 pool", `snat: [{to: "2001:db8:e::20/127", sticky: false}]`+"\ntoPorts: 2000-2099", PoolFamilies[1], 2),
 	)
 
 	It("find the addresses of a pool whose replies do not come back", func() {
