@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	"ip-masq/pkg/internal/rules/plan"
 	"ip-masq/pkg/policy"
 )
 
@@ -67,8 +66,12 @@ func (s *Settings) Ineffective(subnets []netip.Prefix) []Warning {
 // inFamilyOf tells apart the halves of an entry whose to has both families.
 func (s *Settings) inFamilyOf(entry policy.SNAT) string {
 	for other := range s.SNATEntries() {
-		if other.Origin == entry.Origin && other.To.BitLen()+entry.To.BitLen() == 32+128 {
-			return fmt.Sprintf(" in IPv%d", plan.FamilyOf(entry.To))
+		switch {
+		case other.Origin != entry.Origin:
+		case entry.To.Is4() && other.To.Is6():
+			return " in IPv4"
+		case entry.To.Is6() && other.To.Is4():
+			return " in IPv6"
 		}
 	}
 	return ""
