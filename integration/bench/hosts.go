@@ -85,6 +85,21 @@ func (a *asker) flood(perSecond, seconds int) (pace, share float64) {
 	return pace, float64(answered.Load()) / float64(total)
 }
 
+// stall stops the watcher, and returns the time until a name that is not listed is answered again.
+func (a *asker) stall() time.Duration {
+	query, reply := must(lab.Question{Name: "other.example"}.Message()), make([]byte, 512)
+	check(a.watcher.Pause())
+	start := time.Now()
+	for time.Since(start) < 10*time.Second {
+		check(a.conn.SetDeadline(time.Now().Add(20 * time.Millisecond)))
+		must(a.conn.Write(query))
+		if _, err := a.conn.Read(reply); err == nil {
+			break
+		}
+	}
+	return time.Since(start)
+}
+
 // hostsReport measures the worst case: each lookup teaches an address, and in the flood each also makes room for it.
 func (b *bench) hostsReport() (text string, missed int) {
 	log.Print("Measuring lookups of hosts.")
@@ -104,6 +119,7 @@ func (b *bench) hostsReport() (text string, missed int) {
 	dnsRules := strings.Count(must(askers[1].Rules()), "port 53")
 	// A little above the target, since the pace can only slip.
 	pace, share := askers[2].flood(5050, 20)
+	peak, stall := peakMiB(askers[2].watcher), askers[2].stall()
 
 	var out strings.Builder
 	fmt.Fprintf(&out, "Measured on %s.\n\n| | Figure | target |\n|---|--:|--:|\n", machine())
@@ -118,7 +134,8 @@ func (b *bench) hostsReport() (text string, missed int) {
 	row("Added to a held lookup, median, ms", (held-without)/1000, 0.5, false, false)
 	row("Thousands of held lookups a second", pace/1000, 5, true, false)
 	row("Share of those that were answered", share, 1, true, false)
-	row("Peak memory of `sync --watch`, MiB", peakMiB(askers[2].watcher), 40, false, false)
+	row("Peak memory of `sync --watch`, MiB", peak, 40, false, false)
+	row("Other names unanswered once the watcher hangs, s", stall.Seconds(), 3, false, false)
 	row("A lookup under a policy with no `hosts` ÷ without ip-masq", noHosts/without, 1.1, false, false)
 	row("Rules for DNS under such a policy", float64(dnsRules), 0, false, true)
 	return out.String(), missed

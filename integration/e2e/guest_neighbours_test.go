@@ -74,10 +74,11 @@ var _ = Describe("Debian's kernel", Label("guest"), Ordered, ContinueOnFailure, 
 	BeforeAll(func() {
 		modules := slices.Concat(nftModules, strings.Fields(`iptable_mangle ip6table_mangle xt_policy nft_objref ip_vs ip_vs_rr
 			nft_meta_bridge nft_numgen nft_hash xt_statistic
+			nft_queue nfnetlink_queue br_netfilter
 			xfrm_user esp4 esp6 gcm ghash-generic ctr seqiv drbg sha512_generic hmac`))
 		outside = harness.NewOutside()
 		guest = outside.NewGuest("guest", harness.GuestSpec{
-			Modules: modules, Iptables: "nft", Programs: []string{"ipvsadm"}, Files: []string{"go.mod", "bin/specs/policy.test"},
+			Modules: modules, Iptables: "nft", Programs: []string{"ipvsadm", "dnsmasq"}, Files: []string{"go.mod", "bin/specs/policy.test", "bin/specs/hosts.test"},
 		})
 		guest.Sh(`cd /checkout/bin; ln -s /opt/cni/bin/ip-masq .; ln -s /opt/cni/bin plugins`)
 		guest.Sh(`modprobe -a esp4 esp6 gcm ghash-generic ctr seqiv drbg sha512_generic hmac ip_vs ip_vs_rr`)
@@ -201,4 +202,6 @@ var _ = Describe("Debian's kernel", Label("guest"), Ordered, ContinueOnFailure, 
 			}
 		})
 	}, Entry("nftables", "nftables"), Entry("iptables-nft", "iptables-nft"), Entry("iptables-legacy", "iptables-legacy"))
+
+	It("keeps the guarantees of hosts, wherever the resolver is", Label("hosts"), func() { expectHostsHoldIn(guest) })
 })

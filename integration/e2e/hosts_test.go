@@ -30,7 +30,7 @@ endpoints: [{addresses: [%s]}]
 `
 	// partnerLoop prints the source of each connection, or "unanswered" for a lookup that failed.
 	partnerLoop = `while :; do
-		address=$(timeout 1 nslookup -type=a eu.api.partner.example. | sed -n 's/^Address: \(100\..*\)/\1/p')
+		address=$( (timeout 1 nslookup -type=a eu.api.partner.example.; true) 2>/dev/null | sed -n 's/^Address: \(100\..*\)/\1/p')
 		if [ -z "$address" ]; then echo unanswered; else nc -w 20 $address ` + harness.SourcePort + ` -e sh -c 'cat >&2' 2>&1 || echo "$address failed"; fi
 		sleep 0.05
 	done`
@@ -97,7 +97,12 @@ workloads:
 // expectHostsHoldIn runs the specs of the six guarantees, with br_netfilter loaded from then on.
 func expectHostsHoldIn(guest *harness.Guest) {
 	GinkgoHelper()
-	out := guest.Sh(`modprobe br_netfilter; touch /etc/resolv.conf; echo root:x:0:0::/:/bin/sh >/etc/passwd; cd /checkout/bin
-		CI=true specs/hosts.test -ginkgo.no-color -ginkgo.silence-skips -ginkgo.fail-on-empty -ginkgo.label-filter=guarantees -hosts.brief`)
-	Expect(out).To(And(ContainSubstring("SUCCESS"), ContainSubstring("every resolver's replies can be queued")))
+	// In the background, since a busy machine may need longer than one command is given.
+	guest.Sh(`modprobe br_netfilter; touch /etc/resolv.conf; echo root:x:0:0::/:/bin/sh >/etc/passwd; cd /checkout/bin
+		CI=true setsid sh -c 'specs/hosts.test -ginkgo.v -ginkgo.no-color -ginkgo.silence-skips -ginkgo.fail-on-empty -ginkgo.label-filter=guarantees -hosts.brief
+			echo "ended with $?"' >/tmp/hosts.log 2>&1 </dev/null &`)
+	Eventually(guest.Try, "10m", "2s").WithArguments("tail", "-n", "1", "/tmp/hosts.log").Should(HavePrefix("ended with"))
+	out := guest.Run("cat", "/tmp/hosts.log")
+	GinkgoWriter.Println(out)
+	Expect(out).To(And(HaveSuffix("ended with 0"), ContainSubstring("every resolver's replies can be queued")))
 }

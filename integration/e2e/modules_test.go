@@ -65,6 +65,7 @@ var _ = Describe("a kernel without a module that only some policies need", Label
 	It("fails STATUS and ADD with the module's name", func() {
 		expectRefusal("nftables", twoRanges, "nft_numgen")
 		expectRefusal("auto", twoRanges, "nft_numgen")
+		expectRefusal("auto", `"snat": [{"to": "192.0.2.9", "hosts": ["a.example"]}]`, "nft_queue")
 		expectRefusal("nftables", pool, "nft_hash")
 		for _, backend := range []string{"iptables-nft", "iptables-legacy"} {
 			expectRefusal(backend, twoRanges, "xt_statistic")

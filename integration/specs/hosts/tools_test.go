@@ -48,6 +48,10 @@ var _ = Describe("The commands, with hosts:", onNftables, Ordered, func() {
 		Expect(s.Tool("trace", "client", wild).Err()).To(MatchError(ContainSubstring("has not looked")))
 		Expect(s.Tool("explain", "client", "other.example").Err()).To(MatchError(ContainSubstring("hosts does not list")))
 
+		for _, protocol := range []string{lab.UDP, lab.TCP} {
+			Expect(run("trace", "client", upstreamV4+":53", "--protocol", protocol)).To(ContainSubstring("would reach the container"), "whose reply is queued")
+		}
+
 		addr = lookUp(client, upstream(wild))
 		for _, to := range []string{addr + ":22", "EU.api.partner.example.:22"} {
 			Expect(run("explain", "client", to)).To(And(ContainSubstring("to "+addr+":22"), ContainSubstring("Seen as:    "+lab.SpareV4), ContainSubstring("hosts has "+wild)))

@@ -59,8 +59,9 @@ func (h *hold) resumeLearning() {
 func (c *convergence) releaseReplies() {
 	s := c.scope
 	changed := c.removes() || s.adding != nil && !s.isNew
-	// The state may have been lost with the rules.
-	if !c.readOnly && (c.Hosts.InUse() && changed || s.undone || c.lost && s.all == nil && len(c.unstamped) > 0) {
+	// Others than the ADD's container may have come to need the tables, or the state may have been lost.
+	inDoubt := s.undone || s.migrating != nil || len(s.put) > 0 || s.all == nil && len(c.unstamped) > 0
+	if !c.readOnly && (c.Hosts.InUse() && changed || inDoubt) {
 		c.trouble(c.Hosts.Reconcile())
 	}
 }

@@ -52,10 +52,15 @@ func TestAStreamGivesEachAnswerOnceHoweverItIsCutOrRepeated(t *testing.T) {
 	for range 200 {
 		var s Stream
 		var answers []Answer
+		sent := map[int]bool{}
 		first := -random.Uint32N(400) // so that the numbers wrap
 		s.Take(Packet{Sequence: first - 1, Opens: true})
 		for taken := 0; taken < len(text); {
 			from := random.IntN(len(text))
+			if from > taken && sent[from] {
+				continue // a resolver would fill the gap first
+			}
+			sent[from] = true
 			to := min(from+1+random.IntN(300), len(text))
 			more, place := s.Take(Packet{Sequence: first + uint32(from), Payload: text[from:to]})
 			answers = append(answers, more...)
@@ -70,6 +75,18 @@ func TestAStreamGivesEachAnswerOnceHoweverItIsCutOrRepeated(t *testing.T) {
 			}
 		}
 		g.Expect(answers).To(HaveEach(ParseAnswer(reply)))
+	}
+}
+
+func TestAStreamGoesOnAfterSegmentsThatPassedUnseen(t *testing.T) {
+	g, reply := NewWithT(t), sampleReply()
+	var s Stream
+	s.Take(Packet{Opens: true})
+	later := Packet{Sequence: 500, Payload: append([]byte{0, byte(len(reply))}, reply...)}
+	for _, want := range []Place{Early, Early, Next, Repeated} {
+		answers, place := s.Take(later)
+		g.Expect(place).To(Equal(want))
+		g.Expect(len(answers) == 1).To(Equal(want == Next))
 	}
 }
 

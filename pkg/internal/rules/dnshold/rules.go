@@ -22,7 +22,7 @@ import (
 const (
 	port = 53
 	// aliveFor is how long other DNS may wait for a watcher that has died or hangs.
-	aliveFor = 3 * time.Second
+	aliveFor = 2900 * time.Millisecond
 	// entry is the base chain that sees the replies.
 	entry = "replies"
 

@@ -113,7 +113,7 @@ func (d *Daemon) sync() (node.SyncReport, error) {
 	n.Doubts = d.doubts
 	report, err := n.Sync(d.FlushFlows)
 	d.recorder.Reconfigure()
-	d.learner.Reconfigure()
+	d.learner.Reconfigure(report.Settings)
 	d.tell(report, err)
 	if d.Synced != nil {
 		d.Synced()

@@ -28,6 +28,7 @@ type Learner struct {
 	log          *slog.Logger
 	stale        chan struct{}
 	scope        atomic.Pointer[scope]
+	isIdle       atomic.Bool
 }
 
 // New touches nothing. podResolvers are trusted as the node's own are.
@@ -35,8 +36,12 @@ func New(dataDir string, podResolvers []netip.Addr, log *slog.Logger) *Learner {
 	return &Learner{dataDir: dataDir, podResolvers: podResolvers, log: log, stale: make(chan struct{}, 1)}
 }
 
-// Reconfigure has the policies read again soon. It never waits.
-func (l *Learner) Reconfigure() {
+// Reconfigure has the policies read again soon, unless a sync has just found that none has hosts. It never waits.
+func (l *Learner) Reconfigure(synced []*config.Settings) {
+	hasHosts := func(s *config.Settings) bool { return len(s.Hosts()) > 0 }
+	if len(synced) > 0 && !slices.ContainsFunc(synced, hasHosts) && l.isIdle.Load() {
+		return
+	}
 	select {
 	case l.stale <- struct{}{}:
 	default:
@@ -47,6 +52,7 @@ func (l *Learner) Reconfigure() {
 func (l *Learner) Run(ctx context.Context) {
 	var stop func()
 	for ctx.Err() == nil {
+		l.isIdle.Store(false)
 		s, err := l.readScope()
 		switch {
 		case len(s.hosts) > 0:
@@ -61,6 +67,7 @@ func (l *Learner) Run(ctx context.Context) {
 				l.log.Warn("cannot remove the addresses that were learnt for hosts", "error", err)
 			}
 		}
+		l.isIdle.Store(stop == nil && err == nil)
 		select {
 		case <-ctx.Done():
 		case <-l.stale:

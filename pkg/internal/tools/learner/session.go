@@ -59,12 +59,12 @@ func (s *session) run(ctx context.Context) error {
 	go s.lookUpExactNames(lookups, found)
 	var err error
 	for ctx.Err() == nil && err == nil {
+		s.follow(s.scope.Load())
 		if now := time.Now(); now.Sub(s.beaten) >= beatEvery {
 			s.kernel.Beat()
 			s.beaten = now
 			s.keepHouse(now)
 		}
-		s.follow(s.scope.Load())
 		s.share(found)
 		err = s.turn(beatEvery / 4)
 	}
