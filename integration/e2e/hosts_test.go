@@ -88,7 +88,7 @@ workloads:
 	all := sources()
 	Expect(all).To(HaveEach(fixed))
 	AddReportEntry("connections, all from the gateway; and lookups that failed", []int{len(all), unanswered})
-	Expect(sender.Run(c.inAgent(sender)("ip-masq", "doctor")...)).To(MatchRegexp(`ok +hosts +the watcher learns`))
+	Expect(sender.Run(c.inAgent(sender)("ip-masq", "doctor")...)).To(MatchRegexp(`ok +hosts +sync --watch learns`))
 
 	Expect(c.running(pod, "caller").seenBy("100.64.0.7")).To(Equal(sender.Addr), "an address that it has not learnt")
 	c.kubectl("delete", "pod/partner")
@@ -104,5 +104,6 @@ func expectHostsHoldIn(guest *harness.Guest) {
 	Eventually(guest.Try, "10m", "2s").WithArguments("tail", "-n", "1", "/tmp/hosts.log").Should(HavePrefix("ended with"))
 	out := guest.Run("cat", "/tmp/hosts.log")
 	GinkgoWriter.Println(out)
-	Expect(out).To(And(HaveSuffix("ended with 0"), ContainSubstring("every resolver's replies can be queued")))
+	Expect(out[strings.LastIndex(out, "\n")+1:]).To(Equal("ended with 0"))
+	Expect(out).To(ContainSubstring("every resolver's replies can be queued"))
 }

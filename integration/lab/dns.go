@@ -181,7 +181,7 @@ type Question struct {
 	IPv6 bool
 	// Protocol is UDP if empty.
 	Protocol string
-	// Timeout is generous if zero. Set it where no answer is expected.
+	// Timeout is for the reply, and generous if zero. Set it where none is expected.
 	Timeout time.Duration
 }
 
@@ -200,7 +200,8 @@ func (h *Host) AskDNS(q Question) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	dialer := net.Dialer{Deadline: time.Now().Add(cmp.Or(q.Timeout, 10*time.Second))}
+	const generous = 20 * time.Second
+	dialer := net.Dialer{Timeout: generous}
 	var conn net.Conn
 	err = h.Do(func() (err error) {
 		conn, err = dialer.Dial(cmp.Or(q.Protocol, UDP), net.JoinHostPort(q.Resolver, "53"))
@@ -213,8 +214,9 @@ func (h *Host) AskDNS(q Question) ([]byte, error) {
 	if q.Protocol == TCP {
 		query = framed(query)
 	}
-	if _, err := conn.Write(query); errors.Join(err, conn.SetDeadline(dialer.Deadline)) != nil {
-		return nil, fmt.Errorf("asking %s: %w", q.Resolver, err)
+	_, err = conn.Write(query)
+	if err := errors.Join(err, conn.SetDeadline(time.Now().Add(cmp.Or(q.Timeout, generous)))); err != nil {
+		return nil, err
 	}
 	if q.Protocol == TCP {
 		return readFramed(bufio.NewReader(conn))

@@ -31,7 +31,7 @@ const (
 	}`
 )
 
-var brief = flag.Bool("hosts.brief", false, "for an emulated machine: ask each resolver over UDP in one family, and over TCP in the other")
+var brief = flag.Bool("hosts.brief", false, "for an emulated machine: ask each resolver over UDP in one family, and over TCP in the other, and leave out doctor and the metrics")
 
 // route is one way for a container to ask a resolver.
 type route struct {
@@ -54,6 +54,7 @@ var _ = Describe("With a resolver upstream, and dnsmasq behind a Service, on the
 		s *site
 		// unqueued holds the routes over the plain bridge, on a kernel without nft_queue.
 		routes, unqueued []route
+		bystanders       []*lab.Container
 		known            map[*lab.Container][]string
 	)
 	dnsmasq := func(enter []string, v4, v6 string) {
@@ -88,6 +89,12 @@ var _ = Describe("With a resolver upstream, and dnsmasq behind a Service, on the
 			Expect(r.asker.Lookup(r.about(names[i%len(names)], i%2 == 0))).Error().To(MatchError(os.ErrDeadlineExceeded), "%s", r)
 		})
 	}
+	expectComplaint := func(level, words string, isMade bool) {
+		GinkgoHelper()
+		if !*brief {
+			Expect(ContainElement(BeFinding(level, "hosts", words)).Match(Diagnose(s.Node))).To(Equal(isMade), words)
+		}
+	}
 	expectLearning := func(routes []route) {
 		GinkgoHelper()
 		for i, r := range routes {
@@ -99,7 +106,7 @@ var _ = Describe("With a resolver upstream, and dnsmasq behind a Service, on the
 		s = newSite(byName + trusting)
 		plain := OtherPods(lab.Nftables, "{}")
 		for i, network := range []lab.Network{s.pods, plain} {
-			resolver := runOn(s.Node, network, fmt.Sprint("resolver", i))
+			resolver := StartWithout(s.Node, fmt.Sprint("resolver", i), network)
 			dnsmasq([]string{"nsenter", "--net=" + resolver.NetNS}, resolver.V4(), resolver.V6())
 		}
 		Expect(s.IP("address add "+nodeLocalV4+" dev lo", "address add "+nodeLocalV6+" dev lo nodad", "link set cni0 type bridge nf_call_iptables 1 nf_call_ip6tables 1")).To(Succeed())
@@ -112,13 +119,15 @@ var _ = Describe("With a resolver upstream, and dnsmasq behind a Service, on the
 		places := 0
 		add := func(to *[]route, asker, bystander *lab.Container, place string, resolvers ...string) {
 			places++
+			bystanders = slices.Compact(append(bystanders, bystander))
 			for i, resolver := range resolvers {
 				for j, protocol := range []string{lab.UDP, lab.TCP} {
 					if *brief && (places+i+j)%2 == 0 {
 						continue
 					}
 					r := route{place, lab.Question{Resolver: resolver, Protocol: protocol}, asker, bystander}
-					*to, r.Timeout = append(*to, r), 3*unanswered
+					*to = append(*to, r)
+					r.Timeout = 3 * unanswered
 					Eventually(asker.Lookup, "1m").WithArguments(r.about("ready.example", false)).Should(HaveLen(1), "%s", r)
 				}
 			}
@@ -155,11 +164,7 @@ var _ = Describe("With a resolver upstream, and dnsmasq behind a Service, on the
 	It("fails only the listed names where the kernel cannot queue a bridge's frames, and doctor says so", func() {
 		expectOtherNamesWork(unqueued)
 		expectLookupsFail(unqueued, exact, wild)
-		complains := ContainElement(BeFinding("warning", "hosts", "br_netfilter"))
-		if unqueued == nil {
-			complains = Not(complains)
-		}
-		Expect(Diagnose(s.Node)).To(complains)
+		expectComplaint("warning", "br_netfilter", unqueued != nil)
 	})
 
 	It("keeps what one container learns from the others", func() {
@@ -174,23 +179,23 @@ var _ = Describe("With a resolver upstream, and dnsmasq behind a Service, on the
 
 	DescribeTable("keeps known addresses and other DNS working, and fails the listed names,", func(stop, resume func()) {
 		stop()
-		// That it takes 3 s at most is the set's timeout; a busy machine may be slow to tell.
-		Eventually(s.metrics, "30s").Should(ContainSubstring("\nip_masq_hosts_watcher_up 0\n"))
+		// That it takes 3 s at most is a row of the benchmark.
+		Eventually(s.queuesAll, "30s", "50ms").Should(BeFalse())
 		for _, r := range routes {
-			r.Timeout = unanswered
-			Eventually(r.asker.Lookup, "30s").WithArguments(r.about("other.example", false)).Should(HaveLen(1), "%s", r)
+			r.Timeout = 3 * unanswered
+			Eventually(r.asker.Lookup, "1m").WithArguments(r.about("other.example", false)).Should(HaveLen(1), "%s", r)
 		}
 		expectOtherNamesWork(routes)
 		expectLookupsFail(routes, "sFtP.partner.example", wild, strings.Repeat("long-label.", 12)+"API.partner.example", "www.to."+wild)
 		expectKnown()
-		ExpectComplaint(s.Node, "fault", "hosts", "watcher")
+		expectComplaint("fault", "cannot look up", true)
 
 		resume()
 		s.awaitAlive()
 		expectLearning(routes)
 		expectKnown()
 	},
-		Entry("while the watcher hangs", func() { Expect(s.watcher.Pause()).To(Succeed()) }, func() { Expect(s.watcher.Signal(syscall.SIGCONT)).To(Succeed()) }),
+		Entry("while the watcher hangs", func() { s.hang() }, func() { Expect(s.watcher.Signal(syscall.SIGCONT)).To(Succeed()) }),
 		Entry("while it is dead", func() { s.watcher.Kill() }, func() { s.watch() }),
 	)
 
@@ -213,7 +218,7 @@ var _ = Describe("With a resolver upstream, and dnsmasq behind a Service, on the
 	It("passes CHECK after nft has saved and loaded the rules, where it can", func() {
 		restore := Must(s.SaveRules(lab.Nftables))
 		if unqueued != nil {
-			ExpectComplaint(s.Node, "warning", "hosts", "nft list ruleset")
+			expectComplaint("warning", "nft list ruleset", true)
 			return
 		}
 		s.watcher.Kill()
@@ -227,9 +232,8 @@ var _ = Describe("With a resolver upstream, and dnsmasq behind a Service, on the
 
 	It("knows 4,096 addresses, makes room while any is unused and past its TTL, and otherwise fails the lookup", func() {
 		var full []route
-		for i, network := range []lab.Network{s.pods, OtherPods(lab.Nftables, "{}")} {
-			c := runOn(s.Node, network, fmt.Sprint("client-full", i))
-			own := slices.DeleteFunc(slices.Clone(routes), func(r route) bool { return strings.Contains(r.place, "without") != (i == 1) })
+		for _, c := range bystanders {
+			own := slices.DeleteFunc(slices.Clone(routes), func(r route) bool { return r.bystander != c })
 			for j := range own {
 				own[j].asker = c
 			}
@@ -249,16 +253,19 @@ var _ = Describe("With a resolver upstream, and dnsmasq behind a Service, on the
 		expectLookupsFail(full, wild)
 		expectOtherNamesWork(full)
 		expectLearning(routes)
+		if *brief {
+			return
+		}
 		Eventually(s.metrics).Should(And(MatchRegexp(`\nip_masq_hosts_failed_lookups_total\{reason="limit"\} [1-9]`), MatchRegexp(`\nip_masq_hosts_most_addresses\{network="pods"\} 4096\n`)))
-		ExpectComplaint(s.Node, "warning", "hosts", "4,096")
+		expectComplaint("warning", "4,096", true)
 	})
 
 	It("touches no DNS packet once the policy has no hosts", func() {
 		s.apply(trusting)
 		Eventually(s.Glob, "1m").WithArguments(lab.DataDir + "/learnt").Should(BeEmpty())
 		Expect(s.Run("cat", "/proc/net/netfilter/nfnetlink_queue")).To(BeEmpty())
-		Expect(s.Rules()).NotTo(MatchRegexp(`cni_ip_masq_dns|hosts[46]_|port 53`))
-		Expect(s.watcher.Pause()).To(Succeed())
+		Expect(s.Run("nft", "list", "ruleset")).NotTo(MatchRegexp(`cni_ip_masq_dns|hosts[46]_|port 53`))
+		s.hang()
 		for i, r := range slices.Concat(routes, unqueued) {
 			expectMasqueraded(r.asker, ask(r, wild, i%2 == 0), r)
 		}

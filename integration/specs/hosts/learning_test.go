@@ -84,10 +84,12 @@ var _ = Describe("Learning a host's addresses", onNftables, Ordered, ContinueOnF
 		s.apply(byName)
 		before := lookUp(client, upstream(wild))
 		var done atomic.Bool
+		answered := 0
 		Concurrently(2, func(i int) {
 			for made := 0; i == 0 && !done.Load() && made < 3000; made++ {
-				// On a busy machine a sync may outlast the watcher's patience.
-				if addrs, err := client.Lookup(upstream(wild)); err == nil {
+				// On a busy machine a sync may hold a reply for longer.
+				if addrs, err := client.Lookup(lab.Question{Resolver: upstreamV4, Name: wild, Timeout: unanswered}); err == nil {
+					answered++
 					expectChosen(client, addrs[0])
 				}
 				time.Sleep(time.Millisecond)
@@ -100,6 +102,7 @@ var _ = Describe("Learning a host's addresses", onNftables, Ordered, ContinueOnF
 				}
 			}
 		})
+		Expect(answered).To(BeNumerically(">", 0))
 		expectChosen(client, before)
 		Expect(client.Check(s.pods)).To(Succeed())
 
@@ -228,10 +231,10 @@ snat: [{gateway: partner, hosts: ["*.api.partner.example"], protocol: tcp, ports
 		// As flannel's would, which brings replies back.
 		Expect(f.W1.NFT(`table ip theirs { chain out { type nat hook postrouting priority 100; oifname eth0 masquerade; }; }`)).To(Succeed())
 		Expect(c.SeenBy(ServerV4)).To(Equal(f.W1.Name))
-		Concurrently(2, func(i int) {
-			Expect(c.Probe(lab.Flow{To: known[0], Timeout: NoAnswer})).Error().To(HaveOccurred())
-			Expect(c.Lookup(lab.Question{Resolver: upstreamV4, Name: wild, Protocol: []string{lab.UDP, lab.TCP}[i], Timeout: NoAnswer})).Error().To(HaveOccurred())
-		})
+		for _, to := range []string{known[0], onPort(upstreamV4, 53)} {
+			Expect(c.Dial(lab.Flow{To: to, Timeout: NoAnswer})).Error().To(HaveOccurred(), to)
+		}
+		Expect(c.Lookup(lab.Question{Resolver: upstreamV4, Name: wild, Timeout: NoAnswer})).Error().To(HaveOccurred())
 		Expect(f.W1.Tool("sync").Err()).To(Succeed())
 		for _, to := range known {
 			Expect(ExitTo(c, lab.Flow{To: to})).To(Equal(1), to)

@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/google/nftables"
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
 
@@ -59,10 +60,34 @@ func (s *site) watch() {
 	s.watcher = startWatcher(s.Node)
 }
 
+// hang stops the watcher between two syncs, so that the commands can still have the node's lock.
+func (s *site) hang() {
+	GinkgoHelper()
+	defer HoldLock(s.Node, NodeLock).Kill()
+	Expect(s.watcher.Pause()).To(Succeed())
+}
+
 // awaitAlive returns once the kernel queues every reply, and not only those for listed names.
 func (s *site) awaitAlive() {
 	GinkgoHelper()
-	Eventually(s.metrics, "1m").Should(ContainSubstring("\nip_masq_hosts_watcher_up 1\n"))
+	Eventually(s.queuesAll, "1m", "50ms").Should(BeTrue())
+}
+
+// queuesAll reads the set that the watcher renews. The metric would take seconds on an emulated machine.
+func (s *site) queuesAll() (all bool, err error) {
+	err = s.Host.Do(func() error {
+		var conn nftables.Conn
+		tables, err := conn.ListTablesOfFamily(nftables.TableFamilyINet)
+		for _, table := range tables {
+			if strings.HasPrefix(table.Name, "cni_ip_masq_dns_") {
+				elements, err := conn.GetSetElements(&nftables.Set{Table: table, Name: "alive"})
+				all = len(elements) > 0
+				return err
+			}
+		}
+		return err
+	})
+	return all, err
 }
 
 func (s *site) metrics() string { return s.Tool("metrics").Stdout }

@@ -27,13 +27,14 @@ var _ = Describe("The commands, with hosts:", onNftables, Ordered, func() {
 		return result.Stdout + result.Stderr
 	}
 
-	It("install and doctor say that the watcher is missing, until it runs", func() {
+	It("install and doctor say that sync --watch is missing, until it runs", func() {
 		Expect(run("install", "--bin-dir", "/opt/cni/bin")).To(ContainSubstring("sync --watch"))
-		ExpectComplaint(s.Node, "warning", "hosts", "no watcher")
+		ExpectComplaint(s.Node, "warning", "hosts", "is not running")
 		client = s.run("client")
-		ExpectComplaint(s.Node, "fault", "hosts", "no watcher")
+		ExpectComplaint(s.Node, "fault", "hosts", "is not running")
+		Expect(s.metrics()).To(ContainSubstring("\nip_masq_hosts_watcher_up 0\n"))
 		s.watch()
-		s.awaitAlive()
+		Eventually(s.metrics, "1m").Should(ContainSubstring("\nip_masq_hosts_watcher_up 1\n"))
 		Expect(run("install", "--bin-dir", "/opt/cni/bin")).NotTo(ContainSubstring("sync --watch"))
 		Expect(Diagnose(s.Node)).To(And(ContainElement(BeFinding("ok", "hosts", "1 container")), Not(ContainElement(HaveField("Level", "fault")))))
 	})

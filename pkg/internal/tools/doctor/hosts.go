@@ -60,15 +60,15 @@ func (e *exam) checkHosts() {
 	case h.Unusable != nil:
 		e.add(Fault, hostsCheck, h.Unusable.Error(), e.command("policy")+" # shows the entries")
 	case len(h.Askers) == 0 && h.Watcher == backend.NoWatcher:
-		e.add(Warning, hostsCheck, "the policy has hosts, but no watcher runs, so containers will not be able to look those names up", start)
+		e.add(Warning, hostsCheck, "the policy has hosts, but sync --watch is not running, so containers will not be able to look those names up", start)
 	case len(h.Askers) == 0:
-		e.add(OK, hostsCheck, "the watcher runs, and no container's policy has hosts", "")
+		e.add(OK, hostsCheck, "sync --watch is running, and no container's policy has hosts", "")
 	case h.Watcher == backend.NoWatcher:
-		e.add(Fault, hostsCheck, "no watcher runs, so "+askers+" cannot look up the names in hosts", start)
+		e.add(Fault, hostsCheck, "sync --watch is not running, so "+askers+" cannot look up the names in hosts", start)
 	case h.Watcher == backend.Alive:
-		e.otherwise(hostsCheck, "the watcher learns the addresses of hosts for "+askers)
+		e.otherwise(hostsCheck, "sync --watch learns the addresses of hosts for "+askers)
 	case len(h.Faults) == 0:
-		e.add(Fault, hostsCheck, "the watcher hangs, so "+askers+" cannot look up the names in hosts", start)
+		e.add(Fault, hostsCheck, "sync --watch hangs, so "+askers+" cannot look up the names in hosts", start)
 	}
 	e.checkQueueing()
 	for _, t := range e.Policies().Learnt.Status().Troubles {
