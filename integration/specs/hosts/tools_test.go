@@ -72,7 +72,7 @@ var _ = Describe("The commands, with hosts:", onNftables, Ordered, func() {
 
 	It("an ADD on iptables is refused", func() {
 		other := Must(s.NewContainer("old")).Arg("K8S_POD_NAME", "client-old")
-		Expect(other.Add(OtherPods(lab.NFT, "{}"))).To(MatchError(ContainSubstring("snat's hosts cannot work on this node: it needs the nftables back end")))
+		Expect(other.Add(OtherPods(lab.NFT, "{}"))).To(MatchError(ContainSubstring("an snat entry with hosts cannot work on this node: it needs the nftables back end")))
 	})
 
 	It("uninstall leaves nothing", func() {

@@ -41,8 +41,8 @@ func (k Keeper) Check(name backend.Name, p *policy.Policy) error {
 // Usable returns why no policy could have hosts on a back end, or nil.
 func (k Keeper) Usable(name backend.Name) error {
 	if name != backend.NFTables {
-		return refusal.Cannot("snat's hosts", "it needs the nftables back end, not "+string(name),
-			`set "backend": "nftables" and restart running containers; or keep the entry from this node`)
+		return refusal.Cannot("an snat entry with hosts", "it needs the nftables back end, not "+string(name),
+			`set "backend": "nftables" and restart running containers; or take the entry out of this node's policy`)
 	}
 	_, err := k.queueing()
 	return err
@@ -58,7 +58,7 @@ func (k Keeper) queueing() (backend.Queueing, error) {
 		return "", err
 	}
 	if way == "" {
-		return "", refusal.Cannot("snat's hosts", "the kernel cannot queue packets", "install and load nfnetlink_queue and nft_queue, or use destinations")
+		return "", refusal.Cannot("an snat entry with hosts", "the kernel cannot queue packets", "install and load nfnetlink_queue and nft_queue, or use destinations")
 	}
 	k.Node.State.Queueing = way
 	return way, nil

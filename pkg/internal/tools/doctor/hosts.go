@@ -98,7 +98,7 @@ func (e *exam) checkAsker(m inventory.Member, t learnt.Trouble) {
 	switch {
 	case time.Since(t.Time) > time.Hour || t.Time.Before(m.Record.Added):
 	case !t.Resolver.IsValid():
-		e.add(Warning, hostsCheck, fmt.Sprintf("lookups of %s have failed: it knows 4,096 addresses, each in use or within its TTL; narrow hosts, or use destinations", who),
+		e.add(Warning, hostsCheck, fmt.Sprintf("lookups by %s have failed: it has reached its limit of 4,096 addresses, each in use or within its TTL; narrow hosts, or use destinations", who),
 			e.command("policy")+" # shows the entries")
 	case !slices.Contains(m.Revision.Settings.Resolvers, t.Resolver):
 		e.add(Warning, hostsCheck, fmt.Sprintf("%s asks %s, which is not trusted, so it learns nothing there for hosts; if you trust that resolver, add it to resolvers", who, t.Resolver),

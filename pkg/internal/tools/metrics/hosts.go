@@ -7,7 +7,7 @@ import (
 
 // hostsWatcher has no sample while no container's policy has hosts.
 func hostsWatcher(n *inventory.Snapshot) *family {
-	f := newFamily("ip_masq_hosts_watcher_up", gauge, "1 while the watcher learns the addresses of hosts.")
+	f := newFamily("ip_masq_hosts_watcher_up", gauge, "1 while sync --watch learns the addresses of hosts.")
 	if n.State.DNS.Content != "" {
 		f.add(oneIf(n.Host().Watcher() == backend.Alive))
 	}
@@ -30,7 +30,7 @@ func mostLearnt(n *inventory.Snapshot) *family {
 }
 
 func failedLookups(n *inventory.Snapshot) *family {
-	f := newFamily("ip_masq_hosts_failed_lookups_total", counter, "Replies for hosts that the watcher dropped: at a container's limit, or for an error.")
+	f := newFamily("ip_masq_hosts_failed_lookups_total", counter, "DNS replies for hosts that sync --watch dropped: at a container's limit, or for an error.")
 	if n.State.DNS.Content != "" {
 		status := n.Policies().Learnt.Status()
 		f.add(status.AtLimit, "reason", "limit")
