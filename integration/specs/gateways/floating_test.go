@@ -108,11 +108,13 @@ var _ = Describe("A floating address", OnGateways, func() {
 		Expect(t.b.Paths()).To(BeEmpty())
 		for _, n := range []*lab.Node{t.b, t.a, t.b} {
 			t.moveTo(n)
+			moved := time.Now()
 			for _, job := range t.jobs {
 				for to, want := range map[string]string{SSHV4: floatingV4, SSHV6: floatingV6} {
 					Eventually(job.SeenAs, time.Minute).WithArguments(lab.Flow{To: to, Timeout: NoAnswer}).Should(Equal(want), "held by "+n.Name)
 				}
 			}
+			AddReportEntry("from the move to new connections, with tries "+NoAnswer.String()+" apart", time.Since(moved), ReportEntryVisibilityFailureOrVerbose)
 		}
 		Expect(leaks()).To(BeZero())
 	})
