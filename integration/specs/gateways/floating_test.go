@@ -111,10 +111,10 @@ var _ = Describe("A floating address", OnGateways, func() {
 			moved := time.Now()
 			for _, job := range t.jobs {
 				for to, want := range map[string]string{SSHV4: floatingV4, SSHV6: floatingV6} {
-					Eventually(job.SeenAs, time.Minute).WithArguments(lab.Flow{To: to, Timeout: NoAnswer}).Should(Equal(want), "held by "+n.Name)
+					Eventually(job.SeenAs, time.Minute, time.Millisecond).WithArguments(lab.Flow{To: to, Timeout: 100 * time.Millisecond}).Should(Equal(want), "held by "+n.Name)
 				}
 			}
-			AddReportEntry("from the move to new connections, with tries "+NoAnswer.String()+" apart", time.Since(moved), ReportEntryVisibilityFailureOrVerbose)
+			AddReportEntry("from the move to new connections", time.Since(moved), ReportEntryVisibilityFailureOrVerbose)
 		}
 		Expect(leaks()).To(BeZero())
 	})
