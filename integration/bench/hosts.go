@@ -118,7 +118,10 @@ func (b *bench) hostsReport() (text string, missed int) {
 	without, noHosts, held := times[0].median(), times[1].median(), times[2].median()
 	dnsRules := strings.Count(must(askers[1].Rules()), "port 53")
 	// A little above the target, since the pace can only slip.
-	pace, share := askers[2].flood(5050, 20)
+	const perSecond, seconds = 5050, 20
+	before := processorTime(askers[2].watcher.Pid())
+	pace, share := askers[2].flood(perSecond, seconds)
+	cost := (processorTime(askers[2].watcher.Pid()) - before).Seconds() / (share * perSecond * seconds)
 	peak, stall := peakMiB(askers[2].watcher), askers[2].stall()
 
 	var out strings.Builder
@@ -134,6 +137,7 @@ func (b *bench) hostsReport() (text string, missed int) {
 	row("Added to a held lookup, median, ms", (held-without)/1000, 0.5, false, false)
 	row("Thousands of held lookups a second", pace/1000, 5, true, false)
 	row("Share of those that were answered", share, 1, true, false)
+	row("Processor time of `sync --watch` for each, ms", cost*1000, 0, false, false)
 	row("Peak memory of `sync --watch`, MiB", peak, 40, false, false)
 	row("Other names unanswered once the watcher hangs, s", stall.Seconds(), 3, false, false)
 	row("A lookup under a policy with no `hosts` ÷ without ip-masq", noHosts/without, 1.1, false, false)

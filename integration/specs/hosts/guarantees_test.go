@@ -1,15 +1,19 @@
 package hosts_test
 
 import (
+	"encoding/binary"
 	"flag"
 	"fmt"
 	"os"
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
 
 	. "ip-masq/integration/fixture"
 	"ip-masq/integration/lab"
@@ -167,6 +171,28 @@ var _ = Describe("With a resolver upstream, and dnsmasq behind a Service, on the
 		expectComplaint("warning", "br_netfilter", unqueued != nil)
 	})
 
+	It("commits nothing to show that it is alive, which would make a slow nft or iptables-nft start again for ever", func() {
+		generation := func() (id uint32) {
+			Expect(s.Host.Do(func() error {
+				request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETGEN, 0)
+				request.AddData(&nl.Nfgenmsg{})
+				replies, err := request.Execute(unix.NETLINK_NETFILTER, 0)
+				if err == nil {
+					id = binary.BigEndian.Uint32(replies[0][8:]) // the first attribute
+				}
+				return err
+			})).To(Succeed())
+			return id
+		}
+		// The watcher's own lookups commit now and then.
+		Eventually(func() uint32 {
+			before := generation()
+			time.Sleep(1200 * time.Millisecond)
+			return generation() - before
+		}, "1m").Should(BeZero())
+		s.awaitAlive()
+	})
+
 	It("keeps what one container learns from the others", func() {
 		known = map[*lab.Container][]string{}
 		for i, r := range routes {
@@ -192,6 +218,10 @@ var _ = Describe("With a resolver upstream, and dnsmasq behind a Service, on the
 
 		resume()
 		s.awaitAlive()
+		for _, r := range routes {
+			// The kernel alone would not know this name, so it takes every table's heartbeat.
+			Eventually(func() (string, error) { return r.asker.SeenBy(ask(r, "www.to."+exact, false)) }).Should(Equal(lab.SpareV4), "%s", r)
+		}
 		expectLearning(routes)
 		expectKnown()
 	},

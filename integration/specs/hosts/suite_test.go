@@ -1,8 +1,11 @@
 package hosts_test
 
 import (
+	"errors"
 	"net/netip"
+	"os"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -63,8 +66,13 @@ func (s *site) watch() {
 // hang stops the watcher between two syncs, so that the commands can still have the node's lock.
 func (s *site) hang() {
 	GinkgoHelper()
-	defer HoldLock(s.Node, NodeLock).Kill()
-	Expect(s.watcher.Pause()).To(Succeed())
+	Expect(s.Do(func() error {
+		lock, err := os.Open(NodeLock)
+		if err != nil {
+			return err
+		}
+		return errors.Join(syscall.Flock(int(lock.Fd()), syscall.LOCK_EX), s.watcher.Pause(), lock.Close())
+	})).To(Succeed())
 }
 
 // awaitAlive returns once the kernel queues every reply, and not only those for listed names.

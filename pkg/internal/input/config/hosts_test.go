@@ -39,6 +39,7 @@ func TestBadHostsAreRefusedWithARemedy(t *testing.T) {
 		withHost("a.example:22"):                         "the name alone",
 		"snat: [{to: 192.0.2.9, hosts: []}]":             "list the names",
 		"snat: [{to: 192.0.2.9, destinations: a.b.com}]": "goes in an snat entry's hosts",
+		"snat: [{to: 192.0.2.9, hosts: [*.a.example]}]":  "in quotes",
 		"resolvers: [10.0.0.53:53]":                      "with no port",
 		"resolvers: [10.0.0.0/8]":                        "a resolver's address",
 		manyHosts(0, 1001):                               "under a wildcard",

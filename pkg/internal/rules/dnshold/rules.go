@@ -25,12 +25,14 @@ const (
 	aliveFor = 2900 * time.Millisecond
 	// entry is the base chain that sees the replies.
 	entry = "replies"
+	// beats is the one that sees the heartbeat.
+	beats = "heartbeat"
 
 	udpHeader, dnsHeader = 8, 12
 )
 
 // heartbeat is where the watcher sends a packet to show that it is alive. A commit
-// as often would make every long iptables-nft-restore on the node start again.
+// as often would make every long run of nft or iptables-nft on the node start again, for ever.
 func heartbeat() netip.AddrPort {
 	return netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 105, 112, 109}), port)
 }
@@ -76,7 +78,10 @@ func chainsOf(family uint8, goal backend.DNSGoal, queue uint16) []chain {
 		// Conntrack does not see these frames.
 		hook, asked = nft.Hook{Type: "filter", Number: unix.NF_INET_FORWARD}, "reply"
 	} else {
-		chains = []chain{askedChain(), heartbeatChain()}
+		chains = []chain{askedChain()}
+	}
+	if canQueue(family, goal.Queueing) {
+		chains = append(chains, heartbeatChain(family))
 	}
 	fromPort := func(protocol byte) nft.Exprs {
 		return goTo(transport(over(protocol), 0, 2).Equals(nft.Port(port)...), "askers")
@@ -88,7 +93,16 @@ func chainsOf(family uint8, goal backend.DNSGoal, queue uint16) []chain {
 	return append(chains, replyChains(goal)...)
 }
 
+func canQueue(family uint8, queueing backend.Queueing) bool {
+	return family == unix.NFPROTO_INET || queueing == backend.NativeQueue
+}
+
 func toAsker(family uint8, f plan.Family) nft.Exprs {
+	return destination(family, f).InSet(askerSet(f).Name)
+}
+
+// destination loads that of a packet of one IP version.
+func destination(family uint8, f plan.Family) nft.Exprs {
 	nfproto, etherType, offset := byte(unix.NFPROTO_IPV4), uint16(unix.ETH_P_IP), uint32(16)
 	if f == plan.IPv6 {
 		nfproto, etherType, offset = unix.NFPROTO_IPV6, unix.ETH_P_IPV6, 24
@@ -97,7 +111,7 @@ func toAsker(family uint8, f plan.Family) nft.Exprs {
 	if family == unix.NFPROTO_BRIDGE {
 		match = nft.Exprs{}.Meta(unix.NFT_META_PROTOCOL).Equals(binary.BigEndian.AppendUint16(nil, etherType)...)
 	}
-	return match.Payload(unix.NFT_PAYLOAD_NETWORK_HEADER, offset, askerSet(f).KeyLen, unix.NFT_REG_1).InSet(askerSet(f).Name)
+	return match.Payload(unix.NFT_PAYLOAD_NETWORK_HEADER, offset, askerSet(f).KeyLen, unix.NFT_REG_1)
 }
 
 // askedChain passes over what nobody asked for. A cache on the node may answer untracked.
@@ -110,13 +124,15 @@ func askedChain() chain {
 	}}
 }
 
-func heartbeatChain() chain {
-	const beforeAll, destination = -460, 16
-	rule := nft.Exprs{}.Meta(unix.NFT_META_NFPROTO).Equals(unix.NFPROTO_IPV4).
-		Payload(unix.NFT_PAYLOAD_NETWORK_HEADER, destination, 4, unix.NFT_REG_1).Equals(heartbeat().Addr().AsSlice()...).
-		Meta(unix.NFT_META_SKUID).Equals(nft.Number(0)...).Meta(unix.NFT_META_L4PROTO).Equals(unix.IPPROTO_UDP)
-	rule = transport(rule, 2, 2).Refresh(aliveSet().Name).Verdict(nft.Drop, "")
-	return chain{"heartbeat", nft.Hook{Type: "filter", Number: unix.NF_INET_LOCAL_OUT, Priority: beforeAll}, []nft.Exprs{rule}}
+func heartbeatChain(family uint8) chain {
+	const beforeAll = -460
+	rule := destination(family, plan.IPv4).Equals(heartbeat().Addr().AsSlice()...)
+	if family == unix.NFPROTO_INET {
+		// Any user can send to that address, but not onto a bridge.
+		rule = rule.Meta(unix.NFT_META_SKUID).Equals(nft.Number(0)...)
+	}
+	rule = transport(append(rule, over(unix.IPPROTO_UDP)...), 2, 2).Refresh(aliveSet().Name).Verdict(nft.Drop, "")
+	return chain{beats, nft.Hook{Type: "filter", Number: unix.NF_INET_LOCAL_OUT, Priority: beforeAll}, []nft.Exprs{rule}}
 }
 
 // holdRule never bypasses the queue, which would let a listed name's reply through unlearnt.
@@ -124,7 +140,7 @@ func holdRule(family uint8, queueing backend.Queueing, queue uint16) nft.Exprs {
 	switch {
 	case queueing == backend.NativeQueue:
 		return nft.Exprs{}.Queue(queue)
-	case family == unix.NFPROTO_BRIDGE:
+	case !canQueue(family, queueing):
 		return nft.Exprs{}.Verdict(nft.Drop, "")
 	}
 	return nft.Exprs{}.QueueByTarget(queue)

@@ -225,7 +225,7 @@ func (t Tables) replace(b *nft.Batch, chains []chain, content string, goal backe
 	b.AddTable()
 	b.AddSet(aliveSet())
 	// Otherwise an alias of a listed name could pass before the next heartbeat.
-	if nfnetlink.HasReader(t.queue) && (b.Table == t.inet || goal.Queueing == backend.NativeQueue) {
+	if nfnetlink.HasReader(t.queue) && canQueue(b.Table.Family, goal.Queueing) {
 		b.EnsureElements(aliveSet().Name, alive())
 	}
 	for _, f := range plan.Families() {

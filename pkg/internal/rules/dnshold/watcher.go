@@ -1,6 +1,7 @@
 package dnshold
 
 import (
+	"encoding/binary"
 	"errors"
 	"net/netip"
 	"slices"
@@ -17,8 +18,8 @@ import (
 type Watcher struct {
 	*nfnetlink.Queue
 	tables Tables
-	// beats is the socket of the heartbeat.
-	beats int
+	// The heartbeat's sockets. The second is -1 without CAP_NET_RAW.
+	datagrams, frames int
 }
 
 // Watch takes the queue of a dataDir.
@@ -27,7 +28,9 @@ func Watch(dataDir string) (w *Watcher, err error) {
 	if w.Queue, err = nfnetlink.OpenQueue(w.tables.queue); err != nil {
 		return nil, err
 	}
-	if w.beats, err = unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0); err == nil {
+	const kind = unix.SOCK_DGRAM | unix.SOCK_CLOEXEC | unix.SOCK_NONBLOCK
+	w.frames, _ = unix.Socket(unix.AF_PACKET, kind, 0)
+	if w.datagrams, err = unix.Socket(unix.AF_INET, kind, 0); err == nil {
 		err = w.tables.conn.OpenQuietly()
 	}
 	if err != nil {
@@ -41,32 +44,48 @@ func Watch(dataDir string) (w *Watcher, err error) {
 func (w *Watcher) Close() {
 	w.Queue.Close()
 	w.tables.conn.Close()
-	_ = unix.Close(w.beats)
+	_, _ = unix.Close(w.datagrams), unix.Close(w.frames)
 }
 
 // Beat has every reply queued for the next few seconds. Where it fails, those for listed names still are.
 func (w *Watcher) Beat() {
 	if exists, _ := w.tables.inet.Exists(w.tables.conn); exists {
 		// Our rule drops it, which is an error here.
-		_ = unix.Sendto(w.beats, nil, 0, &unix.SockaddrInet4{Addr: heartbeat().Addr().As4(), Port: port})
+		_ = unix.Sendto(w.datagrams, nil, 0, &unix.SockaddrInet4{Addr: heartbeat().Addr().As4(), Port: port})
 	}
-	// No packet of ours passes the bridge table.
-	if rules, _ := w.tables.bridge.Rules(w.tables.conn, "hold"); len(rules) == 1 && rules[0].Exprs.Equal(nft.Exprs{}.Queue(w.tables.queue)) {
-		w.setAlive(w.tables.bridge, alive())
+}
+
+// BridgedAskers returns a few, if the bridge table can queue. It needs a BeatOn the bridge of any.
+func (w *Watcher) BridgedAskers() (askers []netip.Addr) {
+	const few = 4
+	if queues, _ := w.tables.bridge.HasChain(w.tables.conn, beats); !queues {
+		return nil
 	}
+	for _, f := range plan.Families() {
+		elements, _ := w.tables.bridge.Elements(w.tables.conn, askerSet(f).Name) // the next beat tries again
+		for _, e := range elements[:min(len(elements), few)] {
+			askers = append(askers, e.Addr())
+		}
+	}
+	return askers
+}
+
+// BeatOn is Beat for the bridge table, whose rule drops the frame ahead of each port.
+func (w *Watcher) BeatOn(bridge uint32) {
+	const length = 20 + udpHeader
+	addr := heartbeat().Addr().AsSlice()
+	packet := slices.Concat([]byte{0x45, 0, 0, length, 0, 0, 0, 0, 1, unix.IPPROTO_UDP, 0, 0}, addr, addr, nft.Port(port), nft.Port(port), []byte{0, udpHeader, 0, 0})
+	protocol := binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, unix.ETH_P_IP))
+	_ = unix.Sendto(w.frames, packet, 0, &unix.SockaddrLinklayer{Protocol: protocol, Ifindex: int(bridge), Halen: 6, Addr: [8]byte{0xff, 0xff, 0xff, 0xff, 0xff, 0xff}})
 }
 
 // Retire comes before Close, so that other DNS need not wait for the last Beat to run out.
 func (w *Watcher) Retire() {
-	w.setAlive(w.tables.inet, nil)
-	w.setAlive(w.tables.bridge, nil)
-}
-
-func (w *Watcher) setAlive(table nft.TableID, elements []nft.Element) {
-	b := nft.Batch{Table: table}
-	b.FlushSet(aliveSet().Name)
-	b.EnsureElements(aliveSet().Name, elements)
-	_ = b.Commit(w.tables.conn) // the table may be gone
+	for _, table := range []nft.TableID{w.tables.inet, w.tables.bridge} {
+		b := nft.Batch{Table: table}
+		b.FlushSet(aliveSet().Name)
+		_ = b.Commit(w.tables.conn) // the table may be gone
+	}
 }
 
 // Target is one container address's part of a learnt set, or all of a shared one.

@@ -35,10 +35,10 @@ type book struct {
 	store   learnt.Store
 	kernel  sets
 
-	// These three are a container's. record is its file, as it was when the book was opened.
-	record    os.FileInfo
-	link      uint32
-	resolvers []netip.Addr
+	// These are a container's. record is its file, as it was when the book was opened.
+	record       os.FileInfo
+	link, bridge uint32
+	resolvers    []netip.Addr
 
 	known map[netip.Addr]*entry
 	// order has the entries, with the one that was seen longest ago first.

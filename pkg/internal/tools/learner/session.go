@@ -32,6 +32,8 @@ type session struct {
 	report  report
 	held    []*reply
 	beaten  time.Time
+	// found spares the packets of one batch asking the records again.
+	found map[netip.Addr]*book
 }
 
 // reply is a packet that has addresses of listed names.
@@ -48,24 +50,24 @@ func newSession(l *Learner, kernel *dnshold.Watcher) *session {
 	store := learnt.Store{Dir: l.dataDir}
 	return &session{
 		Learner: l, kernel: kernel, store: store, shelf: newShelf(store, kernel),
-		trust: trust{pod: l.podResolvers}, streams: streams{}, report: report{Status: store.Status(), log: l.log},
+		trust: trust{pod: l.podResolvers}, streams: streams{}, found: map[netip.Addr]*book{}, report: report{Status: store.Status(), log: l.log},
 	}
 }
 
 func (s *session) run(ctx context.Context) error {
 	lookups, stop := context.WithCancel(ctx)
 	defer stop()
-	found := make(chan dns.Answer, 256)
-	go s.lookUpExactNames(lookups, found)
+	answers := make(chan dns.Answer, 256)
+	go s.lookUpExactNames(lookups, answers)
 	var err error
 	for ctx.Err() == nil && err == nil {
 		s.follow(s.scope.Load())
 		if now := time.Now(); now.Sub(s.beaten) >= beatEvery {
-			s.kernel.Beat()
+			s.beat()
 			s.beaten = now
 			s.keepHouse(now)
 		}
-		s.share(found)
+		s.share(answers)
 		err = s.turn(beatEvery / 4)
 	}
 	s.kernel.Retire()
@@ -73,16 +75,37 @@ func (s *session) run(ctx context.Context) error {
 	return errors.Join(err, s.turn(10*time.Millisecond), s.report.save(s.store))
 }
 
+func (s *session) beat() {
+	s.kernel.Beat()
+	done := map[uint32]bool{0: true}
+	for _, asker := range s.kernel.BridgedAskers() {
+		if b := s.shelf.bookOf(asker); b != nil && !done[b.bridge] {
+			done[b.bridge] = true
+			s.kernel.BeatOn(b.bridge)
+		}
+	}
+}
+
 // turn serves the packets that come within a time.
 func (s *session) turn(wait time.Duration) error {
 	if len(s.held) > 0 {
 		wait = retry
 	}
+	clear(s.found)
 	if err := s.kernel.Receive(wait, s.inspect); err != nil {
 		return err
 	}
+	// Again, so that no address is written down for a record that has since been replaced.
+	clear(s.found)
 	s.settle(time.Now())
 	return s.kernel.Flush()
+}
+
+func (s *session) bookOf(addr netip.Addr) *book {
+	if s.found[addr] == nil {
+		s.found[addr] = s.shelf.bookOf(addr)
+	}
+	return s.found[addr]
 }
 
 func (s *session) follow(next *scope) {
@@ -93,10 +116,10 @@ func (s *session) follow(next *scope) {
 }
 
 // share gives all containers what the watcher's own lookups have found.
-func (s *session) share(found <-chan dns.Answer) {
+func (s *session) share(answers <-chan dns.Answer) {
 	var err error
-	for range len(found) {
-		err = errors.Join(err, s.shelf.learn(s.shelf.shared, []dns.Answer{<-found}, time.Now()))
+	for range len(answers) {
+		err = errors.Join(err, s.shelf.learn(s.shelf.shared, []dns.Answer{<-answers}, time.Now()))
 	}
 	if failure := s.shelf.shared.publish(); !errors.Is(failure, errPaused) {
 		err = errors.Join(err, failure)
@@ -116,7 +139,7 @@ func (s *session) inspect(queued nfnetlink.Queued) {
 	packet, ok := dns.ParsePacket(queued.Data)
 	var b *book
 	if ok {
-		b = s.shelf.bookOf(packet.To.Addr())
+		b = s.bookOf(packet.To.Addr())
 	}
 	if b == nil {
 		s.kernel.Decide(queued.ID, true)
@@ -159,7 +182,7 @@ func (s *session) settle(now time.Time) {
 	}
 	books, failures := make([]*book, len(s.held)), make([]error, len(s.held))
 	for i, r := range s.held {
-		if books[i] = s.shelf.bookOf(r.asker); books[i] != nil {
+		if books[i] = s.bookOf(r.asker); books[i] != nil {
 			failures[i] = s.shelf.learn(books[i], r.answers, now)
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"ip-masq/pkg/internal/core/desired"
 	"ip-masq/pkg/internal/core/inventory"
 	"ip-masq/pkg/internal/linux/conntrack"
+	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/dnshold"
 	"ip-masq/pkg/internal/rules/plan"
@@ -77,7 +78,7 @@ func (s *shelf) bookOf(addr netip.Addr) *book {
 	}
 	b := &book{
 		key: key, hosts: policy.JoinHosts(m.Policy.SNAT), targets: s.targetsOf(m), limit: containerLimit, store: s.store, kernel: s.kernel,
-		record: file, link: r.HostLink.Index, resolvers: m.Revision.Settings.Resolvers,
+		record: file, link: r.HostLink.Index, bridge: links.Find(r.HostLink.Bridge()).Index, resolvers: m.Revision.Settings.Resolvers,
 	}
 	s.books[key] = b.open()
 	return b

@@ -88,6 +88,8 @@ func syntaxFault(text []byte, err error) *Fault {
 	}
 	remedy := "check the indentation, quotes and brackets from there on, and that the file is whole"
 	switch {
+	case strings.Contains(cause, "alphabetic or numeric") && bytes.Contains(text, []byte("*.")):
+		remedy = `put a name that starts with * in quotes, as in "*.partner.example"`
 	case bytes.Contains(text, []byte("```")):
 		remedy = "remove the lines with Markdown's ```"
 	case bytes.Contains(text, []byte("// ")):
