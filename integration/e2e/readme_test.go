@@ -17,6 +17,8 @@ import (
 	"ip-masq/integration/manual"
 )
 
+const readme = "README.md"
+
 //go:embed readme_standins.sh
 var standIns string
 
@@ -82,15 +84,21 @@ func (r reader) follow(page string, headings ...string) (output string) {
 	return output
 }
 
-var _ = Describe("The README's commands", Label("readme"), func() {
-	const readme = "README.md"
+// setUp follows the README for one runtime. Of its first block it takes only the last line, which installs.
+func (r reader) setUp(headings ...string) string {
+	GinkgoHelper()
+	first := strings.TrimSpace(commandBlocks(readme)["ip-masq"][0].Text)
+	r.enter(first[strings.LastIndex(first, "\n")+1:])
+	return r.follow(readme, append([]string{"Set it up"}, headings...)...)
+}
 
+var _ = Describe("The README's commands", Label("readme"), func() {
 	It("are all under the headings that these specs follow", func() {
 		var headings []string
 		for heading := range commandBlocks(readme) {
 			headings = append(headings, heading)
 		}
-		Expect(headings).To(ConsistOf("ip-masq", "Install", "A node with a conflist", "Kubernetes", "Nomad", "podman", "Docker", "Check a connection"))
+		Expect(headings).To(ConsistOf("ip-masq", "Set it up", "A node with a conflist", "Kubernetes", "Nomad", "podman", "Docker", "Check a connection"))
 	})
 
 	It("show the demo, and join a node with a conflist", func() {
@@ -107,7 +115,7 @@ var _ = Describe("The README's commands", Label("readme"), func() {
 
 		user := newReader(host)
 		Expect(user.follow(readme, "ip-masq")).To(ContainSubstring("THE LISTENER SAW"))
-		user.follow(readme, "Install", "A node with a conflist")
+		user.follow(readme, "Set it up", "A node with a conflist")
 		web.expectExempting("10.88.0.2")
 	})
 
@@ -128,7 +136,7 @@ var _ = Describe("The README's commands", Label("readme"), func() {
 
 	It("join Nomad", func() {
 		node := newNomadNode()
-		advice := newReader(node.Host).follow(readme, "Install", "Nomad")
+		advice := newReader(node.Host).setUp("Nomad")
 		node.cniPath = regexp.MustCompile(`cni_path = ".*"`).FindString(advice)
 		node.start()
 		node.run(nomadJob{name: "web", mode: "bridge", port: 8080}).expectExempting("172.26.64.2")
@@ -137,14 +145,13 @@ var _ = Describe("The README's commands", Label("readme"), func() {
 	It("join podman, and trace a connection", func() {
 		host := newPodmanHost("nftables", usualHelpers)
 		web := host.run("web")
-		user := newReader(host.Host)
-		user.follow(readme, "Install", "podman", "Check a connection")
+		newReader(host.Host).setUp("podman", "Check a connection")
 		web.expectExempting("10.88.0.2")
 	})
 
 	It("join Docker", func() {
 		host := newDockerHost("")
-		newReader(host.Host).follow(readme, "Install", "Docker")
+		newReader(host.Host).setUp("Docker")
 		web := host.run("web", harness.Internet)
 		host.awaitRecords(1)
 		web.expectExempting(host.address("web", "bridge"))
