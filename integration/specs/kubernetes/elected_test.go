@@ -118,7 +118,7 @@ var _ = Describe("an elected floating address", OnGateways, Slow, func() {
 		s.api.Stop()
 		a.plug(true)
 		Eventually(holders, patience).Should(ConsistOf(b.name))
-		Expect(a.agent.Output()).To(ContainSubstring("announces it"))
+		Eventually(a.agent.Output, patience).Should(ContainSubstring("announces it"))
 		expectServed()
 	})
 

@@ -55,7 +55,8 @@ var _ = Describe("a gateway by label", OnGateways, Slow, func() {
 		s.api.Stop()
 		s.apply(sshBy("nodeSelector: {matchExpressions: [{key: " + egressLabel + ", operator: Exists}]}"))
 		for _, m := range s.members {
-			Eventually(m.agent.Output, patience).Should(ContainSubstring("moved to the current policy"))
+			Eventually(m.ReadFile, patience).WithArguments(lab.DataDir + "/state.json").Should(ContainSubstring(`{"selector":"` + egressLabel + `","id":""}`))
+			Expect(m.Tool("sync").Err()).To(Succeed())
 		}
 		Expect(open.Ask()).To(Equal(first))
 		Expect(s.Router.Do(s.api.Resume)).To(Succeed())
@@ -128,8 +129,9 @@ var _ = Describe("a Node's status", Label(lab.Nftables.Name), Slow, func() {
 		Expect(m.status()).To(And(HaveKeyWithValue("revision", revision), HaveKeyWithValue("faults", ContainSubstring("policy"))))
 
 		By("heartbeats, syncs and a restart of ip-masq-kube")
-		writes := s.api.RowWrites()
 		stopAgent(m.kube)
+		Eventually(s.api.Watching, patience).WithArguments("ipmasqnodes", "metadata.name="+m.name).Should(BeZero())
+		writes := s.api.RowWrites()
 		m.startKube()
 		Eventually(s.api.Watching, patience).WithArguments("ipmasqnodes", "metadata.name="+m.name).Should(Equal(1))
 		Consistently(func() int {
