@@ -167,7 +167,7 @@ func (c *kubeCluster) startControllers() {
 	host := c.nodes[0]
 	host.Start("kube-controller-manager", "kube-controller-manager",
 		"--kubeconfig="+kubeconfig, "--leader-elect=false", "--secure-port=0",
-		"--controllers=daemonset,endpointslice,garbagecollector,namespace,nodelifecycle,serviceaccount,statefulset,root-ca-cert-publisher",
+		"--controllers=daemonset,endpointslice,garbagecollector,namespace,nodelifecycle,podgc,serviceaccount,statefulset,root-ca-cert-publisher",
 		"--root-ca-file=/etc/kubernetes/pki/apiserver.crt")
 	host.Start("kube-scheduler", "kube-scheduler", "--kubeconfig="+kubeconfig, "--leader-elect=false", "--secure-port=0")
 }
