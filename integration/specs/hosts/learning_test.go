@@ -205,6 +205,29 @@ var _ = Describe("A host", onNftables, func() {
 		Eventually(s.Leftovers).Should(BeEmpty())
 	})
 
+	It("may be one of 1,000, on a network that another program masquerades", Slow, func() {
+		var hosts []string
+		for i := range 500 {
+			hosts = append(hosts, fmt.Sprintf(`n%d.partner.example, "*.n%[1]d.api.partner.example"`, i))
+		}
+		s := newSite("masquerade: auto\nsnat: [{to: [192.0.2.9, '2001:db8:1::9'], hosts: [" + strings.Join(hosts, ", ") + "]}]")
+		Expect(s.NFT(`table inet theirs { chain out { type nat hook postrouting priority 100; oifname eth0 masquerade; }; }`)).To(Succeed())
+		s.watch()
+		c := s.run("client")
+		Eventually(Diagnose, "1m").WithArguments(s.Node).Should(ContainElement(BeFinding("ok", "served", "another program")))
+		known := []string{lookUp(c, upstream("n499.partner.example")), lookUp(c, lab.Question{Resolver: upstreamV4, Name: "a.n7.api.partner.example", IPv6: true})}
+		expectMasqueraded(c, lookUp(c, upstream("n500.partner.example")))
+		Expect(s.watcher.Signal(syscall.SIGTERM)).To(Succeed())
+		Expect(s.watcher.Wait().Err()).To(Succeed())
+		for _, addr := range known {
+			expectChosen(c, addr)
+		}
+		Expect(c.Lookup(upstream("n500.partner.example"))).To(HaveLen(1))
+		for _, name := range []string{"n499.partner.example", "a.n7.api.partner.example"} {
+			Expect(c.Lookup(lab.Question{Resolver: upstreamV4, Name: name, Timeout: unanswered})).Error().To(MatchError(os.ErrDeadlineExceeded))
+		}
+	})
+
 	It("can choose a gateway, and leaves by that or not at all", Label("gateway"), Slow, func() {
 		f := &Fleet{Fleet: Must(lab.NewFleet(22, lab.Port))}
 		DeferCleanup(f.Close)

@@ -104,3 +104,17 @@ func TestWhatIsNotHeldHasOneSourceForAll(t *testing.T) {
 	g.Expect(passing(false)).To(Equal([]string{"10.1.0.1:80", "10.2.0.1:80", "203.0.113.1:25"}))
 	g.Expect(passing(true)).To(Equal([]string{"10.2.0.1:80", "203.0.113.1:25"}))
 }
+
+func TestAnUnknownSenderCanNeitherLookUpNorReachAHost(t *testing.T) {
+	g := NewWithT(t)
+	const entry = `{"configPaths": [], "snat": [{"to": "192.0.2.9", "destinations": ["10.1.0.0/16"], "hosts": ["a.example"], "protocol": "tcp", "ports": [22]}]}`
+	rev, err := revisions.Open(t.TempDir()).Current("net", []byte(entry), false)
+	g.Expect(err).NotTo(HaveOccurred())
+	unknown := policyOfUnknown(rev.Settings, false)
+	held := func(protocol policy.Protocol, port uint16) OmegaMatcher {
+		return And(HaveField("Destinations", BeEmpty()), HaveField("Protocol", protocol), HaveField("Ports", []policy.PortRange{{First: port, Last: port}}))
+	}
+	g.Expect(unknown.Held).To(ConsistOf(held(policy.TCP, 22), held(policy.UDP, 53), held(policy.TCP, 53)))
+	g.Expect(unknown.Network.SNAT).To(BeEmpty())
+	g.Expect(rev.Settings.Base.SNAT[0].Destinations).To(HaveLen(1))
+}

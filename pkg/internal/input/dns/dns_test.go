@@ -86,7 +86,7 @@ func TestAStreamGoesOnAfterSegmentsThatPassedUnseen(t *testing.T) {
 	for _, want := range []Place{Early, Early, Next, Repeated} {
 		answers, place := s.Take(later)
 		g.Expect(place).To(Equal(want))
-		g.Expect(len(answers) == 1).To(Equal(want == Next))
+		g.Expect(answers).To(HaveLen(map[Place]int{Next: 1}[want]))
 	}
 }
 

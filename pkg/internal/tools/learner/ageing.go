@@ -1,7 +1,7 @@
 package learner
 
 import (
-	"fmt"
+	"errors"
 	"maps"
 	"net/netip"
 	"slices"
@@ -19,7 +19,7 @@ const (
 	leastLife, reviewEvery = 3600, 300
 )
 
-var errFull = fmt.Errorf("the container knows %d addresses, and each is in use or within its TTL", containerLimit)
+var errFull = errors.New("there is no room for more addresses, and each that is known is in use or within its TTL")
 
 // learn takes all of the answers' addresses that the book wants, or none.
 func (s *shelf) learn(b *book, answers []dns.Answer, now time.Time) error {
