@@ -145,17 +145,20 @@ func (b *bench) newClusterNode(backend lab.Backend) *clusterNode {
 	for i := 1; i < localPods; i++ {
 		check(n.Plugin(n.plug(i).Call("ADD", n.network)).Err())
 	}
-	n.newcomer = n.plug(localPods)
 	n.watcher = must(n.Start(lab.Command{Args: []string{
 		n.Binary, "agent", "--policy-from", n.Dir + "/ip-masq", "--status-dir", n.Dir + "/status", "--conflist", clusterConflist, "--bin-dir", n.Dir + "/installed",
 		"--check-interval=1h", "--metrics-addr=" + agentMetrics,
 	}}))
 	n.awaitSource(fakeapi.BusyNode(clusterNodes - 1).Status.Addresses[0].Address, n.pod.V4())
+	n.await("doctor's first findings, which are part of the status", n.hasFindings)
+	// Any earlier, the agent would go on trying to adopt it.
+	n.newcomer = n.plug(localPods)
 	return n
 }
 
 // becomeGateway gives every pod a gateway by label, of which this node is a part.
 func (n *clusterNode) becomeGateway() {
+	check(n.Sysctl("ipv6/conf/all/forwarding", "1"))
 	check(n.IP("addr add " + benchNode(0).Status.Addresses[0].Address + " dev lo"))
 	check(n.WriteFile(lab.PolicyDir+"/gateway.yaml", selectedGateway))
 	n.await("the node to be a gateway", func() bool { return n.rowField("gateways") == "partner" })
@@ -190,7 +193,7 @@ func (n *clusterNode) rowField(name string) any {
 
 func (n *clusterNode) hasFindings() bool {
 	var page []byte
-	check(n.Do(func() error {
+	_ = n.Do(func() error { // the agent may not listen yet
 		conn, err := net.Dial("tcp", agentMetrics)
 		if err != nil {
 			return err
@@ -198,14 +201,13 @@ func (n *clusterNode) hasFindings() bool {
 		fmt.Fprint(conn, "GET /metrics HTTP/1.0\r\n\r\n")
 		page, err = io.ReadAll(conn)
 		return errors.Join(err, conn.Close())
-	}))
+	})
 	time.Sleep(time.Second) // a scrape lists all flows
 	return bytes.Contains(page, []byte(`ip_masq_findings{check="doctor"`))
 }
 
 // awaitRow returns the number of writes once the status is up to date. So it proves that one would show.
 func (n *clusterNode) awaitRow(pods int) int {
-	n.await("doctor's first findings, which are part of the status", n.hasFindings)
 	var writes int
 	n.await("the status", func() bool {
 		writes = n.api.RowWrites()
