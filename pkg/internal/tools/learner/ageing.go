@@ -86,13 +86,13 @@ func (s *shelf) review(now time.Time) {
 				due = append(due, e)
 			}
 		}
-		if budget -= len(due); len(due) == 0 || b != s.shared && !s.isCurrent(b) {
+		if budget -= len(due); len(due)+len(b.unsent) == 0 || b != s.shared && !s.isCurrent(b) {
 			continue
 		}
 		for _, e := range due {
 			s.judge(b, e, now)
 		}
-		_ = b.publish() // the next lookup tries again, and tells of a failure
+		_ = b.publish() // the next review tries again, and a lookup tells of a failure
 	}
 }
 
