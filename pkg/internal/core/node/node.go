@@ -48,13 +48,17 @@ func (n *Node) Drift(r *records.Record) (faults []string, err error) {
 	return faults, err
 }
 
-// LooksFlushed reports, cheaply enough to poll, whether the kernel has lost our
-// rules. It takes no lock, so during a change it may raise a false alarm.
+// LooksFlushed reports, cheaply enough to poll, whether the kernel has lost our rules. It takes
+// the lock only to confirm that: a call under way looks the same, and a needless sync would hold up the next.
 func (n *Node) LooksFlushed() (flushed bool) {
-	_ = n.Peek(func(v *View) error { // the next sync tells of an error
+	look := func(v *View) error {
 		flushed = v.Paths.LookLost() || v.Rules.LookFlushed(n.sightings) || v.Guard.LooksFlushed() || v.Hosts.LooksFlushed()
 		return nil
-	})
+	}
+	// The next sync tells of an error.
+	if n.Peek(look) == nil && flushed {
+		_ = n.Read(look)
+	}
 	return flushed
 }
 

@@ -9,6 +9,7 @@ import (
 
 	. "github.com/onsi/gomega"
 
+	"ip-masq/pkg/internal/core/node"
 	"ip-masq/pkg/internal/linux/conntrack"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/backend/fake"
@@ -108,6 +109,20 @@ func TestABadEditFailsSyncButNotTheRepair(t *testing.T) {
 	f.Expect(f.sync().Faults).To(ConsistOf(ContainSubstring("stays on its last good policy")))
 	f.Expect(f.program(2)).To(Equal(before))
 	f.Expect(f.node.LooksFlushed()).To(BeFalse())
+}
+
+func TestACallUnderWayIsNotTakenForAFlush(t *testing.T) {
+	f := newFixture(t)
+	f.run("a")
+	whole := f.table.Contents
+	f.host.OpenKernel = func(access backend.Access) backend.Kernel {
+		f.table.Contents = fake.Contents{}
+		if callHasEnded := len(access.Lock) > 0; callHasEnded {
+			f.table.Contents = whole
+		}
+		return f.kernel.Open(access)
+	}
+	f.Expect(node.On(f.host).LooksFlushed()).To(BeFalse())
 }
 
 func TestTheNextSyncFinishesAMoveThatFailed(t *testing.T) {
