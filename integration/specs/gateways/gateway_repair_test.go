@@ -145,6 +145,22 @@ var _ = Describe("A gateway's paths", OnGateways, func() {
 		Expect(f.W1.Run("sh", "-c", "ip -d link; ip rule")).To(And(ContainSubstring("dstport 4790"), Not(ContainSubstring("8479")), Not(ContainSubstring("0x103f"))))
 	})
 
+	DescribeTable("do not cut off a container that runs on with no rules, while another still uses them", func(drop func(dropped, other *lab.Container)) {
+		dropped, other := Must(f.W1.RunContainer("dropped", Jobs())), Must(f.W1.RunContainer("other", Jobs()))
+		Expect(f.W1.NFT("table ip theirs { chain out { type nat hook postrouting priority 200; ip saddr " + dropped.V4() + " masquerade; }; }")).To(Succeed())
+		drop(dropped, other)
+		Expect(dropped.SeenBy(SSHV4)).To(Equal("10.1.1.2"))
+		ExpectFleetPolicy(other, f.W1)
+		Expect(other.Check(Jobs())).To(Succeed())
+	},
+		Entry("after its DEL", func(c, _ *lab.Container) { Expect(f.W1.Plugin(c.Call("DEL", Jobs())).Err()).To(Succeed()) }),
+		Entry("after a DEL that finds no record", func(c, _ *lab.Container) {
+			OnEach(`rm "$(grep -l '"dropped"' `+lab.DataDir+`/attachments/*)"`, f.W1)
+			Expect(f.W1.Plugin(c.Call("DEL", Jobs())).Err()).To(Succeed())
+		}),
+		Entry("after gc --container", func(c, _ *lab.Container) { Expect(f.W1.Tool("gc", "--container", c.ID).Err()).To(Succeed()) }),
+	)
+
 	DescribeTable("go with their last user, and take nothing of others'", func(leave func(*lab.Container)) {
 		OnEach(`ip link add cnimasq-mine type vxlan id 7 dstport 4789; ip link set cnimasq-mine name vx0 up
 			ip rule add pref 103 iif eth0 lookup main; ip rule add pref 104 fwmark 0x100/0xf00 lookup 7 protocol kernel

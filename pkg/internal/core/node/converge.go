@@ -153,6 +153,7 @@ func (h *hold) converge(s scope) result {
 	c.sweep(suspects)
 	c.replay(suspects)
 	c.closePaths()
+	c.trouble(c.untagVeths())
 	c.untagged = c.tagVeths()
 	c.guardAll()
 	c.releaseReplies()

@@ -13,6 +13,7 @@ import (
 	"ip-masq/pkg/internal/linux/links"
 	"ip-masq/pkg/internal/rules/backend"
 	"ip-masq/pkg/internal/rules/plan"
+	"ip-masq/pkg/internal/store/records"
 )
 
 // tagging returns what a member's veth should have, which is the zero tag if it needs none.
@@ -48,6 +49,17 @@ func (k *Keeper) Tag(members ...inventory.Member) error {
 		}
 	}
 	return errors.Join(errs...)
+}
+
+// Untag is for a container that has lost its rules, and may run on. Nothing would take the tag off its packets.
+func (k *Keeper) Untag(r *records.Record) error {
+	if !hasOwnVeth(inventory.Member{Record: r}) || k.Node.Stack.Gone(r.HostLink) {
+		return nil
+	}
+	if err := k.Kernel.Paths().Tag(backend.Tagging{Link: r.HostLink}, nil); err != nil && !k.Node.Stack.Gone(r.HostLink) {
+		return fmt.Errorf("removing the kill switch of %s: %w", r.Attachment, err)
+	}
+	return nil
 }
 
 // isPastItsPlugins reports whether no plugin is yet to come that would fail to make its own qdisc beside ours.
