@@ -221,6 +221,13 @@ func (a *addition) findPreviousOwners(h *hold) error {
 
 // writeRecords comes before the rules, so that whatever a kill leaves can be found.
 func (a *addition) writeRecords(h *hold) error {
+	if !a.isNew && !a.request.Adopt {
+		// The old records tell of the dead's host ports. After a kill, the next call must sweep in our place.
+		h.State.Network(a.record.Network).SweepDue = true
+		if err := h.Records.SaveState(h.State); err != nil {
+			return err
+		}
+	}
 	for _, owner := range a.previousOwners {
 		if err := h.Records.Update(owner); err != nil {
 			return err

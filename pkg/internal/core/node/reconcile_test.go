@@ -153,3 +153,17 @@ func TestAutoTakesTheBackEndThatCan(t *testing.T) {
 		f.Expect(f.recorded()).To(ConsistOf("a"))
 	})
 }
+
+// Its earlier record, now overwritten, was all that told of the host ports at its last address.
+func TestTheNextAddSweepsForAReturningIDWhoseAddWasKilled(t *testing.T) {
+	f := newFixture(t)
+	f.run("returning", "dead")
+	f.kill("returning")
+	f.kill("dead")
+	f.kernel.AtCommit = func() { panic(killed) }
+	f.Expect(func() { _ = f.start("returning", 7) }).To(PanicWith(killed))
+	f.kernel.AtCommit = nil
+
+	f.Expect(f.start("next", 8)).To(Succeed())
+	f.Expect(f.recorded()).To(ConsistOf("returning", "next"))
+}
