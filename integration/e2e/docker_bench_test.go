@@ -54,6 +54,8 @@ var _ = It("Docker's policy is in force within 100 ms of its event", Label("benc
 		released[name] = c.at
 		time.Sleep(300 * time.Millisecond)
 	}
+	// Docker takes --until in whole seconds, which could leave out the last start.
+	time.Sleep(time.Second)
 	var delays []time.Duration
 	events := h.Run("docker", "events", "--since=1h", "--until=0s", "--filter=event=start", "--format={{.Actor.Attributes.name}} {{.TimeNano}}")
 	for line := range strings.Lines(events) {
