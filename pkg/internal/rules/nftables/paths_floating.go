@@ -49,7 +49,7 @@ func (r *pathRules) keepingPorts(t egress.Tunnel, f plan.Family) string {
 	var rules []nft.Exprs
 	for _, protocol := range []byte{unix.IPPROTO_TCP, unix.IPPROTO_UDP, unix.IPPROTO_SCTP} {
 		for _, ports := range t.Ports {
-			rules = append(rules, join(ofProtocol(protocol), fromPorts(ports), snat(ports)))
+			rules = append(rules, join(renderPorts(ofProtocol(protocol), sourcePortFrom, ports), snat(ports)))
 		}
 	}
 	r.chain(name, append(rules, jump(r.program(plan.GatewaySource(f, t.Node.Pool(f), t.Ports), r.programs)))...)
@@ -57,14 +57,6 @@ func (r *pathRules) keepingPorts(t egress.Tunnel, f plan.Family) string {
 }
 
 func poolOf(addr netip.Addr) policy.Pool { return policy.Pool{Addresses: []netip.Addr{addr}} }
-
-func fromPorts(ports policy.PortRange) nft.Exprs {
-	port := nft.Exprs{}.Payload(unix.NFT_PAYLOAD_TRANSPORT_HEADER, 0, 2, unix.NFT_REG_1)
-	if ports.First == ports.Last {
-		return port.Equals(nft.Port(ports.First)...)
-	}
-	return port.Cmp(unix.NFT_CMP_GTE, nft.Port(ports.First)).Cmp(unix.NFT_CMP_LTE, nft.Port(ports.Last))
-}
 
 // strays drops what a server sends to a new holder before the client has, and which the node
 // would answer with a reset. An elected holder takes no connection at all on the address.

@@ -36,6 +36,7 @@ const (
 	ctStateUntracked    = 1 << 6
 	original, reply     = 0, 1
 	anyTunnel           = egress.DevicePrefix + "*"
+	sourcePortFrom      = 0
 	destinationPortFrom = 2
 )
 

@@ -102,13 +102,7 @@ func renderMatches(r plan.Rule, h header) nft.Exprs {
 		e = e.Meta(unix.NFT_META_L4PROTO).Equals(byte(r.Protocol))
 	}
 	if r.Ports != (policy.PortRange{}) {
-		const destinationPortOffset = 2
-		e = e.Payload(unix.NFT_PAYLOAD_TRANSPORT_HEADER, destinationPortOffset, 2, unix.NFT_REG_1)
-		if r.Ports.First == r.Ports.Last {
-			e = e.Equals(nft.Port(r.Ports.First)...)
-		} else {
-			e = e.Cmp(unix.NFT_CMP_GTE, nft.Port(r.Ports.First)).Cmp(unix.NFT_CMP_LTE, nft.Port(r.Ports.Last))
-		}
+		e = renderPorts(e, destinationPortFrom, r.Ports)
 	}
 	if r.OutOf != 0 {
 		e = e.Chance(r.Chance, r.OutOf)
@@ -117,6 +111,14 @@ func renderMatches(r plan.Rule, h header) nft.Exprs {
 		e = e.Every(r.Every)
 	}
 	return e
+}
+
+func renderPorts(e nft.Exprs, offset uint32, ports policy.PortRange) nft.Exprs {
+	e = e.Payload(unix.NFT_PAYLOAD_TRANSPORT_HEADER, offset, 2, unix.NFT_REG_1)
+	if ports.First == ports.Last {
+		return e.Equals(nft.Port(ports.First)...)
+	}
+	return e.Cmp(unix.NFT_CMP_GTE, nft.Port(ports.First)).Cmp(unix.NFT_CMP_LTE, nft.Port(ports.Last))
 }
 
 func renderPrefix(e nft.Exprs, p netip.Prefix, h header) nft.Exprs {
