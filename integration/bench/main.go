@@ -90,41 +90,25 @@ func run(rounds int, write bool, only parts) (err error) {
 			check(os.WriteFile(filepath.Join(b.checkout, "docs", "performance.svg"), []byte(r.chart()), 0o644))
 		}
 	}
-	if all || only.defaults {
-		text, missedHere := b.defaultsReport(rounds)
-		publish("make bench, defaults", text)
-		missed += missedHere
-	}
-	if all || only.gateways {
-		text, missedHere := b.gatewayReport(rounds)
-		publish("make bench, gateways", text)
-		missed += missedHere
-	}
-	if all || only.hosts {
-		text, missedHere := b.hostsReport()
-		publish("make bench, hosts", text)
-		missed += missedHere
-	}
-	if all || only.pools {
-		text, missedHere := b.poolsReport()
-		publish("make bench, pools", text)
-		missed += missedHere
-	}
-	if all || only.watcher {
-		text, missedHere := b.watcherReport()
-		publish("make bench, watcher", text)
-		missed += missedHere
-	}
-	if all || only.podman {
-		text, missedHere := b.podmanReport(rounds)
-		publish("make bench, podman", text)
-		missed += missedHere
-	}
-	// Last, since the fake API server's objects make this process large.
-	if all || only.cluster {
-		text, missedHere := b.clusterReport()
-		publish("make bench, cluster", text)
-		missed += missedHere
+	for _, part := range []struct {
+		name   string
+		asked  bool
+		report func() (text string, missed int)
+	}{
+		{"defaults", only.defaults, func() (string, int) { return b.defaultsReport(rounds) }},
+		{"gateways", only.gateways, func() (string, int) { return b.gatewayReport(rounds) }},
+		{"hosts", only.hosts, b.hostsReport},
+		{"pools", only.pools, b.poolsReport},
+		{"watcher", only.watcher, b.watcherReport},
+		{"podman", only.podman, func() (string, int) { return b.podmanReport(rounds) }},
+		// Last, since the fake API server's objects make this process large.
+		{"cluster", only.cluster, b.clusterReport},
+	} {
+		if all || part.asked {
+			text, missedHere := part.report()
+			publish("make bench, "+part.name, text)
+			missed += missedHere
+		}
 	}
 	if missed > 0 {
 		return fmt.Errorf("%d targets were missed", missed)
