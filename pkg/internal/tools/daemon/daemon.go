@@ -71,6 +71,8 @@ func (d *Daemon) Health() error {
 // is safe at any instant.
 func (d *Daemon) Run(ctx context.Context) {
 	const grace = 2 * time.Second
+	// A node keeps this process for good, so its peak matters more than the collector's time.
+	debug.SetGCPercent(50)
 	d.learner = learner.New(d.DataDir, d.PodResolvers, d.Log)
 	d.jobs.Go(func() { d.learner.Run(ctx) })
 	d.jobs.Go(func() { d.loop(ctx) })
