@@ -1,12 +1,14 @@
 package lab
 
 import (
+	"encoding/binary"
 	"errors"
 	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 )
 
@@ -70,4 +72,18 @@ func (n *Node) Leftovers() ([]string, error) {
 	index, err := n.Glob(DataDir + "/addresses/*")
 	paths, pathErr := n.Paths()
 	return slices.Concat(ourNames.FindAllString(rules, -1), paths, records, index), errors.Join(err, pathErr)
+}
+
+// Transactions returns a number that rises with each change to nftables, iptables-nft's included.
+func (h *Host) Transactions() (count uint32, err error) {
+	err = h.Do(func() error {
+		request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETGEN, 0)
+		request.AddData(&nl.Nfgenmsg{})
+		replies, err := request.Execute(unix.NETLINK_NETFILTER, 0)
+		if err == nil {
+			count = binary.BigEndian.Uint32(replies[0][8:]) // the first attribute
+		}
+		return err
+	})
+	return count, err
 }

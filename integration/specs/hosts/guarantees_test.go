@@ -1,7 +1,6 @@
 package hosts_test
 
 import (
-	"encoding/binary"
 	"flag"
 	"fmt"
 	"os"
@@ -12,8 +11,6 @@ import (
 
 	. "github.com/onsi/ginkgo/v2"
 	. "github.com/onsi/gomega"
-	"github.com/vishvananda/netlink/nl"
-	"golang.org/x/sys/unix"
 
 	. "ip-masq/integration/fixture"
 	"ip-masq/integration/lab"
@@ -172,23 +169,11 @@ var _ = Describe("With a resolver upstream, and dnsmasq behind a Service, on the
 	})
 
 	It("commits nothing to show that it is alive, which would make a slow nft or iptables-nft start again for ever", func() {
-		generation := func() (id uint32) {
-			Expect(s.Host.Do(func() error {
-				request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETGEN, 0)
-				request.AddData(&nl.Nfgenmsg{})
-				replies, err := request.Execute(unix.NETLINK_NETFILTER, 0)
-				if err == nil {
-					id = binary.BigEndian.Uint32(replies[0][8:]) // the first attribute
-				}
-				return err
-			})).To(Succeed())
-			return id
-		}
 		// The watcher's own lookups commit now and then.
 		Eventually(func() uint32 {
-			before := generation()
+			before := Must(s.Transactions())
 			time.Sleep(1200 * time.Millisecond)
-			return generation() - before
+			return Must(s.Transactions()) - before
 		}, "1m").Should(BeZero())
 		s.awaitAlive()
 	})

@@ -91,6 +91,33 @@ var _ = OnBackends([]lab.Backend{lab.Nftables, lab.NFT}, "The quick paths", func
 		ExpectExempting(db)
 	})
 
+	Context("with the address guard", func() {
+		var web, db *lab.Container
+		var guard string
+		BeforeEach(func() {
+			Expect(node.WriteFile(PolicyFile, "guardAddresses: true")).To(Succeed())
+			web, db = Must(node.RunContainer("web", network)), Must(node.RunContainer("db", network))
+			guard = regexp.MustCompile(`cni_ip_masq_guard_\w+`).FindString(Must(node.Rules()))
+			Expect(guard).NotTo(BeEmpty())
+		})
+
+		It("take a container out of it and of both families in one transaction", func() {
+			before := Must(node.Transactions())
+			OwnCall(node, "DEL", web, network)()
+			Expect(Must(node.Transactions()) - before).To(BeEquivalentTo(1))
+			Expect(node.Rules()).NotTo(MatchRegexp(TracesOf(web)))
+			ExpectExempting(db)
+		})
+
+		It("finish a DEL whose transaction the kernel refuses for the guard's part", func() {
+			Must(node.Run("nft", "delete", "element", "inet", guard, "guarded4", "{", web.V4(), "}"))
+			OwnCall(node, "DEL", web, network)()
+			Expect(node.Rules()).NotTo(MatchRegexp(TracesOf(web)))
+			ExpectExempting(db)
+			OwnCall(node, "CHECK", db, network)()
+		})
+	})
+
 	It("keep a witness when the newest container leaves", func() {
 		older, newest := Must(node.RunContainer("older", network)), Must(node.RunContainer("newest", network))
 		for _, c := range []*lab.Container{newest, older} {

@@ -13,8 +13,6 @@ func (c *convergence) guardOne() error {
 		c.guarded = s.isNew
 	case s.adding != nil:
 		return c.guardArrival(s.adding.Record)
-	case s.leaving != nil:
-		c.guarded = c.Guard.QuickRemove(s.leaving)
 	}
 	return nil
 }

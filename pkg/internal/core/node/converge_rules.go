@@ -64,26 +64,47 @@ func (c *convergence) changeRules() error {
 		return nil
 	}
 	goal, sets := s.goal()
+	if s.onlyLeaves() {
+		return c.removeTogether(goal, sets)
+	}
 	for _, set := range sets {
-		stamp, err := c.changeQuickly(set)
-		switch {
-		case err == nil:
-			c.State.SetStamp(stamp)
-		case errors.Is(err, backend.ErrReadFirst):
-			err = c.reconcile(goal, set)
-		}
-		if err != nil {
+		if err := c.changeRuleSet(goal, set); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
+// onlyLeaves is true of a DEL that hands no address over to a twin.
+func (s scope) onlyLeaves() bool { return s.leaving != nil && len(s.put) == 0 }
+
+// removeTogether takes the guard's part along, since the kernel makes a DEL wait for each transaction.
+func (c *convergence) removeTogether(goal ruleset.Goal, sets []backend.RuleSet) error {
+	errs := make([]error, len(sets))
+	changes := []func(){func() { c.guarded = c.Guard.QuickRemove(c.scope.leaving) }}
+	for i, set := range sets {
+		changes = append(changes, func() { errs[i] = c.changeRuleSet(goal, set) })
+	}
+	c.Kernel.Together(changes...)
+	return errors.Join(errs...)
+}
+
+func (c *convergence) changeRuleSet(goal ruleset.Goal, set backend.RuleSet) error {
+	stamp, err := c.changeQuickly(set)
+	switch {
+	case err == nil:
+		c.State.SetStamp(stamp)
+	case errors.Is(err, backend.ErrReadFirst):
+		err = c.reconcile(goal, set)
+	}
+	return err
+}
+
 func (c *convergence) changeQuickly(set backend.RuleSet) (backend.Stamp, error) {
 	switch s := c.scope; {
 	case s.isNew:
 		return c.Rules.QuickAdd(set, s.adding.Record)
-	case s.leaving != nil && len(s.put) == 0:
+	case s.onlyLeaves():
 		return c.Rules.QuickRemove(set, s.leaving)
 	}
 	return backend.Stamp{}, backend.ErrReadFirst

@@ -29,6 +29,9 @@ type Conn struct {
 	fd     int
 	buffer []byte
 	seq    uint32
+	// jobs have yet to be run by Together, and waiting holds the commits of those before them.
+	jobs    []func()
+	waiting []*transaction
 }
 
 const (
@@ -56,7 +59,7 @@ func (c *Conn) open() error {
 	return nil
 }
 
-// Close may wait about 10 ms in the kernel after a delete. Hold no lock.
+// Close may wait in the kernel, about 10 ms for each transaction that deleted. Hold no lock.
 func (c *Conn) Close() {
 	if c.buffer != nil {
 		_ = unix.Close(c.fd)
@@ -109,8 +112,7 @@ func (c *Conn) Dump(request Message) (replies []Message, err error) {
 	return replies, err
 }
 
-// Commit applies nf_tables messages as one transaction.
-func (c *Conn) Commit(messages []Message) error {
+func (c *Conn) transact(messages []Message) error {
 	if err := c.send(c.encodeBatch(messages)); err != nil {
 		return err
 	}

@@ -25,6 +25,8 @@ type Kernel interface {
 	DNS(dataDir string) DNS
 	// Survey is for doctor, and changes nothing.
 	Survey() (Survey, error)
+	// Together runs independent changes, in one transaction where it can.
+	Together(changes ...func())
 	// ForgetFlows deletes conntrack entries in the background, since walking the
 	// table takes about as long as all the rest of a DEL.
 	ForgetFlows(match func(conntrack.Flow) bool)

@@ -59,6 +59,8 @@ func (k *kernel) Refresh() {
 	k.tools.Forget()
 }
 
+func (k *kernel) Together(changes ...func()) { k.conn.Together(changes...) }
+
 func (k *kernel) ForgetFlows(match func(conntrack.Flow) bool) {
 	k.forget(func() error {
 		_, err := conntrack.Delete(&k.flowConn, match)

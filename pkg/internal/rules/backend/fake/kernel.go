@@ -56,6 +56,13 @@ func (k *Kernel) Others() backend.Others { return others{k} }
 // Survey implements backend.Kernel.
 func (k *Kernel) Survey() (backend.Survey, error) { return backend.Survey{}, errors.ErrUnsupported }
 
+// Together implements backend.Kernel.
+func (k *Kernel) Together(changes ...func()) {
+	for _, change := range changes {
+		change()
+	}
+}
+
 // ForgetFlows implements backend.Kernel.
 func (k *Kernel) ForgetFlows(match func(conntrack.Flow) bool) {
 	k.Flows = slices.DeleteFunc(k.Flows, match)
