@@ -32,7 +32,7 @@ var _ = Describe("old iptables", Label("old-iptables"), Serial, func() {
 	for _, release := range oldiptables.Releases {
 		It(fmt.Sprintf("%s passes the integration suite beside a rival writer", release), func(ctx SpecContext) {
 			shim := installShim(oldiptables.Settings{Release: release, OnlyFor: "ip-masq"})
-			filter := "iptables-legacy && !real-iptables && !slow"
+			filter := "iptables-legacy && !real-iptables && !no-rival && !slow"
 			if release != "1.6.2" {
 				filter += " && !random-fully"
 			}

@@ -87,13 +87,21 @@ var _ = OnBackends([]lab.Backend{lab.NFT, lab.Legacy}, "A pool", func(backend la
 	})
 })
 
+var _ = It("A pool on iptables-legacy starts its turns again when another program writes the table", Label(lab.Legacy.Name), NeedsNoRival, func() {
+	node, _, web := poolNode(lab.Legacy, poolPolicy(FourAddresses, false))
+	f := PoolFamilies[0]
+	Expect(f.SourcesSeenBy(2, lab.Port, web)).To(Equal(f.Four[:2]))
+	Must(node.Run("iptables", "-t", "nat", "-N", "OTHER"))
+	Expect(f.SourcesSeenBy(4, lab.Port, web)).To(Equal(f.Four))
+})
+
 var _ = OnEachBackend("A pool", func(backend lab.Backend) {
 	It("gives one container 1,900 of its 2,000 ports under sticky: false", Slow, func() {
 		_, _, web := poolNode(backend, poolPolicy(FourAddresses, false)+"toPorts: 2000-2499")
 		Concurrently(len(PoolFamilies), func(i int) { PoolFamilies[i].ExpectBusyClient(web, lab.Port) })
 	})
 
-	It("takes its addresses in turn under sticky: false, and an edit outdates only the connections of one that goes", func() {
+	It("takes its addresses in turn under sticky: false, and an edit outdates only the connections of one that goes", NeedsNoRival, func() {
 		node, network, web := poolNode(backend, poolPolicy(FourAddresses, false))
 		open := func() []ReportedFlow {
 			return slices.DeleteFunc(FlowsOn(node), func(f ReportedFlow) bool { return !strings.HasSuffix(f.Destination, ":443") })
