@@ -5,6 +5,7 @@ import (
 	"io"
 	"net/http"
 
+	jsonpatch "gopkg.in/evanphx/json-patch.v4"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -84,22 +85,23 @@ func (s *Server) write(r *http.Request, body []byte) (Object, *apierrors.StatusE
 	return o, nil
 }
 
-// patchRow takes an apply for the whole row, and a merge for a change to its status.
+// patchRow takes an apply for the whole row, and a merge for a change to it.
 func (s *Server) patchRow(r *http.Request, body []byte) (Object, *apierrors.StatusError) {
 	k, row := key{rows, "", r.PathValue("name")}, &unstructured.Unstructured{}
-	if err := json.Unmarshal(body, &row.Object); err != nil {
-		return nil, apierrors.NewBadRequest(err.Error())
-	}
 	isMerge := r.Header.Get("Content-Type") == string(types.MergePatchType)
 	if !s.definesRows || isMerge && s.objects[k] == nil {
 		return nil, k.notFound()
 	}
+	var err error
 	if isMerge {
-		changes, _, _ := unstructured.NestedMap(row.Object, "status")
-		row = s.objects[k].(*unstructured.Unstructured).DeepCopy()
-		for field, value := range changes {
-			_ = unstructured.SetNestedField(row.Object, value, "status", field) // the status is a map
-		}
+		stored, _ := json.Marshal(s.objects[k]) // it was decoded from JSON
+		body, err = jsonpatch.MergePatch(stored, body)
+	}
+	if err == nil {
+		err = json.Unmarshal(body, &row.Object)
+	}
+	if err != nil {
+		return nil, apierrors.NewBadRequest(err.Error())
 	}
 	s.rowWrites++
 	s.put(row)

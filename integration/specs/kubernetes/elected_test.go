@@ -113,7 +113,7 @@ var _ = Describe("an elected floating address", OnGateways, Slow, func() {
 		Eventually(a.status, patience).Should(HaveKey("holds"))
 
 		expectMove("a silent holder", b, func() { a.plug(false) })
-		Eventually(a.status, patience).ShouldNot(HaveKeyWithValue("holds", electedV4))
+		Eventually(a.status, patience).ShouldNot(HaveKey("holds"))
 		Expect(holders()).To(ConsistOf(a.name, b.name))
 		s.api.Stop()
 		a.plug(true)
