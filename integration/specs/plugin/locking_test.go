@@ -59,14 +59,14 @@ var _ = InEachMode("Simultaneous calls", func(backend lab.Backend) {
 			}
 		}
 		Expect(node.Plugin(add).Err()).To(Succeed()) // pays for the probes
-		deleting, adding := node.Plugin(del).Elapsed, node.Plugin(add).Elapsed
 		Expect(node.Plugin(del).Err()).To(Succeed())
 
 		const steps, rounds = 12, 20
 		for attempt := time.Duration(0); attempt < steps || len(inside) < 2; attempt++ {
 			Expect(attempt).To(BeNumerically("<", rounds*steps), "kills inside a call: %v", inside)
-			// Later rounds reach further, in case the machine has become busier.
-			step := attempt % steps * (1 + attempt/steps%4)
+			// Timed each time, since the machine's load changes.
+			adding, deleting := node.Plugin(add).Elapsed, node.Plugin(del).Elapsed
+			step := attempt % steps
 			cleanUp := []lab.Call{del, lab.GC(network)}[attempt%2]
 			killAfter(adding*step/steps, add)
 			Expect(node.Plugin(cleanUp).Err()).To(Succeed())
