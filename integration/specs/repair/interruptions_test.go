@@ -179,33 +179,50 @@ var _ = OnEachBackend("Between two steps", func(backend lab.Backend) {
 	}
 
 	if backend != lab.Nftables {
-		// restoreAtCommit saves the rules, runs a container, and has the rules come back just before our next change.
-		restoreAtCommit := func(call func(old *lab.Container)) {
+		var old *lab.Container
+		// saveRules returns what has them come back just before a call's change.
+		saveRules := func() (restoreAtCommit func(call func())) {
 			GinkgoHelper()
 			interpose := NewInterposer(node)
 			Must(node.RunContainer("bystander", network))
-			old := Must(node.RunContainer("old", network))
+			old = Must(node.RunContainer("old", network))
 			Expect(node.Sh("iptables-save -t nat >/run/saved")).To(Succeed())
-			young := Must(node.RunContainer("young", network))
-			interpose(`script=$(cat)
-				if echo "$script" | grep -q '^:' && mkdir /run/once 2>/dev/null; then $real </run/saved; fi
-				echo "$script" | $real "$@"; exit`, "iptables-restore")
-			call(old)
-			Expect(node.Glob("/run/once")).To(HaveLen(1))
-			ExpectExempting(young)
+			return func(call func()) {
+				GinkgoHelper()
+				interpose(`script=$(cat)
+					if echo "$script" | grep -q '^:' && mkdir /run/once 2>/dev/null; then $real </run/saved; fi
+					echo "$script" | $real "$@"; exit`, "iptables-restore")
+				call()
+				Expect(node.Glob("/run/once")).To(HaveLen(1))
+			}
 		}
 
 		It("a repeated ADD, which reads all rules, notices old ones that come back just before its commit", NeedsRealIptables, func() {
-			restoreAtCommit(func(old *lab.Container) {
-				Expect(node.WriteFile(PolicyFile, "{}")).To(Succeed())
-				OwnCall(node, "ADD", old, network)()
-				Expect(old.SeenBy(ExemptV4)).To(Equal(lab.NodeV4))
-			})
+			restoreAtCommit := saveRules()
+			young := Must(node.RunContainer("young", network))
+			Expect(node.WriteFile(PolicyFile, "{}")).To(Succeed())
+			restoreAtCommit(OwnCall(node, "ADD", old, network))
+			Expect(old.SeenBy(ExemptV4)).To(Equal(lab.NodeV4))
+			ExpectExempting(young)
+		})
+
+		It("a repeated ADD notices old rules that have every container, but not its policy", NeedsRealIptables, func() {
+			toSpare := Pods(backend, `{"snat": [{"to": "`+lab.SpareV4+`", "destinations": ["`+ElsewhereV4+`/32"]}]}`)
+			unexempt := Pods(backend, `{"masqueradeCIDRs": ["`+ExemptV4+`/32"]}`)
+			moved := Must(node.RunContainer("moved", network))
+			restoreAtCommit := saveRules()
+			OwnCall(node, "ADD", moved, toSpare)()
+			restoreAtCommit(OwnCall(node, "ADD", old, unexempt))
+			Expect(old.SeenBy(ExemptV4)).To(Equal(lab.NodeV4))
+			Expect(moved.SeenBy(ElsewhereV4)).To(Equal(lab.SpareV4))
 		})
 
 		if backend == lab.Legacy {
 			It("a DEL notices old rules that come back just before its commit", NeedsRealIptables, func() {
-				restoreAtCommit(func(old *lab.Container) { Expect(old.Del(network)).To(Succeed()) })
+				restoreAtCommit := saveRules()
+				young := Must(node.RunContainer("young", network))
+				restoreAtCommit(func() { Expect(old.Del(network)).To(Succeed()) })
+				ExpectExempting(young)
 			})
 		}
 

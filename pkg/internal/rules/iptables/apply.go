@@ -64,7 +64,7 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 	}
 	edits[nat].used[epochPrefix+next.Epoch] = true
 
-	requireWitnesses(edits[nat], s)
+	requireWitness(edits[nat], s)
 
 	// Tables commit one by one. The epoch is in nat, so that goes last.
 	var script []byte
@@ -85,16 +85,14 @@ func (v *view) Apply(c backend.Change, s backend.Stamp) (backend.Stamp, error) {
 	return next, v.wakeNAT()
 }
 
-// requireWitnesses has a legacy restore fail if saved rules have replaced those of the view,
-// since its new epoch would hide the loss. In nf_tables a look after the commit is cheaper.
-func requireWitnesses(e *edit, s backend.Stamp) {
-	if s.RuleSet.Backend != backend.IPTablesLegacy {
+// requireWitness has a legacy restore fail if rules that were saved earlier in this epoch have
+// replaced those of the view. In nf_tables a look after the commit is cheaper.
+func requireWitness(e *edit, s backend.Stamp) {
+	if s.RuleSet.Backend != backend.IPTablesLegacy || len(s.Chains) == 0 {
 		return
 	}
-	for _, chain := range slices.Sorted(maps.Keys(e.have)) {
-		if strings.HasPrefix(chain, epochPrefix) || len(s.Chains) > 0 && chain == s.Chains[0] {
-			e.Require(chain)
-		}
+	if _, found := e.have[s.Chains[0]]; found {
+		e.Require(s.Chains[0])
 	}
 }
 
@@ -189,8 +187,13 @@ func (e *edit) deleteUnused() {
 			}
 		}
 	}
-	for name := range e.have {
-		if strings.HasPrefix(name, Prefix) && !e.used[name] {
+	for name, rules := range e.have {
+		switch {
+		case !strings.HasPrefix(name, Prefix) || e.used[name]:
+		case strings.HasPrefix(name, epochPrefix) && len(rules) == 0:
+			// This fails if saved rules have replaced those of the view, whose loss the new epoch would hide.
+			e.DeleteEmpty(name)
+		default:
 			e.Delete(name)
 		}
 	}
