@@ -176,11 +176,11 @@ func (w *world) audit() error {
 		addresses[s.container.V4()], addresses[s.container.V6()] = true, true
 		for destination := range destinations {
 			if err := w.verify(s, destination); err != nil {
-				return err
+				return errors.Join(err, w.check(s))
 			}
 		}
-		if err := w.node.Plugin(s.container.Call("CHECK", w.network(s.policy))).Err(); err != nil {
-			return fmt.Errorf("CHECK of %s on the quiet node: %w", s.id, err)
+		if err := w.check(s); err != nil {
+			return err
 		}
 	}
 	for _, worker := range w.workers {
@@ -195,6 +195,13 @@ func (w *world) audit() error {
 		return errors.Join(err, fmt.Errorf("%d records for %d containers", len(records), len(running)))
 	}
 	return w.expectRulesOnlyFor(addresses)
+}
+
+func (w *world) check(s *slot) error {
+	if err := w.node.Plugin(s.container.Call("CHECK", w.network(s.policy))).Err(); err != nil {
+		return fmt.Errorf("CHECK of %s on the quiet node: %w", s.id, err)
+	}
+	return nil
 }
 
 func (w *world) expectRulesOnlyFor(addresses map[string]bool) error {
